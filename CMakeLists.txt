@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.22)
+project(peerheap VERSION 0.1.0 DESCRIPTION "Symmetric memory and stream-ordered peer communication for GPUs" LANGUAGES CXX)
+
+set(PEERHEAP_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO to do so if there is a CUDA toolkit")
+set(PEERHEAP_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as thread or address,undefined")
+option(PEERHEAP_TOOL "Build the peerheap command" ${PROJECT_IS_TOP_LEVEL})
+option(PEERHEAP_DEVELOP "Build the tests, examples and benchmarks" OFF)
+option(PEERHEAP_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Compilers.cmake)
+
+add_subdirectory(src)
+if(PEERHEAP_TOOL OR PEERHEAP_DEVELOP)
+  add_subdirectory(tools)
+endif()
+if(PEERHEAP_DEVELOP)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(benchmarks)
+  add_subdirectory(tests)
+endif()
+include(cmake/Install.cmake)

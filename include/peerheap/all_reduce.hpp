@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "peerheap/array_ref.hpp"
+#include "peerheap/communicator.hpp"
+#include "peerheap/stream.hpp"
+
+namespace peerheap {
+
+/// Integers wrap on overflow, and their average rounds toward zero. `min` and `max` pass NaN on and put -0 below +0.
+enum class ReduceOp : std::uint8_t { sum, average, min, max, product };
+
+enum class ReduceOrder : std::uint8_t {
+  by_rank,  ///< the same bits on every rank, for every algorithm and size, on GPU and CPU
+  any,      ///< lets the library reorder; no present algorithm does
+};
+
+enum class Algorithm : std::uint8_t {
+  automatic,  ///< the cheapest by the link's cost table
+  push,       ///< everything to everyone, with flags inside the data and no fence: for small messages
+  one_shot,   ///< everything to everyone, then one flag
+  two_shot,   ///< each rank reduces one slice and hands it to the others: for large messages
+};
+
+const char* to_string(ReduceOp op) noexcept;
+const char* to_string(Algorithm algorithm) noexcept;
+
+/// Must be the same on all ranks.
+struct AllReduceOptions {
+  ReduceOp op = ReduceOp::sum;
+  ReduceOrder order = ReduceOrder::by_rank;
+  Algorithm algorithm = Algorithm::automatic;
+
+  /// Replaces the communicator's cap on blocks for this call; 0 keeps it. No cap exceeds the rank's share of its GPU.
+  int max_blocks = 0;
+};
+
+/// Combines every rank's `input` into every rank's `output`. Collective.
+///
+/// It enqueues on `stream` and returns, and can be captured in a CUDA graph. The arrays are the same or do not overlap.
+/// Any memory that the rank's processor can reach will do; an array that is symmetric must be the same part of the same
+/// buffer on all ranks. 16-bit floats are reduced in fp32 and rounded once.
+///
+/// Throws InvalidArgument before anything is written, or the communicator's failure if there has been one.
+void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream = {},
+                const AllReduceOptions& options = {});
+
+/// How a call would run.
+struct AllReducePlan {
+  Algorithm algorithm;
+  int blocks;
+  bool staged;             ///< whether the data passes through the workspace
+  std::size_t launches;    ///< more than 1 if the message is larger than the workspace
+  std::size_t bytes_sent;  ///< by one rank to all others together, with flags that travel inside the data
+};
+
+/// Checks the arguments as `all_reduce` does and says what it would do. Local.
+AllReducePlan plan_all_reduce(const Communicator& comm, ConstArrayRef input, ArrayRef output,
+                              const AllReduceOptions& options = {});
+
+}  // namespace peerheap

@@ -1,0 +1,97 @@
+// The accesses through which ranks synchronise, with one meaning on the GPU and the CPU.
+#pragma once
+
+#include <cstdint>
+
+#include "peerheap/device/detail/config.hpp"
+#include "peerheap/device/detail/ptx.hpp"
+
+namespace peerheap::device::detail {
+
+using Word = std::uint64_t;
+
+/// Two words that move in one instruction on a GPU, and may still arrive apart.
+struct alignas(16) WordPair {
+  Word first;
+  Word second;
+};
+
+enum class Order : std::uint8_t {
+  relaxed,
+  synchronizing,  ///< a store releases and a load acquires
+  cpu_only,       ///< synchronizing on the CPU; relaxed on a GPU, where the end of a kernel does the same job
+};
+
+template <Order order>
+PEERHEAP_HOST_DEVICE Word load(const Word* address) {
+#if defined(__CUDA_ARCH__)
+  return order == Order::synchronizing ? ptx::load_acquire(address) : ptx::load_relaxed(address);
+#else
+  return __atomic_load_n(address, order == Order::relaxed ? __ATOMIC_RELAXED : __ATOMIC_ACQUIRE);
+#endif
+}
+
+template <Order order>
+PEERHEAP_HOST_DEVICE void store(Word* address, Word value) {  // NOLINT(readability-non-const-parameter)
+#if defined(__CUDA_ARCH__)
+  order == Order::synchronizing ? ptx::store_release(address, value) : ptx::store_relaxed(address, value);
+#else
+  __atomic_store_n(address, value, order == Order::relaxed ? __ATOMIC_RELAXED : __ATOMIC_RELEASE);
+#endif
+}
+
+template <Order order>
+PEERHEAP_HOST_DEVICE WordPair load(const WordPair* address) {
+#if defined(__CUDA_ARCH__)
+  WordPair pair;
+  order == Order::synchronizing ? ptx::load_acquire(address, pair.first, pair.second)
+                                : ptx::load_relaxed(address, pair.first, pair.second);
+  return pair;
+#else
+  return {load<order>(&address->first), load<order>(&address->second)};
+#endif
+}
+
+template <Order order>
+PEERHEAP_HOST_DEVICE void store(WordPair* address, WordPair pair) {
+#if defined(__CUDA_ARCH__)
+  order == Order::synchronizing ? ptx::store_release(address, pair.first, pair.second)
+                                : ptx::store_relaxed(address, pair.first, pair.second);
+#else
+  store<order>(&address->first, pair.first);
+  store<order>(&address->second, pair.second);
+#endif
+}
+
+/// Whether this thread was the first to store `value`. For a rank's private memory only: links may have no atomics.
+PEERHEAP_HOST_DEVICE bool claim(Word* address, Word value) {  // NOLINT(readability-non-const-parameter)
+#if defined(__CUDA_ARCH__)
+  return ptx::exchange(address, value) != value;
+#else
+  return __atomic_exchange_n(address, value, __ATOMIC_RELAXED) != value;
+#endif
+}
+
+/// Stores `value`, and makes that visible everywhere before any later write of this thread.
+PEERHEAP_HOST_DEVICE void store_and_flush(Word* address, Word value) {  // NOLINT(readability-non-const-parameter)
+#if defined(__CUDA_ARCH__)
+  ptx::store_relaxed(address, value);
+  ptx::fence();
+#else
+  __atomic_exchange_n(address, value, __ATOMIC_SEQ_CST);  // ThreadSanitizer cannot follow a fence that stands alone
+#endif
+}
+
+/// Makes this thread's writes visible everywhere before a later `cpu_only` store, which on the CPU does that itself.
+PEERHEAP_HOST_DEVICE void flush_gpu_writes() {
+#if defined(__CUDA_ARCH__)
+  ptx::fence();
+#endif
+}
+
+/// Whether a counter that only grows has got to `target`, across wraparound.
+PEERHEAP_HOST_DEVICE bool reached(Word counter, Word target) {
+  return static_cast<std::int64_t>(counter - target) >= 0;
+}
+
+}  // namespace peerheap::device::detail

@@ -1,0 +1,102 @@
+// All of the library's inline PTX. Every access has system scope, since a peer may be another GPU.
+#pragma once
+
+#if defined(__CUDA_ARCH__)
+
+#include <cstdint>
+
+namespace peerheap::device::detail::ptx {
+
+using std::uint32_t;
+using std::uint64_t;
+
+// Naming the state space saves the hardware a check, on the path that every poll takes.
+__device__ __forceinline__ uint64_t global(const void* address) { return __cvta_generic_to_global(address); }
+
+__device__ __forceinline__ uint64_t load_relaxed(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(global(address)) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ uint64_t load_acquire(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(global(address)) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void store_relaxed(uint64_t* address, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(global(address)), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ void store_release(uint64_t* address, uint64_t value) {
+  asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(global(address)), "l"(value) : "memory");
+}
+
+// Each half of a v2.b64 access is atomic by itself. Nothing is promised of the two together.
+__device__ __forceinline__ void load_relaxed(const void* address, uint64_t& a, uint64_t& b) {
+  asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];" : "=l"(a), "=l"(b) : "l"(global(address)) : "memory");
+}
+
+__device__ __forceinline__ void load_acquire(const void* address, uint64_t& a, uint64_t& b) {
+  asm volatile("ld.acquire.sys.global.v2.b64 {%0, %1}, [%2];" : "=l"(a), "=l"(b) : "l"(global(address)) : "memory");
+}
+
+__device__ __forceinline__ void store_relaxed(void* address, uint64_t a, uint64_t b) {
+  asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(global(address)), "l"(a), "l"(b) : "memory");
+}
+
+__device__ __forceinline__ void store_release(void* address, uint64_t a, uint64_t b) {
+  asm volatile("st.release.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(global(address)), "l"(a), "l"(b) : "memory");
+}
+
+__device__ __forceinline__ uint64_t exchange(uint64_t* address, uint64_t value) {
+  uint64_t old;
+  asm volatile("atom.relaxed.sys.global.exch.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(global(address)), "l"(value)
+               : "memory");
+  return old;
+}
+
+__device__ __forceinline__ void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+__device__ __forceinline__ uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ float widen_float16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ __forceinline__ uint32_t narrow_float16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t narrow_bfloat16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+}  // namespace peerheap::device::detail::ptx
+
+#endif

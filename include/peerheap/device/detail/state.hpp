@@ -1,0 +1,75 @@
+// The words behind a communicator that kernels read and write.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "peerheap/device/detail/atomics.hpp"
+#include "peerheap/limits.hpp"
+
+namespace peerheap::device::detail {
+
+enum class Operation : std::uint8_t { none, put, get, signal, wait_signal, kernel_barrier, barrier, all_reduce };
+
+/// A call's arguments, packed for ranks to compare. The operation is the lowest byte; the channel, the top 16 bits of
+/// the first word.
+struct PackedCall {
+  static constexpr int words = 4;
+  Word word[words];
+};
+
+PEERHEAP_HOST_DEVICE PackedCall pack_call(Operation operation, int channel = 0) {
+  return {{static_cast<Word>(operation) | (static_cast<Word>(channel) << 48), 0, 0, 0}};
+}
+
+enum class Reason : std::uint8_t { none, aborted, timeout, peer_left, mismatch, bad_peer, bad_channel, bad_range };
+
+/// Why a kernel gave up.
+struct Fault {
+  Reason reason;
+  int peer;
+  Word sequence;
+  PackedCall mine;
+  PackedCall theirs;
+};
+
+/// In host memory, so that the host's watchdog and a running kernel can talk without a CUDA call.
+struct Status {
+  Word abort;                     // host to kernels: stop waiting
+  Word left;                      // host to kernels: a bit for each rank that has gone in good order
+  alignas(64) Word fault_posted;  // kernel to host: released after `fault` is written
+  Fault fault;
+};
+
+/// In memory that only this rank touches, next to its processor. Counters live here and not in a kernel's arguments,
+/// so that a graph can be replayed.
+struct Counters {
+  alignas(128) Word failed;
+  alignas(128) Word sent[rank_limit][channel_limit];
+  Word taken[rank_limit][channel_limit];
+  Word barriers[channel_limit];
+};
+
+/// At the start of each rank's symmetric workspace. The rank in the index is a word's only writer.
+struct Signals {
+  Word count[rank_limit][channel_limit];
+  Word barrier[channel_limit][rank_limit];
+};
+
+struct Handle {
+  std::byte* workspace;  // rank 0's
+  std::size_t stride;
+  Counters* counters;
+  Status* status;
+  std::uint64_t timeout_ns;
+  std::uint32_t poll_pause_ns;  // not 0 where every poll crosses PCIe
+  int rank;
+  int size;
+
+  template <class T>
+  [[nodiscard]] PEERHEAP_HOST_DEVICE T* at(int owner, std::size_t offset = 0) const {
+    return reinterpret_cast<T*>(workspace + (static_cast<std::size_t>(owner) * stride) + offset);
+  }
+};
+
+}  // namespace peerheap::device::detail

@@ -1,0 +1,121 @@
+// The library's one wait loop, and how a kernel reports that it gave up.
+#pragma once
+
+#include <sched.h>
+
+#include <cstdint>
+#include <ctime>
+
+#include "peerheap/device/detail/atomics.hpp"
+#include "peerheap/device/detail/state.hpp"
+
+namespace peerheap::device::detail {
+
+inline constexpr int nobody = -1;
+
+PEERHEAP_HOST_DEVICE std::uint64_t nanoseconds() {
+#if defined(__CUDA_ARCH__)
+  return ptx::nanoseconds();
+#else
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (static_cast<std::uint64_t>(now.tv_sec) * 1'000'000'000) + static_cast<std::uint64_t>(now.tv_nsec);
+#endif
+}
+
+/// Paces a polling loop. A short wait costs nothing but the polls; a long one gives the processor to others.
+class Backoff {
+ public:
+  /// Call between polls. Returns true when it is time to look at the clock and the abort word.
+  PEERHEAP_HOST_DEVICE bool pause([[maybe_unused]] std::uint32_t gpu_pause_ns = 0) {
+#if defined(__CUDA_ARCH__)
+    if (start_ != 0 || gpu_pause_ns != 0) __nanosleep(gpu_pause_ns + (start_ != 0 ? 256 : 0));
+    if (++polls_ % 1024 != 0) return false;  // the abort word lies across PCIe
+#else
+    if (polls_ < 128) {
+      ++polls_;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+      return false;
+    }
+    if (const std::uint64_t waited = waited_ns(); waited < 1'000'000) {
+      sched_yield();
+    } else {
+      const timespec nap{0, static_cast<long>(waited < 16'000'000 ? waited / 16 : 1'000'000)};
+      nanosleep(&nap, nullptr);
+    }
+#endif
+    return true;
+  }
+
+  /// The time since this was first asked.
+  PEERHEAP_HOST_DEVICE std::uint64_t waited_ns() {
+    const std::uint64_t now = nanoseconds();
+    if (start_ == 0 || now < start_) start_ = now;  // a GPU's timer can be set back
+    return now - start_;
+  }
+
+ private:
+  std::uint32_t polls_ = 0;
+  std::uint64_t start_ = 0;
+};
+
+PEERHEAP_HOST_DEVICE bool has_failed(const Handle& comm) { return load<Order::relaxed>(&comm.counters->failed) != 0; }
+
+/// Fails the communicator. Of all the threads that try, the first tells the host why.
+PEERHEAP_HOST_DEVICE void report(const Handle& comm, const Fault& fault) {
+  if (!claim(&comm.counters->failed, 1)) return;
+  comm.status->fault = fault;
+  store<Order::synchronizing>(&comm.status->fault_posted, 1);
+}
+
+/// Polls `missing`, which returns a rank that is still awaited or `nobody`. Returns false, after reporting why, if the
+/// deadline passes, that rank has left, or the communicator has failed.
+template <class Missing>
+PEERHEAP_HOST_DEVICE bool wait_for(const Handle& comm, const PackedCall& call, Word sequence, Missing missing) {
+  Backoff backoff;
+  Word left = 0;
+  PEERHEAP_NO_UNROLL
+  for (;;) {
+    const int peer = missing();
+    if (peer == nobody) return true;
+
+    // `left` was read before this poll, so the poll has seen everything that those ranks ever wrote.
+    Reason reason = Reason::peer_left;
+    if (((left >> peer) & 1) == 0) {
+      if (!backoff.pause(comm.poll_pause_ns)) continue;
+      left = load<Order::synchronizing>(&comm.status->left);
+      if (has_failed(comm) || load<Order::synchronizing>(&comm.status->abort) != 0) {
+        reason = Reason::aborted;
+      } else if (backoff.waited_ns() > comm.timeout_ns) {
+        reason = Reason::timeout;
+      } else {
+        continue;
+      }
+    }
+    report(comm, {reason, peer, sequence, call, {}});
+    return false;
+  }
+}
+
+/// Waits until `counter`, which `peer` releases, has got to `target`.
+PEERHEAP_HOST_DEVICE bool wait_for_counter(const Handle& comm, const PackedCall& call, Word sequence, int peer,
+                                           const Word* counter, Word target) {
+  return wait_for(comm, call, sequence,
+                  [&] { return reached(load<Order::synchronizing>(counter), target) ? nobody : peer; });
+}
+
+/// Whether an in-kernel call may go ahead. A bad argument fails the communicator, since a kernel cannot throw.
+PEERHEAP_HOST_DEVICE bool admit(const Handle& comm, Operation operation, int peer, int channel,
+                                bool range_fits = true) {
+  Reason reason = Reason::none;
+  if (!range_fits) reason = Reason::bad_range;
+  if (channel < 0 || channel >= channel_limit) reason = Reason::bad_channel;
+  if (peer < 0 || peer >= comm.size) reason = Reason::bad_peer;
+  if (reason == Reason::none) return !has_failed(comm);
+  report(comm, {reason, reason == Reason::bad_channel ? channel : peer, 0, pack_call(operation), {}});
+  return false;
+}
+
+}  // namespace peerheap::device::detail

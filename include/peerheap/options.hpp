@@ -1,0 +1,52 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "peerheap/errors.hpp"
+
+namespace peerheap {
+
+/// Where symmetric memory lives. `host` runs operations on the CPU, the others on a GPU.
+enum class Memory : std::uint8_t {
+  automatic,  ///< PEERHEAP_MEMORY if it is set; else `cuda` if there is a GPU, and `host` if not
+  cuda,       ///< GPU memory, mapped into every peer
+  pinned,     ///< shared host memory, mapped into every GPU: for GPUs without working peer access
+  host,       ///< shared host memory
+};
+
+const char* to_string(Memory memory) noexcept;
+
+/// `memory`, `max_blocks` and `workspace_bytes` must be the same on all ranks.
+struct CommunicatorOptions {
+  /// The deadline of every wait. The default is PEERHEAP_TIMEOUT seconds, or else 10 minutes.
+  std::optional<std::chrono::milliseconds> timeout{};
+
+  Memory memory = Memory::automatic;
+
+  /// The CUDA device. The default is the calling thread's, if it has used CUDA already. Otherwise it is the rank
+  /// modulo the number of visible GPUs, which then becomes the thread's current device.
+  std::optional<int> gpu{};
+
+  /// The most blocks that an operation takes, or threads on the CPU. 0 means 32 on a GPU and 1 on the CPU.
+  int max_blocks = 0;
+
+  /// Each rank's room for messages in flight, at least 1 MiB. Larger messages go through in pieces.
+  /// 0 means 48 MiB of `cuda` memory, 16 MiB of `pinned` or 4 MiB of `host`.
+  std::size_t workspace_bytes = 0;
+
+  /// Lets a kernel be set up while the one before it still runs, on sm_90 and later. Stream order holds either way.
+  bool dependent_launch = true;
+
+  /// Called once, from any thread, when the communicator fails. The default prints to standard error.
+  std::function<void(const Error&)> on_error{};
+
+  /// Called during set-up about settings that will make the job crawl. The default prints to standard error.
+  std::function<void(const std::string&)> on_warning{};
+};
+
+}  // namespace peerheap

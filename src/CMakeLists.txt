@@ -1,0 +1,67 @@
+add_library(peerheap SHARED
+  bootstrap/failure.cpp
+  bootstrap/job.cpp
+  bootstrap/join.cpp
+  bootstrap/mailbox.cpp
+  bootstrap/socket_transport.cpp
+  bootstrap/team.cpp
+  bootstrap/thread_transport.cpp
+  exec/host/cpu_queue.cpp
+  exec/host/crew.cpp
+  exec/host/host_executor.cpp
+  exec/host/kernels.cpp
+  heap/heap.cpp
+  heap/offset_allocator.cpp
+  memory/host.cpp
+  memory/window.cpp
+  ops/all_reduce.cpp
+  ops/all_reduce_plan.cpp
+  ops/call.cpp
+  ops/communicator.cpp
+  ops/context.cpp
+  ops/invocation.cpp
+  ops/layout.cpp
+  ops/link.cpp
+  ops/names.cpp
+  ops/one_sided.cpp
+  ops/site.cpp
+  ops/watchdog.cpp
+  os/process.cpp
+  os/socket.cpp)
+add_library(peerheap::peerheap ALIAS peerheap)
+
+if(peerheap_has_cuda)
+  target_sources(peerheap PRIVATE
+    exec/cuda/cuda_executor.cpp
+    exec/cuda/driver.cpp
+    exec/cuda/gpu.cpp
+    exec/cuda/kernels.cu
+    exec/cuda/retired.cpp
+    exec/cuda/stream_order.cpp
+    memory/cuda.cpp
+    memory/pinned.cpp)
+  target_link_libraries(peerheap PRIVATE CUDA::cudart_static)
+else()
+  target_sources(peerheap PRIVATE exec/cuda/absent.cpp)
+endif()
+
+target_include_directories(peerheap
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_features(peerheap PUBLIC cxx_std_20)
+target_compile_options(peerheap PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+target_link_libraries(peerheap PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# The CUDA runtime inside stays hidden, so that a program may have another. Background threads forbid unloading.
+target_link_options(peerheap PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+set_source_files_properties(ops/names.cpp PROPERTIES COMPILE_DEFINITIONS PEERHEAP_VERSION="${PROJECT_VERSION}")
+# Inline code in the headers knows the layout of shared words, so a program is rebuilt for each minor release.
+set_target_properties(peerheap PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+# For the project's own programs, which may use the headers in src/.
+add_library(peerheap-internal INTERFACE)
+target_include_directories(peerheap-internal INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(peerheap-internal INTERFACE peerheap Threads::Threads)
+if(peerheap_has_cuda)
+  target_compile_definitions(peerheap-internal INTERFACE PEERHEAP_HAS_CUDA)
+  target_link_libraries(peerheap-internal INTERFACE CUDA::cudart_static)
+endif()

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "bootstrap/job.hpp"
+#include "os/socket.hpp"
+#include "os/wait.hpp"
+
+namespace peerheap::bootstrap {
+
+/// Where a rank listens while the job's ranks join: in PEERHEAP_SOCKET_DIR if that is set, else under an abstract name.
+os::SocketAddress address_of(const Job& job, int rank);
+
+/// Connects to every other rank of the job. Connections from another user or job, and those that send garbage or
+/// nothing, are dropped. Throws Timeout, PeerLost, or Mismatch if ranks differ in version or in the job's size.
+std::vector<os::Socket> join(const Job& job, const std::string& version, os::Duration timeout);
+
+}  // namespace peerheap::bootstrap

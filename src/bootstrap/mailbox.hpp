@@ -1,0 +1,59 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "bootstrap/failure.hpp"
+#include "bootstrap/message.hpp"
+#include "os/wait.hpp"
+
+namespace peerheap::bootstrap {
+
+/// A set of ranks, one bit each.
+using RankSet = std::uint64_t;
+
+constexpr RankSet only(int rank) { return RankSet{1} << rank; }
+constexpr RankSet first_ranks(int count) { return count == 0 ? 0 : ~RankSet{0} >> (64 - count); }
+constexpr bool contains(RankSet set, int rank) { return (set & only(rank)) != 0; }
+
+/// What has come in for one team. Senders are numbered as in the whole job.
+struct Inbox {
+  std::map<std::pair<std::uint64_t, int>, Message> data;  // by round and sender
+  std::optional<Failure> failure;                         // the first
+  RankSet left = 0;
+  RankSet disconnected = 0;
+};
+
+/// What one rank has received, for all its teams. Messages for a team that is not open are dropped. Thread-safe.
+class Mailbox {
+ public:
+  Mailbox() { open(world_team); }
+
+  void open(std::uint64_t team);
+  void close(std::uint64_t team);
+
+  /// Throws Error if the message is malformed.
+  void deliver(int sender, Message message);
+  void disconnect(int sender);
+
+  /// Makes waiting threads look again.
+  void wake();
+
+  /// Calls `look` with the team's inbox, under the lock, until it returns true or the deadline passes.
+  template <class Look>
+  bool wait(std::uint64_t team, os::Clock::time_point deadline, Look look) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_until(lock, deadline, [&] { return look(inboxes_.at(team)); });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<std::uint64_t, Inbox> inboxes_;
+  RankSet disconnected_ = 0;
+};
+
+}  // namespace peerheap::bootstrap

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "bootstrap/bytes.hpp"
+#include "os/fd.hpp"
+
+namespace peerheap::bootstrap {
+
+/// The team that holds all ranks of a job.
+inline constexpr std::uint64_t world_team = 0;
+
+struct Message {
+  enum class Kind : std::uint8_t {
+    data,     ///< a rank's part of one round of an exchange
+    failure,  ///< the team has failed; the body is a Failure
+    goodbye,  ///< the sender has left the team in good order
+  };
+
+  Kind kind = Kind::data;
+  std::uint64_t team = world_team;
+  std::uint64_t round = 0;
+  std::string body{};
+  std::shared_ptr<const os::Fd> fd{};  // travels beside the bytes
+
+  [[nodiscard]] std::string encode() const { return pack(kind, team, round, body); }
+
+  static Message decode(std::string_view bytes) {
+    Reader in(bytes);
+    return {in.get<Kind>(), in.get<std::uint64_t>(), in.get<std::uint64_t>(), in.get<std::string>()};
+  }
+};
+
+}  // namespace peerheap::bootstrap

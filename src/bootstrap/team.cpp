@@ -1,0 +1,218 @@
+#include "bootstrap/team.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "os/text.hpp"
+
+namespace peerheap::bootstrap {
+
+Team::Address::Address(std::shared_ptr<Transport> transport, std::uint64_t id)
+    : transport_(std::move(transport)), id_(id) {
+  transport_->mailbox().open(id_);
+}
+
+Team::Team(std::shared_ptr<Transport> transport, int rank, int size, os::Duration timeout)
+    : transport_(std::move(transport)),
+      address_(std::make_unique<Address>(transport_, world_team)),
+      members_(static_cast<std::size_t>(size)),
+      rank_(rank),
+      timeout_(timeout) {
+  std::iota(members_.begin(), members_.end(), 0);
+}
+
+Team::Team(const Team& parent, std::unique_ptr<Address> address, const std::vector<int>& ranks)
+    : transport_(parent.transport_),
+      address_(std::move(address)),
+      rank_(static_cast<int>(std::ranges::find(ranks, parent.rank_) - ranks.begin())),
+      timeout_(parent.timeout_) {
+  for (const int rank : ranks) members_.push_back(parent.member(rank));
+}
+
+Team::~Team() { leave(); }
+
+Team::Round Team::exchange(const Message& mine, RankSet ranks, os::Duration timeout,
+                           const std::function<bool(const Round&)>& enough) {
+  const auto deadline = os::Clock::now() + timeout;
+  Round round{std::vector<Message>(members_.size()), ranks & ~only(rank_), {}};
+  round.messages[static_cast<std::size_t>(rank_)] = mine;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (contains(round.missing, peer)) transport_->send(member(peer), mine, deadline);
+  }
+  transport_->mailbox().wait(address_->id(), deadline, [&](Inbox& inbox) {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (auto entry = inbox.data.extract({mine.round, member(peer)}); entry && contains(round.missing, peer)) {
+        round.messages[static_cast<std::size_t>(peer)] = std::move(entry.mapped());
+        round.missing &= ~only(peer);
+      }
+    }
+    round.news = read_news(inbox);
+    return round.missing == 0 || enough(round);
+  });
+  return round;
+}
+
+std::vector<Part> Team::agree(const char* operation, const std::function<Part()>& step) {
+  Message mine{.team = address_->id(), .round = ++rounds_};
+  try {
+    Part part = step();
+    mine.body = pack(std::string_view(operation), true, part.bytes);
+    mine.fd = std::move(part.fd);
+  } catch (const std::exception&) {
+    Failure failure = Failure::current();
+    failure.message = text(operation, " failed on rank ", rank_, ": ", failure.message);
+    failure.rank = rank_;
+    failure.operation = operation;
+    mine.body = pack(std::string_view(operation), false, failure.encode());
+  }
+
+  const Round round = exchange(mine, first_ranks(size()), timeout_, [](const Round& so_far) {
+    return so_far.news.failure || so_far.news.dead != 0 || (so_far.news.left & so_far.missing) != 0;
+  });
+  if (round.missing != 0) {
+    const Failure failure = why_incomplete(round, operation);
+    fail(failure);
+    failure.raise();
+  }
+
+  std::vector<Part> parts;
+  for (int peer = 0; peer < size(); ++peer) {
+    const Message& message = round.messages[static_cast<std::size_t>(peer)];
+    Reader in(message.body);
+    if (const auto theirs = in.get<std::string>(); theirs != operation) {
+      throw Mismatch(text("rank ", rank_, " called ", operation, ", and rank ", peer, " called ", theirs), peer,
+                     operation);
+    }
+    if (!in.get<bool>()) Failure::decode(in.get<std::string>()).raise();
+    parts.push_back({in.get<std::string>(), message.fd});
+  }
+  return parts;
+}
+
+void Team::together(const char* operation, const std::function<void()>& step) {
+  agree(operation, [&] {
+    step();
+    return Part{};
+  });
+}
+
+Failure Team::why_incomplete(const Round& round, const char* operation) const {
+  if (round.news.failure) return *round.news.failure;
+  const RankSet gone = round.news.dead != 0 ? round.news.dead : round.news.left & round.missing;
+  const int peer = std::countr_zero(gone != 0 ? gone : round.missing);
+  if (gone != 0) {
+    return {Failure::Kind::peer_lost,
+            text("rank ", peer, round.news.dead != 0 ? " died" : " left", " while rank ", rank_, " was in ", operation),
+            peer, operation};
+  }
+  return {Failure::Kind::timeout,
+          text("rank ", rank_, " timed out after ", seconds(timeout_), " waiting for rank ", peer, " in ", operation),
+          peer, operation};
+}
+
+std::unique_ptr<Team::Address> Team::child_address(std::uint64_t round) const {
+  return std::make_unique<Address>(transport_, fingerprint(pack(address_->id(), round)));
+}
+
+std::unique_ptr<Team> Team::split(std::optional<int> color, int key) {
+  auto address = child_address(rounds_ + 1);  // one for all colours, which have no rank in common
+  const auto parts = agree("split", [&] { return Part{pack(color.has_value(), color.value_or(0), key)}; });
+  if (!color) return nullptr;
+
+  std::vector<int> ranks;
+  std::vector<int> keys;
+  for (int peer = 0; peer < size(); ++peer) {
+    Reader in(parts[static_cast<std::size_t>(peer)].bytes);
+    const bool is_member = in.get<bool>();
+    if (in.get<int>() == *color && is_member) ranks.push_back(peer);
+    keys.push_back(in.get<int>());
+  }
+  std::ranges::stable_sort(ranks, {}, [&](int peer) { return keys[static_cast<std::size_t>(peer)]; });
+  return std::unique_ptr<Team>(new Team(*this, std::move(address), ranks));
+}
+
+// Each round, a rank tells those that it still counts whom it counts, and drops whoever is silent or was dropped by
+// another. It stops when all that it counts have named the same set, so every member of the result has chosen it.
+std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
+  // These rounds are numbered apart, since after a failure the ranks may differ in how many others they have had.
+  const std::uint64_t first_round = (std::uint64_t{1} << 63) | (++shrinks_ << 16);
+  auto address = child_address(first_round);
+  RankSet counted = first_ranks(size());
+  for (std::uint64_t number = first_round;; ++number) {
+    // A rank that began just before this one's deadline may itself wait a whole timeout for a silent one.
+    const os::Duration patience = number == first_round ? timeout : 2 * timeout;
+    const Round round =
+        exchange({.team = address_->id(), .round = number, .body = pack(counted)}, counted, patience,
+                 [](const Round& so_far) { return (so_far.missing & ~(so_far.news.dead | so_far.news.left)) == 0; });
+    RankSet next = counted & ~round.missing;
+    bool unanimous = round.missing == 0 && number != first_round;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (!contains(counted & ~round.missing, peer)) continue;
+      const auto theirs = Reader(round.messages[static_cast<std::size_t>(peer)].body).get<RankSet>();
+      if (!contains(theirs, rank_)) {
+        throw Timeout(text("rank ", rank_, " came too late for shrink, and rank ", peer, " went on without it"), rank_,
+                      "shrink");
+      }
+      unanimous = unanimous && theirs == counted;
+      next &= theirs;
+    }
+    if (unanimous) break;
+    // Whoever is dropped is told, or it would take the silence for the others' deaths and go on alone.
+    for (int peer = 0; peer < size(); ++peer) {
+      if (!contains(counted & ~next, peer)) continue;
+      transport_->send(member(peer), {.team = address_->id(), .round = number + 1, .body = pack(next)},
+                       os::Clock::now());
+    }
+    counted = next;
+  }
+
+  std::vector<int> ranks;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (contains(counted, peer)) ranks.push_back(peer);
+  }
+  return std::unique_ptr<Team>(new Team(*this, std::move(address), ranks));
+}
+
+News Team::read_news(const Inbox& inbox) const {
+  News news{.failure = inbox.failure};
+  for (int peer = 0; peer < size(); ++peer) {
+    if (contains(inbox.left, member(peer))) {
+      news.left |= only(peer);
+    } else if (contains(inbox.disconnected, member(peer))) {
+      news.dead |= only(peer);
+    }
+  }
+  return news;
+}
+
+News Team::news(const News& known, os::Duration patience, const std::atomic<bool>* stop) {
+  News news;
+  transport_->mailbox().wait(address_->id(), os::Clock::now() + patience, [&](const Inbox& inbox) {
+    news = read_news(inbox);
+    return patience == os::Duration::zero() || (stop != nullptr && *stop) || news.left != known.left ||
+           news.dead != known.dead || news.failure.has_value() != known.failure.has_value();
+  });
+  return news;
+}
+
+void Team::tell_others(const Message& message) noexcept {
+  for (int peer = 0; peer < size(); ++peer) {
+    try {
+      if (peer != rank_) transport_->send(member(peer), message, os::Clock::now());
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): that peer's own deadline is what remains
+    }
+  }
+}
+
+void Team::fail(const Failure& failure) {
+  const Message message{.kind = Message::Kind::failure, .team = address_->id(), .body = failure.encode()};
+  tell_others(message);
+  transport_->mailbox().deliver(member(rank_), message);
+}
+
+void Team::leave() noexcept {
+  if (!left_.exchange(true)) tell_others({.kind = Message::Kind::goodbye, .team = address_->id()});
+}
+
+}  // namespace peerheap::bootstrap

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bootstrap/transport.hpp"
+
+namespace peerheap::bootstrap {
+
+/// What one rank puts into an exchange.
+struct Part {
+  std::string bytes{};
+  std::shared_ptr<const os::Fd> fd{};
+};
+
+struct News {
+  RankSet left = 0;  // in good order
+  RankSet dead = 0;
+  std::optional<Failure> failure;
+};
+
+/// The hosts of one communicator's ranks, as one of them sees the others. Ranks are numbered as in the communicator.
+/// `agree`, `split` and `shrink` are collective and go one at a time. The rest is thread-safe.
+class Team {
+ public:
+  /// The team of all of a job's ranks.
+  Team(std::shared_ptr<Transport> transport, int rank, int size, os::Duration timeout);
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  ~Team();
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
+  [[nodiscard]] os::Duration timeout() const { return timeout_; }
+
+  /// Runs `step` on every rank, and gives each the parts that all returned.
+  ///
+  /// If a step throws, or the ranks name different operations, all throw the same error and the team goes on.
+  /// If a rank is late or lost, the team fails.
+  std::vector<Part> agree(const char* operation, const std::function<Part()>& step);
+
+  /// The same for a step that has nothing to tell.
+  void together(const char* operation, const std::function<void()>& step);
+
+  std::unique_ptr<Team> split(std::optional<int> color, int key);
+  std::unique_ptr<Team> shrink(os::Duration timeout);
+
+  /// Waits for `patience`, or until someone is newly gone, the team newly fails, or `stop` is set and `wake` called.
+  News news(const News& known = {}, os::Duration patience = {}, const std::atomic<bool>* stop = nullptr);
+  void wake() { transport_->mailbox().wake(); }
+
+  /// Tells all ranks, this one too.
+  void fail(const Failure& failure);
+
+  /// Says goodbye, as the destructor does.
+  void leave() noexcept;
+
+ private:
+  /// Keeps a team's inbox open. It must exist before any peer can write to that team.
+  class Address {
+   public:
+    Address(std::shared_ptr<Transport> transport, std::uint64_t id);
+    Address(const Address&) = delete;
+    Address& operator=(const Address&) = delete;
+    ~Address() { transport_->mailbox().close(id_); }
+    [[nodiscard]] std::uint64_t id() const { return id_; }
+
+   private:
+    std::shared_ptr<Transport> transport_;
+    std::uint64_t id_;
+  };
+
+  struct Round {
+    std::vector<Message> messages;  // by rank
+    RankSet missing;
+    News news;
+  };
+
+  Team(const Team& parent, std::unique_ptr<Address> address, const std::vector<int>& ranks);
+
+  /// Sends to `ranks` and collects their messages, until all have come, the deadline passes or `enough` says so.
+  Round exchange(const Message& mine, RankSet ranks, os::Duration timeout,
+                 const std::function<bool(const Round&)>& enough);
+  void tell_others(const Message& message) noexcept;
+  [[nodiscard]] Failure why_incomplete(const Round& round, const char* operation) const;
+  [[nodiscard]] News read_news(const Inbox& inbox) const;
+  [[nodiscard]] std::unique_ptr<Address> child_address(std::uint64_t round) const;
+  [[nodiscard]] int member(int rank) const { return members_[static_cast<std::size_t>(rank)]; }
+
+  std::shared_ptr<Transport> transport_;
+  std::unique_ptr<Address> address_;
+  std::vector<int> members_;  // their ranks in the whole job
+  int rank_;
+  os::Duration timeout_;
+  std::uint64_t rounds_ = 0;
+  std::uint64_t shrinks_ = 0;
+  std::atomic<bool> left_ = false;
+};
+
+}  // namespace peerheap::bootstrap

@@ -1,0 +1,48 @@
+// Carries messages between the hosts of one job's ranks. All of a rank's teams share it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "bootstrap/mailbox.hpp"
+#include "os/socket.hpp"
+
+namespace peerheap::bootstrap {
+
+/// Thread-safe.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual Mailbox& mailbox() = 0;
+
+  /// Gives up in silence if the peer is gone or takes nothing by the deadline, which whoever awaits an answer finds
+  /// out.
+  virtual void send(int peer, const Message& message, os::Clock::time_point deadline) = 0;
+};
+
+/// For ranks that are processes. `peers` has a connected socket for every rank but this one.
+std::shared_ptr<Transport> make_socket_transport(std::vector<os::Socket> peers);
+
+}  // namespace peerheap::bootstrap
+
+namespace peerheap::detail {
+
+/// For ranks that are threads of one process.
+class ThreadHub : public std::enable_shared_from_this<ThreadHub> {
+ public:
+  explicit ThreadHub(int size) : mailboxes_(static_cast<std::size_t>(size)) {}
+
+  [[nodiscard]] int size() const { return static_cast<int>(mailboxes_.size()); }
+  [[nodiscard]] bootstrap::Mailbox& mailbox(int rank) { return mailboxes_.at(static_cast<std::size_t>(rank)); }
+
+  /// Throws InvalidArgument if the rank has joined before.
+  std::shared_ptr<bootstrap::Transport> join(int rank);
+
+ private:
+  std::vector<bootstrap::Mailbox> mailboxes_;
+  std::atomic<bootstrap::RankSet> joined_ = 0;
+};
+
+}  // namespace peerheap::detail

@@ -1,0 +1,28 @@
+// The answers of a build that was made without a CUDA toolkit.
+#include "exec/cuda/gpu.hpp"
+#include "memory/backend.hpp"
+#include "peerheap/errors.hpp"
+
+namespace peerheap {
+namespace exec {
+
+std::string why_no_gpu() { return "peerheap was built without a CUDA toolkit"; }
+int gpu_count() { return 0; }
+Gpu describe_gpu(int /*ordinal*/) { throw Error(why_no_gpu()); }
+Gpu open_gpu(std::optional<int> /*wanted*/, int /*rank*/) { throw Error(why_no_gpu()); }
+PeerAccess peer_access(int /*gpu*/, const std::string& /*other_uuid*/) { return PeerAccess::unknown; }
+bool loads_kernels_lazily() { return false; }
+bool is_gpu_memory(const void* /*address*/) { return false; }
+void notice_driver() {}
+void free_retired(int /*gpu*/, os::Duration /*patience*/) {}
+
+std::unique_ptr<Executor> make_cuda_executor(const Gpu& /*gpu*/, CudaExecutorOptions /*options*/) {
+  throw Error(why_no_gpu());
+}
+
+}  // namespace exec
+
+std::unique_ptr<memory::Backend> memory::make_pinned_backend(int /*gpu*/) { throw Error(exec::why_no_gpu()); }
+std::unique_ptr<memory::Backend> memory::make_cuda_backend(int /*gpu*/) { throw Error(exec::why_no_gpu()); }
+
+}  // namespace peerheap

@@ -1,0 +1,198 @@
+#include <fcntl.h>
+
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "exec/cuda/driver.hpp"
+#include "exec/cuda/gpu.hpp"
+#include "exec/cuda/kernels.hpp"
+#include "exec/cuda/retired.hpp"
+#include "exec/cuda/stream_order.hpp"
+#include "os/fd.hpp"
+#include "os/text.hpp"
+#include "protocol/catalog.hpp"
+
+namespace peerheap::exec {
+namespace {
+
+class EventMarker final : public Marker {
+ public:
+  explicit EventMarker(int gpu) { event_.record_all_streams(gpu); }
+  [[nodiscard]] bool passed() const override { return event_.passed(); }
+
+ private:
+  Event event_;
+};
+
+/// Has the kernel read the byte, since it returns an error where we would fault.
+bool cpu_can_read(const void* address) {
+  std::array<int, 2> ends{-1, -1};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) os::throw_system_error("cannot create a pipe");
+  const os::Fd out(ends[0]);
+  const os::Fd in(ends[1]);
+  return ::write(in.get(), address, 1) == 1;
+}
+
+class CudaExecutor final : public Executor {
+ public:
+  /// The GPU must be current.
+  CudaExecutor(const Gpu& gpu, CudaExecutorOptions options)
+      : gpu_(gpu.ordinal), context_(context_of(gpu_)), options_(options) {
+    options_.dependent_launch = options.dependent_launch && gpu.capability >= 90;
+    for (std::size_t id = 0; id < protocol::kernel_count; ++id) {
+      cudaFuncAttributes attributes{};
+      check(cudaFuncGetAttributes(&attributes, cuda_kernel(id)), "cannot load peerheap's kernels");
+      check(cudaGetFuncBySymbol(&kernels_.emplace_back(), cuda_kernel(id)), "cannot load peerheap's kernels");
+      // Code that was compiled for an older GPU lacks the wait that makes a dependent launch safe.
+      if (attributes.ptxVersion < 90) options_.dependent_launch = false;
+    }
+  }
+
+  void launch(const char* operation, const Launch& launch, StreamRef stream) override {
+    const GpuScope scope(context_);
+    const StreamState state = StreamState::of(unwrap(operation, stream));
+    if (launch.ordering == Ordering::collective) {
+      order_.collective(state, [&] { launch_pieces(operation, launch, state.stream); });
+    } else {
+      launch_pieces(operation, launch, state.stream);
+      order_.note(state);
+    }
+  }
+
+  void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                       StreamRef stream) const override {
+    unsigned type = 0;
+    unsigned managed = 0;
+    int owner = 0;
+    CUdeviceptr start = 0;
+    std::size_t size = 0;
+    std::array wanted{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                      CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    std::array<void*, wanted.size()> answers{&type, &managed, &owner, &start, &size};
+    const auto address = reinterpret_cast<CUdeviceptr>(data);
+    check(driver().cuPointerGetAttributes(wanted.size(), wanted.data(), answers.data(), address), operation);
+
+    if (type == 0) {
+      // What a graph allocates for itself has no attributes until the graph runs.
+      const GpuScope scope(context_);
+      if (StreamState::of(stream.cuda()).capture && !cpu_can_read(data)) return;
+      throw InvalidArgument(text(operation, ": ", argument,
+                                 " is host memory or has been freed, and this communicator runs on GPU ", gpu_));
+    }
+    if (type == CU_MEMORYTYPE_DEVICE && managed == 0 && owner != gpu_) {
+      throw InvalidArgument(
+          text(operation, ": ", argument, " is on GPU ", owner, ", and this communicator runs on GPU ", gpu_));
+    }
+    if (address + bytes > start + size) {
+      throw InvalidArgument(text(operation, ": ", argument, " runs ", address + bytes - start - size,
+                                 " bytes past the end of its allocation"));
+    }
+  }
+
+  void synchronize(StreamRef stream) override {
+    const GpuScope scope(context_);
+    cudaStream_t handle = unwrap("synchronize", stream);
+    if (StreamState::of(handle).capture) throw InvalidArgument("synchronize cannot be captured in a CUDA graph");
+    const CaptureExemption exemption;
+    cudaError_t result = cudaSuccess;
+    os::poll_until([&] {
+      result = cudaStreamQuery(handle);
+      return result != cudaErrorNotReady;
+    });
+    check(result, "synchronize");
+  }
+
+  bool idle() noexcept override {
+    try {
+      const GpuScope scope(context_);
+      return order_.idle();
+    } catch (const std::exception&) {
+      return true;  // CUDA has shut down
+    }
+  }
+
+  std::shared_ptr<const Marker> mark_all_streams() override {
+    const GpuScope scope(context_);
+    return std::make_shared<EventMarker>(gpu_);
+  }
+
+  std::shared_ptr<std::byte> allocate_private(std::size_t bytes) override {
+    const GpuScope scope(context_);
+    void* data = nullptr;
+    check(cudaMalloc(&data, bytes), "cannot allocate the communicator's counters");
+    auto memory = retire_when_dropped(gpu_, {static_cast<std::byte*>(data), &cudaFree});
+    clear(data, bytes);
+    return memory;
+  }
+
+  std::shared_ptr<std::byte> allocate_mailbox(std::size_t bytes) override {
+    const GpuScope scope(context_);
+    void* data = nullptr;
+    check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), "cannot allocate the communicator's status words");
+    std::memset(data, 0, bytes);
+    return retire_when_dropped(gpu_, {static_cast<std::byte*>(data), &cudaFreeHost});
+  }
+
+  void write(void* destination, const void* source, std::size_t bytes) override {
+    aside([&](cudaStream_t stream) { return cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream); });
+  }
+
+  void clear(void* destination, std::size_t bytes) override {
+    aside([&](cudaStream_t stream) { return cudaMemsetAsync(destination, 0, bytes, stream); });
+  }
+
+ private:
+  [[nodiscard]] cudaStream_t unwrap(const char* operation, StreamRef stream) const {
+    if (stream.cpu() != nullptr) {
+      throw InvalidArgument(text(operation, ": this communicator runs on a GPU, and was given a CpuStream"));
+    }
+    if (options_.shares_context && (stream.cuda() == nullptr || stream.cuda() == cudaStreamLegacy)) {
+      throw InvalidArgument(text(operation,
+                                 ": ranks that are threads on one GPU would deadlock on the default stream; "
+                                 "give each its own, made with cudaStreamNonBlocking"));
+    }
+    return stream.cuda();
+  }
+
+  void launch_pieces(const char* operation, const Launch& launch, cudaStream_t stream) const {
+    CUlaunchAttribute dependent{};
+    dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    dependent.value.programmaticStreamSerializationAllowed = 1;
+    const CUlaunchConfig config{
+        static_cast<unsigned>(launch.blocks), 1, 1, static_cast<unsigned>(launch.threads), 1, 1, 0, stream, &dependent,
+        options_.dependent_launch ? 1U : 0U};
+    for (Piece piece{0, launch.pieces}; piece.index < piece.count; ++piece.index) {
+      std::array<void*, 2> parameters{const_cast<void*>(launch.args), &piece};
+      check(driver().cuLaunchKernelEx(&config, kernels_[launch.kernel], parameters.data(), nullptr), operation);
+    }
+  }
+
+  /// On a stream that lives only this long, since streams share a few hardware queues with the user's.
+  template <class Work>
+  void aside(Work work) const {
+    const GpuScope scope(context_);
+    const CaptureExemption exemption;
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cannot create a stream");
+    const std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> owner(stream, &cudaStreamDestroy);
+    check(work(stream), "cannot write to the GPU");
+    check(cudaStreamSynchronize(stream), "cannot write to the GPU");
+  }
+
+  int gpu_;
+  CUcontext context_;
+  CudaExecutorOptions options_;
+  std::vector<CUfunction> kernels_;
+  StreamOrder order_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_cuda_executor(const Gpu& gpu, CudaExecutorOptions options) {
+  const GpuScope scope(gpu.ordinal);
+  return std::make_unique<CudaExecutor>(gpu, options);
+}
+
+}  // namespace peerheap::exec

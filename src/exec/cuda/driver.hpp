@@ -1,0 +1,80 @@
+// CUDA's driver, found at run time so that the library loads on a machine that has none.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+namespace peerheap::exec {
+
+// clang-format off
+#define PEERHEAP_DRIVER_CALLS(X) \
+  X(cuCtxGetCurrent) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuCtxRecordEvent) X(cuCtxSetCurrent) \
+  X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuGetErrorString) X(cuLaunchKernelEx) \
+  X(cuMemAddressFree) X(cuMemAddressReserve) X(cuMemCreate) X(cuMemExportToShareableHandle) \
+  X(cuMemGetAllocationGranularity) X(cuMemImportFromShareableHandle) X(cuMemMap) X(cuMemRelease) X(cuMemSetAccess) \
+  X(cuMemUnmap) X(cuModuleGetLoadingMode) X(cuPointerGetAttributes)
+// clang-format on
+
+struct Driver {
+#define PEERHEAP_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
+  PEERHEAP_DRIVER_CALLS(PEERHEAP_DECLARE)
+#undef PEERHEAP_DECLARE
+};
+
+/// Throws Error if there is no driver, or one older than CUDA 12.5.
+const Driver& driver();
+
+/// These throw OutOfMemory or Error, starting with `what`.
+void check(cudaError_t result, const char* what);
+void check(CUresult result, const char* what);
+
+int attribute(int gpu, CUdevice_attribute which);
+
+/// The GPU's primary context, which the runtime and all frameworks use. It is kept until the process ends.
+CUcontext context_of(int gpu);
+
+/// Makes a GPU current, and then puts back what was. A thread that had none keeps this one.
+class GpuScope {
+ public:
+  explicit GpuScope(CUcontext context);
+  explicit GpuScope(int gpu) : GpuScope(context_of(gpu)) {}
+  GpuScope(const GpuScope&) = delete;
+  GpuScope& operator=(const GpuScope&) = delete;
+  ~GpuScope();
+
+ private:
+  bool pushed_ = false;
+};
+
+/// Lets this thread make calls that CUDA would otherwise refuse while some stream is being captured.
+class CaptureExemption {
+ public:
+  CaptureExemption() noexcept { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  CaptureExemption(const CaptureExemption&) = delete;
+  CaptureExemption& operator=(const CaptureExemption&) = delete;
+  ~CaptureExemption() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+/// An event without timing, on the current GPU.
+class Event {
+ public:
+  Event();
+  [[nodiscard]] cudaEvent_t get() const { return event_.get(); }
+
+  /// Also true if the context is broken or going away, since nothing will run any more.
+  [[nodiscard]] bool passed() const noexcept;
+
+  /// Marks the work of all the GPU's streams, without waiting. Like cudaDeviceSynchronize, it cannot be done while one
+  /// of them is being captured.
+  void record_all_streams(int gpu) const;
+
+ private:
+  std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event_{nullptr, &cudaEventDestroy};
+};
+
+}  // namespace peerheap::exec

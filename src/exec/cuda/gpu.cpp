@@ -1,0 +1,106 @@
+#include "exec/cuda/gpu.hpp"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <atomic>
+
+#include "exec/cuda/driver.hpp"
+#include "os/text.hpp"
+#include "peerheap/errors.hpp"
+
+namespace peerheap::exec {
+namespace {
+
+std::atomic<decltype(&cuPointerGetAttributes)> noticed_query = nullptr;
+
+std::string format_uuid(const cudaUUID_t& uuid) {
+  std::string result = "GPU";
+  for (std::size_t i = 0; i < sizeof(uuid.bytes); ++i) {
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) result += '-';
+    const auto byte = static_cast<unsigned char>(uuid.bytes[i]);
+    result += {"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]};
+  }
+  return result;
+}
+
+}  // namespace
+
+std::string why_no_gpu() {
+  int version = 0;
+  if (cudaDriverGetVersion(&version) == cudaSuccess && version == 0) return "no CUDA driver is installed";
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  return result == cudaSuccess ? "" : cudaGetErrorString(result);
+}
+
+int gpu_count() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+Gpu describe_gpu(int ordinal) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "cannot examine the GPU");
+  return {.ordinal = ordinal,
+          .name = properties.name,
+          .uuid = format_uuid(properties.uuid),
+          .multiprocessors = properties.multiProcessorCount,
+          .capability = (properties.major * 10) + properties.minor,
+          .bytes = properties.totalGlobalMem,
+          .under_mps = attribute(ordinal, CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0};
+}
+
+Gpu open_gpu(std::optional<int> wanted, int rank) {
+  const int count = gpu_count();
+  if (count == 0) throw Error("no GPU can be used: " + why_no_gpu());
+  CUcontext current = nullptr;
+  check(driver().cuCtxGetCurrent(&current), "cannot get the current GPU");
+  int ordinal = wanted.value_or(rank % count);
+  if (!wanted && current != nullptr) check(cudaGetDevice(&ordinal), "cannot get the current GPU");
+  if (ordinal < 0 || ordinal >= count) {
+    throw InvalidArgument(text("there is no GPU ", ordinal, ": this process sees ", count));
+  }
+  const GpuScope scope(ordinal);
+  return describe_gpu(ordinal);
+}
+
+PeerAccess peer_access(int gpu, const std::string& other_uuid) {
+  for (int other = 0; other < gpu_count(); ++other) {
+    if (other == gpu || describe_gpu(other).uuid != other_uuid) continue;
+    int access = 0;
+    int atomics = 0;
+    check(cudaDeviceGetP2PAttribute(&access, cudaDevP2PAttrAccessSupported, gpu, other), "cannot examine a link");
+    if (access == 0) return PeerAccess::none;
+    check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, gpu, other),
+          "cannot examine a link");
+    return atomics != 0 ? PeerAccess::atomics : PeerAccess::plain;
+  }
+  return PeerAccess::unknown;
+}
+
+bool loads_kernels_lazily() {
+  CUmoduleLoadingMode mode = CU_MODULE_EAGER_LOADING;
+  check(driver().cuModuleGetLoadingMode(&mode), "cannot get CUDA's loading mode");
+  return mode == CU_MODULE_LAZY_LOADING;
+}
+
+void notice_driver() {
+  if (noticed_query != nullptr) return;
+  if (void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)) {
+    noticed_query = reinterpret_cast<decltype(&cuPointerGetAttributes)>(dlsym(library, "cuPointerGetAttributes"));
+  }
+}
+
+bool is_gpu_memory(const void* address) {
+  const auto query = noticed_query.load(std::memory_order_relaxed);
+  if (query == nullptr) return false;
+  unsigned type = 0;
+  unsigned managed = 0;
+  std::array wanted{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED};
+  std::array<void*, 2> answers{&type, &managed};
+  return query(wanted.size(), wanted.data(), answers.data(), reinterpret_cast<CUdeviceptr>(address)) == CUDA_SUCCESS &&
+         type == CU_MEMORYTYPE_DEVICE && managed == 0;
+}
+
+}  // namespace peerheap::exec

@@ -1,0 +1,40 @@
+// The catalog, compiled for the GPU.
+#include "exec/cuda/kernels.hpp"
+
+#include <array>
+
+#include "protocol/catalog.hpp"
+
+namespace peerheap::exec {
+namespace {
+
+/// `device::Block` for one-dimensional launches, which spares each call the arithmetic.
+struct LinearBlock : device::Block {
+  [[nodiscard]] __device__ static int lane() { return static_cast<int>(threadIdx.x); }
+  [[nodiscard]] __device__ static int size() { return static_cast<int>(blockDim.x); }
+};
+
+// Two blocks must fit an SM, so that two communicators can run at once on a GPU that their ranks fill.
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::max_threads, Kernel::max_threads > protocol::block_threads ? 1 : 2)
+    run(const __grid_constant__ typename Kernel::Args args, Piece piece) {
+#if defined(__CUDA_ARCH__)
+  device::detail::ptx::wait_for_earlier_kernels();
+#endif
+  Kernel::run(LinearBlock{}, {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), piece.index, piece.count},
+              args);
+}
+
+template <std::size_t... id>
+std::array<const void*, sizeof...(id)> make_table(std::index_sequence<id...> /*ids*/) {
+  return {reinterpret_cast<const void*>(&run<protocol::KernelAt<id>>)...};
+}
+
+}  // namespace
+
+const void* cuda_kernel(std::size_t id) {
+  static const auto table = make_table(std::make_index_sequence<protocol::kernel_count>{});
+  return table[id];
+}
+
+}  // namespace peerheap::exec

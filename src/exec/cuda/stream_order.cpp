@@ -1,0 +1,34 @@
+#include "exec/cuda/stream_order.hpp"
+
+#include <algorithm>
+#include <cstdint>
+
+namespace peerheap::exec {
+
+StreamState StreamState::of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long capture = 0;
+  check(cudaStreamGetCaptureInfo(stream, &status, &capture), "cannot use the stream");
+  // A stream that is being captured does not tell its id. It outlives the capture, so its handle will do.
+  if (status != cudaStreamCaptureStatusNone) return {stream, reinterpret_cast<std::uintptr_t>(stream), capture};
+  unsigned long long id = 0;
+  check(cudaStreamGetId(stream, &id), "cannot use the stream");
+  return {stream, id, std::nullopt};
+}
+
+void StreamOrder::note(const StreamState& now) {
+  if (now.capture) return;
+  const std::scoped_lock lock(others_mutex_);
+  constexpr std::size_t kept = 32;
+  if (others_.size() >= kept && !others_.contains(now.id)) {
+    std::erase_if(others_, [](const auto& entry) { return entry.second.passed(); });
+  }
+  check(cudaEventRecord(others_[now.id].get(), now.stream), "cannot record an event");
+}
+
+bool StreamOrder::idle() noexcept {
+  const std::scoped_lock lock(others_mutex_);
+  return eager_.event.passed() && std::ranges::all_of(others_, [](const auto& entry) { return entry.second.passed(); });
+}
+
+}  // namespace peerheap::exec

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "exec/cuda/driver.hpp"
+
+namespace peerheap::exec {
+
+/// A stream at the moment of a launch.
+struct StreamState {
+  cudaStream_t stream;
+  unsigned long long id;  // handles are reused, and one of them stands for a different stream on each thread
+  std::optional<unsigned long long> capture;
+
+  static StreamState of(cudaStream_t stream);
+};
+
+/// Keeps a communicator's collectives in the order of issue, and knows when its launches have all run.
+///
+/// A stream waits for an event only when the previous collective was on another. That event is recorded right after
+/// each launch, which takes no GPU time, because by the next one the user may have destroyed the stream.
+class StreamOrder {
+ public:
+  template <class Launch>
+  void collective(const StreamState& now, Launch launch) {
+    const std::scoped_lock lock(collective_mutex_);
+    Last& last = now.capture ? captured_ : eager_;
+    if (last.state && last.state->id != now.id && last.state->capture == now.capture) {
+      check(cudaStreamWaitEvent(now.stream, last.event.get()), "cannot order a collective after the one before it");
+    }
+    launch();
+    check(cudaEventRecord(last.event.get(), now.stream), "cannot record an event");
+    last.state = now;
+  }
+
+  /// Call after a launch that is not a collective.
+  void note(const StreamState& now);
+
+  [[nodiscard]] bool idle() noexcept;
+
+ private:
+  struct Last {
+    Event event;
+    std::optional<StreamState> state;
+  };
+
+  std::mutex collective_mutex_;
+  Last eager_;
+  Last captured_;
+
+  std::mutex others_mutex_;
+  std::map<unsigned long long, Event> others_;  // by stream
+};
+
+}  // namespace peerheap::exec

@@ -1,0 +1,67 @@
+// Runs a protocol's kernels on streams, for one rank of one communicator.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "peerheap/stream.hpp"
+
+namespace peerheap::exec {
+
+enum class Ordering : std::uint8_t {
+  stream,      ///< after the earlier work of its stream
+  collective,  ///< and after the communicator's earlier collectives, on whatever stream
+};
+
+struct Launch {
+  std::size_t kernel;  // from protocol::kernel_id
+  const void* args;
+  std::size_t args_bytes;
+  Ordering ordering;
+  int blocks = 1;
+  int threads = 32;  // a block, on a GPU
+  std::uint32_t pieces = 1;
+};
+
+/// Stands for work that was queued at some moment.
+class Marker {
+ public:
+  virtual ~Marker() = default;
+  [[nodiscard]] virtual bool passed() const = 0;
+};
+
+/// Thread-safe.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  /// Throws InvalidArgument if the stream is of the wrong kind.
+  virtual void launch(const char* operation, const Launch& launch, StreamRef stream) = 0;
+
+  /// Throws InvalidArgument, naming the argument, if kernels cannot reach this ordinary memory.
+  virtual void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                               StreamRef stream) const = 0;
+
+  /// Waits for all work in the stream, whoever queued it.
+  virtual void synchronize(StreamRef stream) = 0;
+
+  /// Whether everything that `launch` queued outside graphs has run.
+  [[nodiscard]] virtual bool idle() noexcept = 0;
+
+  /// Marks the work queued so far on all streams of this rank's processor, users' kernels and graphs included.
+  [[nodiscard]] virtual std::shared_ptr<const Marker> mark_all_streams() = 0;
+
+  /// Zeroed memory next to the processor, for its kernels alone.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> allocate_private(std::size_t bytes) = 0;
+
+  /// Zeroed host memory that running kernels can read and write.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> allocate_mailbox(std::size_t bytes) = 0;
+
+  /// Set-up writes to memory that kernels use. They are complete on return, and wait for no stream.
+  virtual void write(void* destination, const void* source, std::size_t bytes) = 0;
+  virtual void clear(void* destination, std::size_t bytes) = 0;
+};
+
+}  // namespace peerheap::exec

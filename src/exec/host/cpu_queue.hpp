@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "exec/executor.hpp"
+
+namespace peerheap::detail {
+
+/// The queue behind a CpuStream. Its thread shares ownership, so that it can outlive the stream.
+class CpuQueue {
+ public:
+  static std::shared_ptr<CpuQueue> start();
+
+  /// Marks the tasks that all queues of the process hold now.
+  static std::shared_ptr<const exec::Marker> mark_all();
+
+  void push(std::function<void()> task);
+  void wait_for_queued();
+  std::exception_ptr take_exception();
+
+  /// Lets the thread end once the queue is empty.
+  void stop();
+
+  [[nodiscard]] std::uint64_t pushed() const { return pushed_; }
+  [[nodiscard]] std::uint64_t finished() const { return finished_; }
+
+ private:
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> tasks_;
+  std::exception_ptr exception_;
+  std::atomic<std::uint64_t> pushed_ = 0;
+  std::atomic<std::uint64_t> finished_ = 0;
+  bool stopping_ = false;
+};
+
+}  // namespace peerheap::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "exec/executor.hpp"
+#include "exec/host/crew.hpp"
+
+namespace peerheap::exec {
+
+/// Runs kernels on the CPU. A block is a thread, and the first is the caller's or the stream's.
+class HostExecutor final : public Executor {
+ public:
+  /// The most blocks in a launch.
+  static constexpr int max_blocks = 16;
+
+  /// For tests: gives each block several threads.
+  void set_lanes(int lanes) { lanes_ = lanes; }
+
+  void launch(const char* operation, const Launch& launch, StreamRef stream) override;
+  void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                       StreamRef stream) const override;
+  void synchronize(StreamRef stream) override;
+  [[nodiscard]] bool idle() noexcept override { return pending_ == 0; }
+  [[nodiscard]] std::shared_ptr<const Marker> mark_all_streams() override;
+  [[nodiscard]] std::shared_ptr<std::byte> allocate_private(std::size_t bytes) override;
+  [[nodiscard]] std::shared_ptr<std::byte> allocate_mailbox(std::size_t bytes) override;
+  void write(void* destination, const void* source, std::size_t bytes) override;
+  void clear(void* destination, std::size_t bytes) override;
+
+ private:
+  void run_in_turn(const Launch& launch, std::uint64_t ticket) noexcept;
+  void run_on_crew(const Launch& launch);
+
+  std::mutex issue_mutex_;
+  std::uint64_t tickets_ = 0;             // collectives issued
+  std::atomic<std::uint64_t> turn_ = 0;   // collectives finished
+  std::atomic<std::size_t> pending_ = 0;  // launches of any kind that have not finished
+  int lanes_ = 1;
+
+  std::mutex crews_mutex_;
+  std::vector<std::unique_ptr<Crew>> spare_crews_;
+};
+
+}  // namespace peerheap::exec

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <atomic>
+
+#include "peerheap/device/detail/wait.hpp"
+
+namespace peerheap::exec {
+
+/// A barrier with a vote, for the CPU threads that make up one block.
+class LaneBarrier {
+ public:
+  bool all(int lanes, bool vote) {
+    const unsigned round = round_.load(std::memory_order_relaxed);
+    if (!vote) against_.store(true, std::memory_order_relaxed);
+    if (arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == lanes) {
+      outcome_ = !against_.exchange(false, std::memory_order_relaxed);
+      arrived_.store(0, std::memory_order_relaxed);
+      round_.store(round + 1, std::memory_order_release);
+    } else {
+      for (device::detail::Backoff backoff; round_.load(std::memory_order_acquire) == round;) backoff.pause();
+    }
+    return outcome_;
+  }
+
+ private:
+  std::atomic<int> arrived_ = 0;
+  std::atomic<unsigned> round_ = 0;
+  std::atomic<bool> against_ = false;
+  bool outcome_ = false;
+};
+
+/// A block on the CPU. It has one lane, except in tests, where more lanes expose the races that a GPU block would have.
+class LaneGroup {
+ public:
+  LaneGroup() = default;
+  LaneGroup(int lane, int size, LaneBarrier& barrier) : lane_(lane), size_(size), barrier_(&barrier) {}
+
+  [[nodiscard]] int lane() const { return lane_; }
+  [[nodiscard]] int size() const { return size_; }
+  void sync() const { (void)all(true); }
+  [[nodiscard]] bool all(bool vote) const { return size_ == 1 ? vote : barrier_->all(size_, vote); }
+
+ private:
+  int lane_ = 0;
+  int size_ = 1;
+  LaneBarrier* barrier_ = nullptr;
+};
+
+}  // namespace peerheap::exec

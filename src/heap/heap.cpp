@@ -1,0 +1,188 @@
+#include "heap/heap.hpp"
+
+#include <algorithm>
+
+#include "os/sizes.hpp"
+#include "os/text.hpp"
+
+namespace peerheap::heap {
+namespace {
+
+using bootstrap::pack;
+using bootstrap::Part;
+using bootstrap::Reader;
+
+constexpr const char* allocating = "allocate";
+constexpr std::size_t least_growth = 2 * mib;
+constexpr std::size_t most_growth = 256 * mib;
+constexpr std::size_t releases_a_message = 4096;
+
+// Long enough for an idle GPU to say so, and short enough not to stall a busy one's host.
+constexpr os::Duration a_moment{2};
+
+struct Owned : detail::Allocation {
+  std::shared_ptr<std::byte> mapping;
+};
+
+}  // namespace
+
+std::shared_ptr<const detail::Allocation> Heap::allocate(std::size_t count, std::size_t element_bytes) {
+  agree_on_request(count, element_bytes);
+  reclaim(a_moment);
+  const std::size_t bytes = count * element_bytes;
+  const std::size_t offset = find_room(footprint(bytes));
+  drop_empty_segments();
+  {
+    const std::scoped_lock lock(mutex_);
+    entries_.emplace(offset, Entry{++allocations_, bytes, {}});
+  }
+  // If this fails anywhere, every rank drops the buffer, and its place is reclaimed like any other.
+  std::shared_ptr<const detail::Allocation> allocation;
+  team_.together(allocating, [&] {
+    tidy_(a_moment);
+    allocation = hand_out(offset, bytes);
+  });
+  return allocation;
+}
+
+void Heap::agree_on_request(std::size_t count, std::size_t element_bytes) {
+  const auto parts = team_.agree(allocating, [&] {
+    if (count > byte_limit / element_bytes) {
+      throw InvalidArgument(
+          text(count, " elements of ", element_bytes, " bytes are over the limit of ", byte_limit, " bytes"));
+    }
+    std::string said = pack(count, element_bytes);
+    std::size_t releases = 0;
+    for (const auto& [offset, entry] : entries_) {
+      if (!entry.announced && entry.user.expired() && ++releases <= releases_a_message) said += pack(offset);
+    }
+    return Part{said};
+  });
+
+  Batch batch;
+  std::optional<Mismatch> mismatch;
+  for (int peer = 0; peer < team_.size(); ++peer) {
+    Reader in(parts[static_cast<std::size_t>(peer)].bytes);
+    const auto their_count = in.get<std::size_t>();
+    const auto their_bytes = in.get<std::size_t>();
+    if (!mismatch && (their_count != count || their_bytes != element_bytes)) {
+      mismatch.emplace(text("rank ", team_.rank(), " called allocate for ", count, " elements of ", element_bytes,
+                            " bytes, and rank ", peer, " for ", their_count, " elements of ", their_bytes, " bytes"),
+                       peer, allocating);
+    }
+    while (!in.at_end()) {
+      const auto offset = in.get<std::size_t>();
+      Entry& entry = entries_.at(offset);
+      entry.announced = entry.announced || peer == team_.rank();
+      if (++entry.releases == team_.size()) batch.offsets.push_back(offset);
+    }
+  }
+  if (!batch.offsets.empty()) batches_.push_back(std::move(batch));
+  if (mismatch) throw Mismatch(*mismatch);
+}
+
+void Heap::reclaim(os::Duration patience) {
+  if (batches_.empty()) return;
+  const auto parts = team_.agree(allocating, [&] {
+    for (Batch& batch : batches_) {
+      if (!batch.uses) batch.uses = executor_.mark_all_streams();
+    }
+    os::poll_for(patience, [&] { return batches_.back().uses->passed(); });
+    const auto busy = std::ranges::find_if(batches_, [](const Batch& batch) { return !batch.uses->passed(); });
+    return Part{pack(static_cast<std::size_t>(busy - batches_.begin()))};
+  });
+
+  std::size_t over = batches_.size();
+  for (const Part& part : parts) over = std::min(over, Reader(part.bytes).get<std::size_t>());
+  const std::scoped_lock lock(mutex_);
+  for (; over > 0; --over, batches_.pop_front()) {
+    for (const std::size_t offset : batches_.front().offsets) {
+      free_.release(offset, footprint(entries_.at(offset).bytes));
+      entries_.erase(offset);
+    }
+  }
+}
+
+std::size_t Heap::find_room(std::size_t bytes) {
+  if (const auto offset = free_.take(bytes)) return *offset;
+  try {
+    grow(std::max(bytes, std::clamp(reserved(), least_growth, most_growth)));
+  } catch (const OutOfMemory&) {
+    // All ranks are here. Now it is worth waiting for queued work, well within the deadline of the ranks that do not.
+    const os::Duration patience = std::min<os::Duration>(team_.timeout() / 4, std::chrono::seconds(10));
+    reclaim(patience);
+    if (const auto offset = free_.take(bytes)) return *offset;
+    drop_empty_segments();
+    team_.together(allocating, [&] { tidy_(patience); });
+    grow(bytes);
+  }
+  return free_.take(bytes).value();  // NOLINT(bugprone-unchecked-optional-access): the new segment has room
+}
+
+void Heap::grow(std::size_t bytes) {
+  memory::Window window = memory::make_window(team_, allocating, backend_, bytes);
+  const std::size_t offset = std::exchange(next_offset_, next_offset_ + window.stride + alignment);
+  free_.release(offset, window.stride);
+  const std::scoped_lock lock(mutex_);
+  segments_.emplace(offset, std::move(window));
+}
+
+void Heap::drop_empty_segments() {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(segments_,
+                [this](const auto& segment) { return free_.take_whole(segment.first, segment.second.stride); });
+}
+
+/// The table of peers' addresses lies behind the buffer's own bytes.
+std::size_t Heap::footprint(std::size_t bytes) const {
+  return round_up(bytes, alignment) + round_up(static_cast<std::size_t>(team_.size()) * sizeof(void*), alignment);
+}
+
+std::shared_ptr<const detail::Allocation> Heap::hand_out(std::size_t offset, std::size_t bytes) {
+  const auto& [start, window] = *std::prev(segments_.upper_bound(offset));
+  std::vector<std::byte*> peers(static_cast<std::size_t>(team_.size()));
+  for (int peer = 0; peer < team_.size(); ++peer)
+    peers[static_cast<std::size_t>(peer)] = window.of(peer) + (offset - start);
+  std::byte* table = window.of(team_.rank()) + (offset - start) + round_up(bytes, alignment);
+  executor_.write(table, static_cast<const void*>(peers.data()), peers.size() * sizeof(void*));
+
+  auto allocation = std::make_shared<const Owned>(
+      Owned{{peers.front(), window.stride, table, team_.rank(), team_.size()}, window.first});
+  const std::scoped_lock lock(mutex_);
+  entries_.at(offset).user = allocation;
+  return allocation;
+}
+
+std::optional<Place> Heap::find(const char* operation, const char* argument, const void* data,
+                                std::size_t bytes) const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [start, window] : segments_) {
+    const std::size_t distance =
+        reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(window.first.get());
+    if (distance >= window.stride * static_cast<std::size_t>(team_.size())) continue;
+
+    const std::size_t offset = start + (distance % window.stride);
+    if (const auto after = entries_.upper_bound(offset); after != entries_.begin()) {
+      const auto& [begin, entry] = *std::prev(after);
+      if (offset - begin <= entry.bytes && !entry.user.expired()) {
+        if (bytes <= entry.bytes - (offset - begin)) {
+          return Place{entry.number, offset - begin, window.stride, static_cast<int>(distance / window.stride)};
+        }
+        throw InvalidArgument(text(operation, ": ", argument, " covers bytes ", offset - begin, " to ",
+                                   offset - begin + bytes, " of a symmetric buffer that has ", entry.bytes));
+      }
+    }
+    throw InvalidArgument(
+        text(operation, ": ", argument, " is outside every symmetric buffer, or in one that was released"));
+  }
+  return std::nullopt;
+}
+
+std::size_t Heap::reserved() const {
+  const std::scoped_lock lock(mutex_);
+  std::size_t total = 0;
+  for (const auto& [start, window] : segments_) total += window.stride;
+  return total;
+}
+
+}  // namespace peerheap::heap

@@ -1,0 +1,90 @@
+// The symmetric heap. Every rank keeps the same books, and changes them only inside `allocate`, by what all have said.
+//
+// A buffer's life: it is live; this rank lets go of it; all ranks have said that they let go; the work that each had
+// queued by then has run; its place is free. Segments that fall empty go back to the system.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "bootstrap/team.hpp"
+#include "exec/executor.hpp"
+#include "heap/offset_allocator.hpp"
+#include "memory/backend.hpp"
+#include "peerheap/buffer.hpp"
+
+namespace peerheap::heap {
+
+/// Where an address lies in the heap.
+struct Place {
+  std::uint64_t buffer;  // which allocation, counting from 1
+  std::size_t offset;    // within it
+  std::size_t stride;    // from one rank's copy to the next
+  int owner;             // the rank whose copy it is
+};
+
+class Heap {
+ public:
+  static constexpr std::size_t alignment = 256;
+
+  /// `tidy` frees the memory that has been dropped, waiting at most the given time for a chance to.
+  Heap(bootstrap::Team& team, memory::Backend& backend, exec::Executor& executor,
+       std::function<void(os::Duration)> tidy)
+      : team_(team), backend_(backend), executor_(executor), tidy_(std::move(tidy)) {}
+
+  /// Collective, and one at a time.
+  std::shared_ptr<const detail::Allocation> allocate(std::size_t count, std::size_t element_bytes);
+
+  /// Gives nothing for memory outside the heap. Throws InvalidArgument, naming the argument, for a range in the heap
+  /// that does not lie within one live buffer. Thread-safe.
+  std::optional<Place> find(const char* operation, const char* argument, const void* data, std::size_t bytes) const;
+
+  /// The bytes that this rank's segments take.
+  [[nodiscard]] std::size_t reserved() const;
+
+ private:
+  struct Entry {
+    std::uint64_t number;
+    std::size_t bytes;
+    std::weak_ptr<const detail::Allocation> user;
+    bool announced = false;  // this rank has said that it let go
+    int releases = 0;        // by so many ranks
+  };
+
+  /// Buffers that all ranks have let go of, and this rank's work that may still use them.
+  struct Batch {
+    std::vector<std::size_t> offsets;
+    std::shared_ptr<const exec::Marker> uses{};
+  };
+
+  void agree_on_request(std::size_t count, std::size_t element_bytes);
+  void reclaim(os::Duration patience);
+  std::size_t find_room(std::size_t bytes);
+  void grow(std::size_t bytes);
+  void drop_empty_segments();
+  std::shared_ptr<const detail::Allocation> hand_out(std::size_t offset, std::size_t bytes);
+  [[nodiscard]] std::size_t footprint(std::size_t bytes) const;
+
+  bootstrap::Team& team_;
+  memory::Backend& backend_;
+  exec::Executor& executor_;
+  std::function<void(os::Duration)> tidy_;
+
+  // Segments have ranges of offsets with gaps between them, so that no free range spans two.
+  OffsetAllocator free_;
+  std::size_t next_offset_ = 0;
+  std::uint64_t allocations_ = 0;
+  std::deque<Batch> batches_;
+
+  mutable std::mutex mutex_;  // lets `find` read these two while `allocate` changes them
+  std::map<std::size_t, memory::Window> segments_;
+  std::map<std::size_t, Entry> entries_;
+};
+
+}  // namespace peerheap::heap

@@ -1,0 +1,96 @@
+// GPU memory from the driver's virtual memory calls, shared through file descriptors.
+#include "exec/cuda/driver.hpp"
+#include "exec/cuda/retired.hpp"
+#include "memory/backend.hpp"
+#include "os/text.hpp"
+
+namespace peerheap::memory {
+namespace {
+
+using exec::check;
+using exec::driver;
+
+/// A range of addresses, and the parts of it that have been mapped so far.
+class Mapping {
+ public:
+  Mapping(std::size_t part_bytes, std::size_t parts) : part_bytes_(part_bytes), parts_(parts) {
+    check(driver().cuMemAddressReserve(&first_, part_bytes * parts, 0, 0, 0), "cannot reserve GPU addresses");
+  }
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  ~Mapping() {
+    while (mapped_ > 0) driver().cuMemUnmap(first_ + (--mapped_ * part_bytes_), part_bytes_);
+    driver().cuMemAddressFree(first_, part_bytes_ * parts_);
+  }
+
+  void append(int fd) {
+    CUmemGenericAllocationHandle handle{};
+    check(driver().cuMemImportFromShareableHandle(&handle, reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)),
+                                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+          "cannot import a peer's GPU memory");
+    const CUresult result = driver().cuMemMap(first_ + (mapped_ * part_bytes_), part_bytes_, 0, handle, 0);
+    driver().cuMemRelease(handle);
+    check(result, "cannot map a peer's GPU memory");
+    ++mapped_;
+  }
+
+  [[nodiscard]] CUdeviceptr first() const { return first_; }
+
+ private:
+  CUdeviceptr first_ = 0;
+  std::size_t part_bytes_;
+  std::size_t parts_;
+  std::size_t mapped_ = 0;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int gpu) : gpu_(gpu) {
+    if (exec::attribute(gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) == 0) {
+      throw Error("this GPU cannot share memory through file descriptors; try PEERHEAP_MEMORY=pinned");
+    }
+    properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    properties_.location.id = gpu;
+    check(driver().cuMemGetAllocationGranularity(&granularity_, &properties_, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+          "cannot get the GPU's page size");
+  }
+
+  [[nodiscard]] std::size_t granularity() const override { return granularity_; }
+
+  os::Fd create(std::size_t bytes) override {
+    const exec::GpuScope scope(gpu_);
+    CUmemGenericAllocationHandle handle{};
+    check(driver().cuMemCreate(&handle, bytes, &properties_, 0),
+          text("cannot allocate ", bytes, " bytes on the GPU").c_str());
+    int fd = -1;
+    const CUresult result =
+        driver().cuMemExportToShareableHandle(&fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    driver().cuMemRelease(handle);
+    check(result, "cannot export GPU memory");
+    return os::Fd(fd);
+  }
+
+  std::shared_ptr<std::byte> map(std::span<const int> fds, std::size_t bytes) override {
+    const exec::GpuScope scope(gpu_);
+    const auto mapping = std::make_shared<Mapping>(bytes, fds.size());
+    for (const int fd : fds) mapping->append(fd);
+    const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    check(driver().cuMemSetAccess(mapping->first(), bytes * fds.size(), &access, 1),
+          "cannot reach a peer's GPU memory (without peer access, set PEERHEAP_MEMORY=pinned)");
+    return exec::retire_when_dropped(gpu_, {mapping, reinterpret_cast<std::byte*>(mapping->first())});
+  }
+
+ private:
+  int gpu_;
+  CUmemAllocationProp properties_{};
+  std::size_t granularity_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_backend(int gpu) { return std::make_unique<CudaBackend>(gpu); }
+
+}  // namespace peerheap::memory

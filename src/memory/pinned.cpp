@@ -1,0 +1,39 @@
+// Shared host memory that every GPU reaches over PCIe, for GPUs without working peer access.
+#include "exec/cuda/driver.hpp"
+#include "exec/cuda/retired.hpp"
+#include "memory/host.hpp"
+
+namespace peerheap::memory {
+namespace {
+
+class PinnedBackend final : public HostBackend {
+ public:
+  explicit PinnedBackend(int gpu) : gpu_(gpu) {
+    if (exec::attribute(gpu, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) == 0) {
+      throw Error("this GPU cannot use pinned memory at its host address");
+    }
+  }
+
+  std::shared_ptr<std::byte> map(std::span<const int> fds, std::size_t bytes) override {
+    return exec::retire_when_dropped(gpu_, HostBackend::map(fds, bytes));
+  }
+
+ private:
+  std::shared_ptr<std::byte> prepare(std::shared_ptr<std::byte> mapping, std::size_t bytes) override {
+    const exec::GpuScope scope(gpu_);
+    exec::check(cudaHostRegister(mapping.get(), bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
+                "cannot pin host memory");
+    return {mapping.get(), [mapping](std::byte* data) mutable {
+              cudaHostUnregister(data);
+              mapping.reset();  // the deleter itself lives on for as long as a weak pointer does
+            }};
+  }
+
+  int gpu_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_pinned_backend(int gpu) { return std::make_unique<PinnedBackend>(gpu); }
+
+}  // namespace peerheap::memory

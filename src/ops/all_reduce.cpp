@@ -1,0 +1,113 @@
+#include "peerheap/all_reduce.hpp"
+
+#include "ops/all_reduce_plan.hpp"
+#include "ops/call.hpp"
+#include "ops/invocation.hpp"
+#include "protocol/catalog.hpp"
+
+namespace peerheap {
+namespace {
+
+using ops::Checked;
+using ops::Invocation;
+
+template <template <class> class Kernel, protocol::Ops ops>
+std::size_t kernel_for(DataType type) {
+  using protocol::kernel_id;
+  using protocol::Reduction;
+  switch (type) {
+    case DataType::float16: return kernel_id<Kernel<Reduction<Float16, ops>>>;
+    case DataType::bfloat16: return kernel_id<Kernel<Reduction<BFloat16, ops>>>;
+    case DataType::float32: return kernel_id<Kernel<Reduction<float, ops>>>;
+    case DataType::float64: return kernel_id<Kernel<Reduction<double, ops>>>;
+    case DataType::int32: return kernel_id<Kernel<Reduction<std::int32_t, ops>>>;
+    default: return kernel_id<Kernel<Reduction<std::int64_t, ops>>>;
+  }
+}
+
+template <protocol::Ops ops>
+std::size_t kernel_for(const AllReducePlan& plan, DataType type) {
+  if (plan.algorithm == Algorithm::push) return kernel_for<protocol::AllReducePush, ops>(type);
+  if (plan.algorithm == Algorithm::one_shot) return kernel_for<protocol::AllReduceOneShot, ops>(type);
+  return plan.staged ? kernel_for<protocol::AllReduceTwoShotStaged, ops>(type)
+                     : kernel_for<protocol::AllReduceTwoShot, ops>(type);
+}
+
+/// Programs repeat one call, and on the CPU planning it costs as much as running it.
+const ops::AllReduceSchedule& schedule(const ops::AllReduceProblem& problem) {
+  thread_local std::pair<ops::AllReduceProblem, ops::AllReduceSchedule> last{};
+  if (last.first != problem) last = {problem, ops::schedule_all_reduce(problem)};
+  return last.second;
+}
+
+struct Prepared {
+  Checked input;
+  Checked output;
+  ops::AllReduceSchedule schedule;
+};
+
+Prepared prepare(const Invocation& call, ConstArrayRef input, ArrayRef output, const AllReduceOptions& options) {
+  if (options.op > ReduceOp::product) call.refuse("op is not one of ReduceOp");
+  if (options.order > ReduceOrder::any) call.refuse("order is not one of ReduceOrder");
+  if (options.algorithm > Algorithm::two_shot) call.refuse("algorithm is not one of Algorithm");
+  if (options.max_blocks < 0) call.refuse("max_blocks is ", options.max_blocks, ", and cannot be negative");
+  if (input.type() == DataType::byte) call.refuse("input must be float16, bfloat16, float32, float64, int32 or int64");
+  call.check_same_shape("input", input, "output", output);
+  const Checked in = call.check_array("input", input);
+  const Checked out = output.data() == input.data() ? in : call.check_array("output", output);
+  call.check_no_partial_overlap(input.data(), output.data(), in.bytes);
+
+  const detail::Context& context = call.context();
+  const auto direct = [](const Checked& array) { return array.symmetric && array.symmetric->offset % 16 == 0; };
+  return {in, out,
+          schedule({.bytes = in.bytes,
+                    .ranks = static_cast<std::size_t>(context.size()),
+                    .block_cap = static_cast<std::size_t>(context.block_cap(options.max_blocks)),
+                    .inbox_slot = context.workspace().inbox_slot,
+                    .staging_slot = context.workspace().staging_slot,
+                    .direct = direct(in) && direct(out),
+                    .link = context.site().link,
+                    .algorithm = options.algorithm})};
+}
+
+}  // namespace
+
+AllReducePlan plan_all_reduce(const Communicator& comm, ConstArrayRef input, ArrayRef output,
+                              const AllReduceOptions& options) {
+  return prepare(Invocation("all_reduce", comm, {}), input, output, options).schedule.plan;
+}
+
+void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
+                const AllReduceOptions& options) {
+  const Invocation call("all_reduce", comm, stream);
+  const auto [in, out, schedule] = prepare(call, input, output, options);
+  const AllReducePlan& plan = schedule.plan;
+  const ops::Call description{.operation = ops::Operation::all_reduce,
+                              .type = input.type(),
+                              .op = options.op,
+                              .algorithm = plan.algorithm,
+                              .blocks = static_cast<std::uint16_t>(plan.blocks),
+                              .count = input.count(),
+                              .input = ops::Call::identify(in.symmetric),
+                              .output = ops::Call::identify(out.symmetric)};
+  const protocol::AllReduceArgs args{.collective = {.workspace = call.context().workspace(),
+                                                    .call = description.pack(),
+                                                    .output = static_cast<std::byte*>(output.data()),
+                                                    .nan_bytes = ops::is_floating(output.type()) ? out.bytes : 0},
+                                     .input = static_cast<const std::byte*>(input.data()),
+                                     .bytes = in.bytes,
+                                     .input_stride = in.symmetric ? in.symmetric->stride : 0,
+                                     .output_stride = out.symmetric ? out.symmetric->stride : 0,
+                                     .share = schedule.share,
+                                     .op = options.op};
+  call.launch({.kernel = options.op == ReduceOp::sum ? kernel_for<protocol::Ops::sum>(plan, input.type())
+                                                     : kernel_for<protocol::Ops::other>(plan, input.type()),
+               .args = &args,
+               .args_bytes = sizeof(args),
+               .ordering = exec::Ordering::collective,
+               .blocks = plan.blocks,
+               .threads = schedule.threads,
+               .pieces = static_cast<std::uint32_t>(plan.launches)});
+}
+
+}  // namespace peerheap

@@ -1,0 +1,80 @@
+#include "ops/all_reduce_plan.hpp"
+
+#include <algorithm>
+
+#include "os/sizes.hpp"
+#include "protocol/all_reduce_args.hpp"
+
+namespace peerheap::ops {
+namespace {
+
+/// An algorithm in numbers. Traffic is in multiples of the message, for one rank.
+struct Counts {
+  Algorithm algorithm;
+  bool staged;
+  std::size_t slices;  // that a piece is cut into
+  std::size_t room;    // for one slice
+  int hops;            // in sequence
+  int fences;
+  double sent;
+  double moved;  // loaded or stored, locally or not
+};
+
+Counts count(const AllReduceProblem& problem, Algorithm algorithm) {
+  const auto ranks = static_cast<double>(problem.ranks);
+  const double others = ranks - 1;
+  if (algorithm == Algorithm::push) return {algorithm, true, 1, problem.inbox_slot / 2, 1, 0, 2 * others, 2};
+  if (algorithm == Algorithm::one_shot)
+    return {algorithm, true, 1, problem.staging_slot, 1, 1, others, (2 * others) + ranks + 1};
+  const double sent = 2 * others / ranks;
+  if (problem.direct) return {algorithm, false, problem.ranks, byte_limit, 3, 2, sent, 2};
+  return {algorithm, true, problem.ranks, problem.staging_slot / 2, 2, 2, sent, 2 + (2 * sent)};
+}
+
+AllReduceSchedule cut_up(const AllReduceProblem& problem, const Counts& counts) {
+  constexpr std::size_t grain = 128;  // keeps blocks off each other's cache lines
+  const std::size_t slice = std::max<std::size_t>(divide_up(problem.bytes, counts.slices), 1);
+  const std::size_t most_blocks = std::min(problem.block_cap, counts.room / grain);
+  const std::size_t blocks = std::min(divide_up(slice, costs_of(problem.link).share), most_blocks);
+  const std::size_t most_share = std::min(round_down(counts.room / blocks, grain), protocol::share_limit);
+  const std::size_t launches = divide_up(slice, blocks * most_share);
+  const std::size_t share = round_up(divide_up(slice, launches * blocks), grain);
+
+  const bool push = counts.algorithm == Algorithm::push;
+  const std::size_t wanted = push ? share / protocol::packet_payload : share / 16 * (counts.staged ? problem.ranks : 1);
+  const std::size_t threads = std::min<std::size_t>(round_up(wanted, protocol::warp_size), protocol::block_threads);
+  return {{counts.algorithm, static_cast<int>(blocks), counts.staged, launches,
+           static_cast<std::size_t>(counts.sent * static_cast<double>(problem.bytes))},
+          static_cast<std::uint32_t>(share),
+          push ? static_cast<int>(threads) + protocol::warp_size
+               : std::max(static_cast<int>(threads), 2 * protocol::warp_size)};
+}
+
+double microseconds(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {
+  const LinkCosts& link = costs_of(problem.link);
+  const auto bytes = static_cast<double>(problem.bytes);
+  const double packets = counts.algorithm == Algorithm::push ? counts.sent * bytes / sizeof(protocol::WordPair) : 0;
+  return (static_cast<double>(plan.launches) * ((counts.hops * link.hop_us) + (counts.fences * link.fence_us))) +
+         (counts.sent * bytes * link.sent_us) +
+         (((counts.moved * bytes * link.moved_us) + (packets * link.packet_us)) / plan.blocks);
+}
+
+}  // namespace
+
+AllReduceSchedule schedule_all_reduce(const AllReduceProblem& problem) {
+  if (problem.algorithm != Algorithm::automatic) return cut_up(problem, count(problem, problem.algorithm));
+  AllReduceSchedule best{};
+  double least = 0;
+  for (const Algorithm algorithm : {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot}) {
+    const Counts counts = count(problem, algorithm);
+    const AllReduceSchedule schedule = cut_up(problem, counts);
+    if (const double cost = microseconds(problem, counts, schedule.plan);
+        algorithm == Algorithm::push || cost < least) {
+      best = schedule;
+      least = cost;
+    }
+  }
+  return best;
+}
+
+}  // namespace peerheap::ops

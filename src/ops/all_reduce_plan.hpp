@@ -1,0 +1,33 @@
+// Which algorithm an all-reduce takes, and how it is cut up. Pure logic, and the same on all ranks for the same call.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ops/link.hpp"
+#include "peerheap/all_reduce.hpp"
+
+namespace peerheap::ops {
+
+struct AllReduceProblem {
+  std::size_t bytes;
+  std::size_t ranks;
+  std::size_t block_cap;
+  std::size_t inbox_slot;
+  std::size_t staging_slot;
+  bool direct;  // whether peers can reach both arrays, at aligned addresses
+  Link link;
+  Algorithm algorithm;
+
+  bool operator==(const AllReduceProblem&) const = default;
+};
+
+struct AllReduceSchedule {
+  AllReducePlan plan;
+  std::uint32_t share;  // as in protocol::AllReduceArgs
+  int threads;
+};
+
+AllReduceSchedule schedule_all_reduce(const AllReduceProblem& problem);
+
+}  // namespace peerheap::ops

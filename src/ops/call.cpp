@@ -1,0 +1,43 @@
+#include "ops/call.hpp"
+
+#include "os/sizes.hpp"
+#include "os/text.hpp"
+
+namespace peerheap::ops {
+namespace {
+
+static_assert(byte_limit == std::size_t{1} << Call::offset_bits);
+
+std::string describe_array(std::uint64_t identity) {
+  if (identity == 0) return "ordinary memory";
+  return text("symmetric buffer ", identity >> Call::offset_bits, " at byte ", identity % byte_limit);
+}
+
+}  // namespace
+
+const char* to_string(Operation operation) {
+  switch (operation) {
+    case Operation::put: return "put";
+    case Operation::get: return "get";
+    case Operation::signal: return "signal";
+    case Operation::wait_signal: return "wait_signal";
+    case Operation::kernel_barrier: return "device::barrier";
+    case Operation::barrier: return "barrier";
+    case Operation::all_reduce: return "all_reduce";
+    default: return "";
+  }
+}
+
+std::string Call::describe() const {
+  switch (operation) {
+    case Operation::wait_signal:
+    case Operation::kernel_barrier: return text(to_string(operation), "(channel ", channel, ')');
+    case Operation::all_reduce:
+      return text("all_reduce(", to_string(op), " of ", count, ' ', to_string(type), " from ", describe_array(input),
+                  " to ", describe_array(output), ", ", to_string(algorithm), " on ", blocks,
+                  blocks == 1 ? " block)" : " blocks)");
+    default: return text(to_string(operation), "()");
+  }
+}
+
+}  // namespace peerheap::ops

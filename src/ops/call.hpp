@@ -1,0 +1,48 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "heap/heap.hpp"
+#include "peerheap/all_reduce.hpp"
+#include "peerheap/device/detail/state.hpp"
+
+namespace peerheap::ops {
+
+using device::detail::Operation;
+using device::detail::PackedCall;
+
+const char* to_string(Operation operation);
+
+/// All that the ranks of a collective must agree on. It is PackedCall with names.
+struct Call {
+  Operation operation = Operation::none;
+  DataType type = DataType::byte;
+  ReduceOp op = ReduceOp::sum;
+  Algorithm algorithm = Algorithm::automatic;
+  std::uint16_t blocks = 0;
+  std::uint16_t channel = 0;
+  std::uint64_t count = 0;
+  std::uint64_t input = 0;  // from `identify`
+  std::uint64_t output = 0;
+
+  /// A number that is the same on all ranks for the same symmetric bytes, and 0 for ordinary memory.
+  static std::uint64_t identify(const std::optional<heap::Place>& place) {
+    return place ? ((((place->buffer - 1) % buffer_numbers) + 1) << offset_bits) | place->offset : 0;
+  }
+
+  static Call unpack(const PackedCall& packed) { return std::bit_cast<Call>(packed); }
+  [[nodiscard]] PackedCall pack() const { return std::bit_cast<PackedCall>(*this); }
+
+  /// Such as "wait_signal(channel 3)".
+  [[nodiscard]] std::string describe() const;
+
+  static constexpr int offset_bits = 40;
+  static constexpr std::uint64_t buffer_numbers = (std::uint64_t{1} << (64 - offset_bits)) - 1;
+};
+
+static_assert(std::endian::native == std::endian::little && sizeof(Call) == sizeof(PackedCall));
+
+}  // namespace peerheap::ops

@@ -1,0 +1,180 @@
+#include "peerheap/communicator.hpp"
+
+#include <atomic>
+
+#include "bootstrap/join.hpp"
+#include "ops/context.hpp"
+#include "os/process.hpp"
+#include "os/text.hpp"
+#include "peerheap/version.hpp"
+
+namespace peerheap {
+namespace {
+
+using bootstrap::Team;
+using detail::Context;
+
+struct Counts {
+  std::atomic<int> joins_from_env = 0;
+  std::atomic<int> open_on_gpus = 0;
+};
+
+std::unique_ptr<Context> open(std::shared_ptr<bootstrap::Transport> transport, int rank, int size, os::Duration timeout,
+                              const CommunicatorOptions& options) {
+  auto team = std::make_unique<Team>(std::move(transport), rank, size, timeout);
+  ops::Site site = ops::Site::survey(*team, options);
+  return std::make_unique<Context>(std::move(team), std::move(site), "init");
+}
+
+std::unique_ptr<Context> open(const bootstrap::Job& job, const CommunicatorOptions& options) {
+  const os::Duration timeout = ops::resolve_timeout(options.timeout);
+  auto transport = job.size == 1 ? std::make_shared<detail::ThreadHub>(1)->join(0)
+                                 : bootstrap::make_socket_transport(bootstrap::join(job, version(), timeout));
+  return open(std::move(transport), job.rank, job.size, timeout, options);
+}
+
+void wait_until_idle(const Context& context) {
+  os::poll_until([&] { return context.executor().idle(); });
+}
+
+/// Takes a context out of use. Gives nothing if there is none, or if it is a forked parent's, which must be left alone.
+std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
+  if (context && !context->belongs_to_this_process()) {
+    static std::atomic<void*> inherited;
+    inherited = context.release();
+  }
+  if (context && context->site().gpu) --os::per_process<Counts>().open_on_gpus;
+  return std::move(context);
+}
+
+void leave_without_waiting(std::unique_ptr<Context> context) noexcept {
+  if (!context || context->executor().idle()) return;
+  Context* lingering = context.release();
+  const auto finish = [lingering] {
+    wait_until_idle(*lingering);
+    delete lingering;
+  };
+  try {
+    os::start_thread("peerheap-leave", finish).detach();
+  } catch (const std::exception&) {
+    finish();
+  }
+}
+
+/// The context of an open communicator that has not failed.
+Context& healthy(const Communicator& comm) {
+  Context& context = detail::context_of(comm);
+  context.watchdog().check();
+  return context;
+}
+
+}  // namespace
+
+Context& detail::context_of(const Communicator& comm) {
+  if (!comm.context_) throw InvalidArgument("the communicator is closed");
+  if (!comm.context_->belongs_to_this_process()) {
+    throw InvalidArgument("the communicator belongs to the process that this one was forked from");
+  }
+  return *comm.context_;
+}
+
+ThreadRanks::ThreadRanks(int size) {
+  bootstrap::check_rank_and_size("ThreadRanks", 0, size);
+  hub_ = std::make_shared<detail::ThreadHub>(size);
+}
+
+Communicator Communicator::from_env(const CommunicatorOptions& options) {
+  const int number = ++os::per_process<Counts>().joins_from_env;  // the n-th call of each rank meets the others' n-th
+  bootstrap::Job job = bootstrap::job_from_environment();
+  job.id += text('#', number);
+  return Communicator(open(job, options));
+}
+
+Communicator Communicator::from_all_gather(int rank, int size, const AllGather& all_gather,
+                                           const CommunicatorOptions& options) {
+  return Communicator(open(bootstrap::job_from_all_gather(rank, size, all_gather), options));
+}
+
+Communicator Communicator::from_threads(const ThreadRanks& ranks, int rank, const CommunicatorOptions& options) {
+  if (!ranks.hub_) throw InvalidArgument("from_threads: the ThreadRanks have been moved from");
+  bootstrap::check_rank_and_size("from_threads", rank, ranks.hub_->size());
+  const os::Duration timeout = ops::resolve_timeout(options.timeout);
+  return Communicator(open(ranks.hub_->join(rank), rank, ranks.hub_->size(), timeout, options));
+}
+
+Communicator::Communicator(std::unique_ptr<Context> context) noexcept
+    : context_(std::move(context)),
+      rank_(context_->rank()),
+      size_(context_->size()),
+      memory_(context_->site().options.memory) {
+  if (const auto& gpu = context_->site().gpu) {
+    gpu_ = gpu->ordinal;
+    ++os::per_process<Counts>().open_on_gpus;
+  }
+}
+
+Communicator::Communicator(Communicator&& other) noexcept = default;
+
+Communicator& Communicator::operator=(Communicator&& other) noexcept {
+  if (this == &other) return *this;
+  leave_without_waiting(withdraw(context_));
+  context_ = std::move(other.context_);
+  rank_ = other.rank_;
+  size_ = other.size_;
+  memory_ = other.memory_;
+  gpu_ = other.gpu_;
+  return *this;
+}
+
+Communicator::~Communicator() { leave_without_waiting(withdraw(context_)); }
+
+void Communicator::close() noexcept {
+  auto context = withdraw(context_);
+  if (!context) return;
+  wait_until_idle(*context);
+  const bool only_rank_here = context->site().neighbours.in_process == 1;
+  context.reset();
+  // Other ranks of this process may have kernels that wait, or be capturing: see exec/cuda/retired.hpp.
+  if (gpu_ && (only_rank_here || os::per_process<Counts>().open_on_gpus == 0))
+    exec::free_retired(*gpu_, os::Duration(20));
+}
+
+std::shared_ptr<const detail::Allocation> Communicator::allocate_elements(std::size_t count,
+                                                                          std::size_t element_bytes) {
+  Context& context = healthy(*this);
+  return context.with_team([&](Team& /*team*/) { return context.heap().allocate(count, element_bytes); });
+}
+
+device::CommunicatorView Communicator::device_view() const {
+  return device::CommunicatorView(healthy(*this).workspace().comm);
+}
+
+void Communicator::synchronize(StreamRef stream) {
+  Context& context = detail::context_of(*this);
+  context.executor().synchronize(stream);
+  context.watchdog().notice();
+  context.watchdog().check();
+}
+
+void Communicator::synchronize() {
+  Context& context = detail::context_of(*this);
+  wait_until_idle(context);
+  context.watchdog().notice();
+  context.watchdog().check();
+}
+
+std::optional<Communicator> Communicator::split(std::optional<int> color, int key) {
+  Context& context = healthy(*this);
+  auto child = context.with_team([&](Team& team) { return team.split(color, key); });
+  if (!child) return std::nullopt;
+  return Communicator(std::make_unique<Context>(std::move(child), context.site(), "split"));
+}
+
+Communicator Communicator::shrink(std::optional<std::chrono::milliseconds> timeout) {
+  Context& context = detail::context_of(*this);
+  auto child = context.with_team(
+      [&](Team& team) { return team.shrink(ops::resolve_timeout(timeout.value_or(team.timeout()))); });
+  return Communicator(std::make_unique<Context>(std::move(child), context.site(), "shrink"));
+}
+
+}  // namespace peerheap

@@ -1,0 +1,73 @@
+#include "ops/context.hpp"
+
+#include <algorithm>
+
+#include "exec/host/host_executor.hpp"
+#include "os/process.hpp"
+#include "os/sizes.hpp"
+
+namespace peerheap::detail {
+
+using bootstrap::Part;
+
+Context::Context(std::unique_ptr<bootstrap::Team> team, ops::Site site, const char* operation)
+    : team_(std::move(team)), site_(std::move(site)), fork_generation_(os::fork_generation()) {
+  const auto processes = team_->agree(operation, [] { return Part{os::process_token()}; });
+  holds_whole_process_ =
+      std::ranges::count(processes, os::process_token(), &Part::bytes) == site_.neighbours.in_process;
+
+  team_->together(operation, [this] { prepare(); });
+  window_ = memory::make_window(*team_, operation, *backend_, site_.options.workspace_bytes);
+  team_->together(operation, [this] {
+    lay_out_workspace();
+    heap_ =
+        std::make_unique<heap::Heap>(*team_, *backend_, *executor_, [this](os::Duration patience) { tidy(patience); });
+    watchdog_ = std::make_unique<ops::Watchdog>(*team_, *workspace_.comm.status, site_.options.on_error);
+  });
+}
+
+bool Context::belongs_to_this_process() const { return fork_generation_ == os::fork_generation(); }
+
+void Context::prepare() {
+  if (site_.gpu) {
+    const int gpu = site_.gpu->ordinal;
+    tidy(os::Duration(2));
+    executor_ = exec::make_cuda_executor(*site_.gpu, {.dependent_launch = site_.options.dependent_launch,
+                                                      .shares_context = site_.neighbours.in_context > 1});
+    backend_ = site_.options.memory == Memory::cuda ? memory::make_cuda_backend(gpu) : memory::make_pinned_backend(gpu);
+  } else {
+    exec::notice_driver();
+    executor_ = std::make_unique<exec::HostExecutor>();
+    backend_ = memory::make_host_backend();
+  }
+  private_state_ = executor_->allocate_private(sizeof(protocol::PrivateState));
+  status_ = executor_->allocate_mailbox(sizeof(device::detail::Status));
+}
+
+void Context::lay_out_workspace() {
+  auto* state = reinterpret_cast<protocol::PrivateState*>(private_state_.get());
+  const std::size_t room = site_.options.workspace_bytes - sizeof(protocol::Header);
+  const std::size_t slots = 2 * static_cast<std::size_t>(team_->size());
+  const std::size_t inbox_slot = round_down(room / 6 / slots, 256);
+  workspace_ = {.comm = {.workspace = window_.of(0),
+                         .stride = window_.stride,
+                         .counters = &state->counters,
+                         .status = reinterpret_cast<device::detail::Status*>(status_.get()),
+                         .timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(team_->timeout()).count()),
+                         .poll_pause_ns = ops::costs_of(site_.link).poll_pause_ns,
+                         .rank = team_->rank(),
+                         .size = team_->size()},
+                .progress = &state->progress,
+                .inbox_slot = inbox_slot,
+                .staging_slot = round_down((room / slots) - inbox_slot, 256),
+                .progress_copies = site_.block_budget};
+  executor_->clear(window_.of(team_->rank()), sizeof(protocol::Header) + (slots * inbox_slot));
+}
+
+/// Call only between two exchanges. Freeing holds up the other threads' launches, so it waits for a collective that
+/// has all of this process's ranks inside it.
+void Context::tidy(os::Duration patience) const {
+  if (site_.gpu && holds_whole_process_) exec::free_retired(site_.gpu->ordinal, patience);
+}
+
+}  // namespace peerheap::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "bootstrap/team.hpp"
+#include "exec/executor.hpp"
+#include "heap/heap.hpp"
+#include "ops/site.hpp"
+#include "ops/watchdog.hpp"
+#include "os/sizes.hpp"
+#include "peerheap/communicator.hpp"
+#include "protocol/workspace.hpp"
+
+namespace peerheap::detail {
+
+/// All that stands behind an open Communicator. Destroying it is leaving, and needs the executor to be idle.
+class Context {
+ public:
+  /// Collective. Fails on all ranks or none.
+  Context(std::unique_ptr<bootstrap::Team> team, ops::Site site, const char* operation);
+
+  [[nodiscard]] int rank() const { return workspace_.comm.rank; }
+  [[nodiscard]] int size() const { return workspace_.comm.size; }
+  [[nodiscard]] const ops::Site& site() const { return site_; }
+  [[nodiscard]] const protocol::Workspace& workspace() const { return workspace_; }
+  [[nodiscard]] exec::Executor& executor() const { return *executor_; }
+  [[nodiscard]] heap::Heap& heap() const { return *heap_; }
+  [[nodiscard]] ops::Watchdog& watchdog() const { return *watchdog_; }
+
+  /// False in a forked child, where none of this may be used or even destroyed.
+  [[nodiscard]] bool belongs_to_this_process() const;
+
+  /// The most blocks for one launch, given a call's own cap or 0.
+  [[nodiscard]] int block_cap(int asked) const {
+    return std::min(asked != 0 ? asked : site_.options.max_blocks, site_.block_budget);
+  }
+
+  /// The blocks for a plain copy. One is enough for what it can move in a single round of loads.
+  [[nodiscard]] int copy_blocks(std::size_t bytes) const {
+    return static_cast<int>(
+        std::clamp<std::size_t>(divide_up(bytes, 64 * kib), 1, static_cast<std::size_t>(block_cap(0))));
+  }
+
+  /// Runs a collective of the hosts. If it fails the communicator, the handler has been called when this throws.
+  template <class Work>
+  auto with_team(Work work) {
+    const std::scoped_lock lock(team_mutex_);
+    try {
+      return work(*team_);
+    } catch (const Error&) {
+      watchdog_->notice();
+      throw;
+    }
+  }
+
+ private:
+  void prepare();
+  void lay_out_workspace();
+  void tidy(os::Duration patience) const;
+
+  std::unique_ptr<bootstrap::Team> team_;
+  ops::Site site_;
+  unsigned fork_generation_;
+  bool holds_whole_process_ = false;
+  std::mutex team_mutex_;
+  std::unique_ptr<exec::Executor> executor_;
+  std::unique_ptr<memory::Backend> backend_;
+  std::shared_ptr<std::byte> private_state_;
+  std::shared_ptr<std::byte> status_;
+  memory::Window window_;
+  protocol::Workspace workspace_{};
+  std::unique_ptr<heap::Heap> heap_;
+  std::unique_ptr<ops::Watchdog> watchdog_;
+};
+
+}  // namespace peerheap::detail

@@ -1,0 +1,52 @@
+#include "ops/invocation.hpp"
+
+#include "os/sizes.hpp"
+
+namespace peerheap {
+
+void detail::check_peer(const char* operation, int peer, int ranks) {
+  if (peer < 0 || peer >= ranks) {
+    throw InvalidArgument(text(operation, ": peer ", peer, " is out of range for ", ranks, " ranks"), -1, operation);
+  }
+}
+
+void detail::check_slice(std::size_t offset, std::size_t count, std::size_t size) {
+  if (offset > size || count > size - offset) {
+    throw InvalidArgument(text("Buffer::slice: ", count, " elements from ", offset, " do not fit a buffer of ", size));
+  }
+}
+
+namespace ops {
+
+Checked Invocation::check_array(const char* argument, ConstArrayRef array) const {
+  if (array.type() > DataType::int64) refuse(argument, " has no valid data type");
+  if (array.count() > byte_limit || array.count() * size_of(array.type()) > byte_limit) {
+    refuse(argument, " has ", array.count(), " elements of ", to_string(array.type()), ", over the limit of ",
+           byte_limit, " bytes");
+  }
+  const std::size_t bytes = array.count() * size_of(array.type());
+  if (bytes == 0) return {0, std::nullopt};
+  if (array.data() == nullptr) refuse(argument, " is a null pointer");
+
+  const auto place = context_.heap().find(name_, argument, array.data(), bytes);
+  if (!place) context_.executor().check_reachable(name_, argument, array.data(), bytes, stream_);
+  // A peer's copy can be read and written like any memory, but does not name the buffer.
+  return {bytes, place && place->owner == context_.rank() ? place : std::nullopt};
+}
+
+void Invocation::check_same_shape(const char* first_name, ConstArrayRef first, const char* second_name,
+                                  ConstArrayRef second) const {
+  if (first.count() != second.count() || first.type() != second.type()) {
+    refuse(first_name, " has ", first.count(), " elements of ", to_string(first.type()), ", and ", second_name, " has ",
+           second.count(), " of ", to_string(second.type()));
+  }
+}
+
+void Invocation::check_no_partial_overlap(const void* first, const void* second, std::size_t bytes) const {
+  const auto a = reinterpret_cast<std::uintptr_t>(first);
+  const auto b = reinterpret_cast<std::uintptr_t>(second);
+  if (a != b && (a < b ? b - a : a - b) < bytes) refuse("the two arrays overlap without being the same");
+}
+
+}  // namespace ops
+}  // namespace peerheap

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "ops/context.hpp"
+#include "os/text.hpp"
+#include "peerheap/array_ref.hpp"
+
+namespace peerheap::ops {
+
+/// An array that has passed its checks.
+struct Checked {
+  std::size_t bytes;
+  std::optional<heap::Place> symmetric;
+};
+
+constexpr bool is_floating(DataType type) { return type >= DataType::float16 && type <= DataType::float64; }
+
+/// One call of a data operation: its checks, which throw InvalidArgument, and its launches.
+class Invocation {
+ public:
+  /// Throws if the communicator is closed or has failed.
+  Invocation(const char* name, const Communicator& comm, StreamRef stream)
+      : name_(name), context_(detail::context_of(comm)), stream_(stream) {
+    context_.watchdog().check();
+  }
+
+  [[nodiscard]] detail::Context& context() const { return context_; }
+
+  [[nodiscard]] Checked check_array(const char* argument, ConstArrayRef array) const;
+  void check_same_shape(const char* first_name, ConstArrayRef first, const char* second_name,
+                        ConstArrayRef second) const;
+
+  /// Two ranges of one size must be the same or apart.
+  void check_no_partial_overlap(const void* first, const void* second, std::size_t bytes) const;
+
+  template <class... Parts>
+  [[noreturn]] void refuse(const Parts&... parts) const {
+    throw InvalidArgument(text(name_, ": ", parts...), -1, name_);
+  }
+
+  /// A launch that has already run, as on the CPU without a stream, throws here if it failed.
+  void launch(const exec::Launch& launch) const {
+    context_.executor().launch(name_, launch, stream_);
+    if (!context_.site().gpu && stream_.cpu() == nullptr) context_.watchdog().check();
+  }
+
+ private:
+  const char* name_;
+  detail::Context& context_;
+  StreamRef stream_;
+};
+
+}  // namespace peerheap::ops

@@ -1,0 +1,117 @@
+#include "peerheap/one_sided.hpp"
+
+#include <algorithm>
+
+#include "ops/call.hpp"
+#include "ops/invocation.hpp"
+#include "os/sizes.hpp"
+#include "protocol/catalog.hpp"
+
+namespace peerheap {
+namespace {
+
+using ops::Invocation;
+using protocol::kernel_id;
+using protocol::Transfer;
+
+void check_channel(const Invocation& call, int channel) {
+  if (channel < 0 || channel >= channel_limit) {
+    call.refuse("channel ", channel, " is out of range; channels run from 0 to ", channel_limit - 1);
+  }
+}
+
+/// `peer`'s copy of the symmetric argument, and the size of both arguments.
+std::pair<std::byte*, std::size_t> remote_side(const Invocation& call, const char* name, ConstArrayRef symmetric,
+                                               const char* local_name, ConstArrayRef local, int peer) {
+  const ops::Checked checked = call.check_array(name, symmetric);
+  (void)call.check_array(local_name, local);
+  call.check_same_shape(name, symmetric, local_name, local);
+  if (checked.bytes == 0) return {nullptr, 0};
+  if (!checked.symmetric)
+    call.refuse(name, " must lie in this rank's copy of a buffer that this communicator allocated");
+  std::byte* remote = const_cast<std::byte*>(static_cast<const std::byte*>(symmetric.data())) +
+                      ((peer - call.context().rank()) * static_cast<std::ptrdiff_t>(checked.symmetric->stride));
+  call.check_no_partial_overlap(remote, local.data(), checked.bytes);
+  return {remote, checked.bytes};
+}
+
+void launch_transfer(const Invocation& call, Transfer::Args args) {
+  args.comm = call.context().workspace().comm;
+  const auto blocks = static_cast<std::size_t>(call.context().copy_blocks(args.bytes));
+  const auto launch = [&](const Transfer::Args& these, std::size_t on_blocks) {
+    const std::size_t threads = std::clamp<std::size_t>(round_up(these.bytes / 16, protocol::warp_size),
+                                                        protocol::warp_size, Transfer::max_threads);
+    call.launch({kernel_id<Transfer>, &these, sizeof(these), exec::Ordering::stream, static_cast<int>(on_blocks),
+                 static_cast<int>(threads)});
+  };
+  args.share = round_up(divide_up(args.bytes, blocks), 128);
+  if (blocks > 1 && args.signals) {
+    // The end of the first kernel is what tells the second that every block has written.
+    Transfer::Args data = args;
+    data.signals = false;
+    launch(data, blocks);
+    args.bytes = 0;
+    launch(args, 1);
+  } else {
+    launch(args, blocks);
+  }
+}
+
+void put_and_maybe_signal(const char* name, Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer,
+                          std::optional<int> channel, StreamRef stream) {
+  const Invocation call(name, comm, stream);
+  detail::check_peer(name, peer, comm.size());
+  check_channel(call, channel.value_or(0));
+  const auto [remote, bytes] = remote_side(call, "destination", destination, "source", source, peer);
+  launch_transfer(call, {.destination = remote,
+                         .source = static_cast<const std::byte*>(source.data()),
+                         .bytes = bytes,
+                         .signals = channel.has_value(),
+                         .peer = peer,
+                         .channel = channel.value_or(0)});
+}
+
+}  // namespace
+
+void put(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, StreamRef stream) {
+  put_and_maybe_signal("put", comm, destination, source, peer, std::nullopt, stream);
+}
+
+void put_signal(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, int channel,
+                StreamRef stream) {
+  put_and_maybe_signal("put_signal", comm, destination, source, peer, channel, stream);
+}
+
+void signal(Communicator& comm, int peer, int channel, StreamRef stream) {
+  const ArrayRef nothing(nullptr, 0, DataType::byte);
+  put_and_maybe_signal("signal", comm, nothing, nothing, peer, channel, stream);
+}
+
+void get(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, StreamRef stream) {
+  const Invocation call("get", comm, stream);
+  detail::check_peer("get", peer, comm.size());
+  const auto [remote, bytes] = remote_side(call, "source", source, "destination", destination, peer);
+  launch_transfer(call, {.destination = static_cast<std::byte*>(destination.data()),
+                         .source = remote,
+                         .bytes = bytes,
+                         .nan_on_failure = ops::is_floating(destination.type())});
+}
+
+void wait_signal(Communicator& comm, int peer, int channel, StreamRef stream) {
+  const Invocation call("wait_signal", comm, stream);
+  detail::check_peer("wait_signal", peer, comm.size());
+  check_channel(call, channel);
+  const protocol::WaitSignal::Args args{call.context().workspace().comm, peer, channel};
+  call.launch({kernel_id<protocol::WaitSignal>, &args, sizeof(args), exec::Ordering::stream});
+}
+
+void barrier(Communicator& comm, StreamRef stream) {
+  const Invocation call("barrier", comm, stream);
+  const protocol::Barrier::Args args{call.context().workspace(), ops::Call{ops::Operation::barrier}.pack(), nullptr, 0};
+  const std::size_t threads =
+      round_up(static_cast<std::size_t>(comm.size()) * protocol::PackedCall::words, protocol::warp_size);
+  call.launch(
+      {kernel_id<protocol::Barrier>, &args, sizeof(args), exec::Ordering::collective, 1, static_cast<int>(threads)});
+}
+
+}  // namespace peerheap

@@ -1,0 +1,132 @@
+#include "ops/site.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdio>
+
+#include "exec/host/host_executor.hpp"
+#include "os/process.hpp"
+#include "os/sizes.hpp"
+#include "os/text.hpp"
+
+namespace peerheap::ops {
+namespace {
+
+using bootstrap::Part;
+
+constexpr std::chrono::duration<double> shortest_timeout{0.001};
+constexpr std::chrono::duration<double> longest_timeout{1e9};
+
+Memory resolve_memory(const CommunicatorOptions& options) {
+  if (options.memory > Memory::host) throw InvalidArgument("memory is not one of the kinds of Memory");
+  if (options.memory != Memory::automatic) return options.memory;
+  const std::string name = os::env("PEERHEAP_MEMORY").value_or(to_string(Memory::automatic));
+  for (const Memory memory : {Memory::cuda, Memory::pinned, Memory::host}) {
+    if (name == to_string(memory)) return memory;
+  }
+  if (name != to_string(Memory::automatic)) {
+    throw InvalidArgument(text("PEERHEAP_MEMORY is \"", name, "\", and must be cuda, pinned, host or automatic"));
+  }
+  return options.gpu || exec::gpu_count() > 0 ? Memory::cuda : Memory::host;
+}
+
+void print(int rank, const char* level, const std::string& message) {
+  (void)std::fputs(text("peerheap: rank ", rank, ": ", level, ": ", message, '\n').c_str(), stderr);
+}
+
+CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
+  options.memory = resolve_memory(options);
+  const bool cpu = options.memory == Memory::host;
+  if (cpu && options.gpu) throw InvalidArgument("a GPU was named, but host memory runs on the CPU");
+  if (options.max_blocks < 0)
+    throw InvalidArgument(text("max_blocks is ", options.max_blocks, ", and cannot be negative"));
+  if (options.max_blocks == 0) options.max_blocks = cpu ? 1 : 32;
+  if (options.workspace_bytes == 0) {
+    const std::size_t on_gpu = options.memory == Memory::cuda ? 48 * mib : 16 * mib;
+    options.workspace_bytes = cpu ? 4 * mib : on_gpu;
+  }
+  if (options.workspace_bytes < mib || options.workspace_bytes > byte_limit) {
+    throw InvalidArgument(
+        text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ", byte_limit));
+  }
+  if (!options.on_error) options.on_error = [rank](const Error& error) { print(rank, "error", error.what()); };
+  if (!options.on_warning) options.on_warning = [rank](const std::string& message) { print(rank, "warning", message); };
+  return options;
+}
+
+/// The slowest link from this rank's GPU to a peer's.
+Link slowest_link(const Site& site, const exec::Gpu& gpu, std::span<const RankProfile> ranks) {
+  if (site.options.memory == Memory::pinned) return Link::pinned;
+  Link slowest = Link::same_gpu;
+  for (const RankProfile& peer : ranks) {
+    if (peer.gpu == gpu.uuid) continue;
+    const exec::PeerAccess access = exec::peer_access(gpu.ordinal, peer.gpu);
+    if (access == exec::PeerAccess::none) {
+      throw Error(text(gpu.uuid, " has no peer access to ", peer.gpu, "; set PEERHEAP_MEMORY=pinned"));
+    }
+    slowest = std::max(slowest, access == exec::PeerAccess::atomics ? Link::nvlink : Link::pcie);
+  }
+  return slowest;
+}
+
+CudaSettings cuda_settings() {
+  return {.connections = os::env_integer("CUDA_DEVICE_MAX_CONNECTIONS", 1, 1 << 20).value_or(8),
+          .launches_block = os::env("CUDA_LAUNCH_BLOCKING").value_or("0") != "0",
+          .loads_lazily = exec::loads_kernels_lazily()};
+}
+
+}  // namespace
+
+os::Duration resolve_timeout(std::optional<os::Duration> given) {
+  const auto in_range = [](std::chrono::duration<double> value) {
+    return value >= shortest_timeout && value <= longest_timeout;
+  };
+  const auto range = [] { return text("from ", seconds(shortest_timeout), " to ", seconds(longest_timeout)); };
+  if (given) {
+    if (!in_range(*given)) throw InvalidArgument(text("the timeout is ", seconds(*given), ", and must be ", range()));
+    return *given;
+  }
+  const std::string setting = os::env("PEERHEAP_TIMEOUT").value_or("600");
+  double number = 0;
+  const auto [stop, error] = std::from_chars(setting.data(), setting.data() + setting.size(), number);
+  const std::chrono::duration<double> timeout(number);
+  if (error != std::errc() || *stop != '\0' || !std::isfinite(number) || !in_range(timeout)) {
+    throw InvalidArgument(text("PEERHEAP_TIMEOUT is \"", setting, "\", and must be a number of seconds, ", range()));
+  }
+  return std::chrono::round<os::Duration>(timeout);
+}
+
+Site Site::survey(bootstrap::Team& team, const CommunicatorOptions& options) {
+  Site site;
+  std::vector<RankProfile> ranks;
+  for (const Part& part : team.agree("init", [&] {
+         site.options = with_defaults(options, team.rank());
+         if (site.options.memory != Memory::host) site.gpu = exec::open_gpu(options.gpu, team.rank());
+         const exec::Gpu gpu = site.gpu.value_or(exec::Gpu{});
+         return Part{RankProfile{site.options.memory, site.options.workspace_bytes, site.options.max_blocks,
+                                 os::process_token(), gpu.uuid, gpu.multiprocessors, gpu.under_mps}
+                         .encode()};
+       })) {
+    ranks.push_back(RankProfile::decode(part.bytes));
+  }
+  check_same_options(ranks, team.rank());
+  site.neighbours = Neighbours::of(ranks, team.rank());
+  if (!site.gpu) {
+    site.block_budget = exec::HostExecutor::max_blocks;
+    return site;
+  }
+
+  site.block_budget = ops::block_budget(ranks);
+  site.link = Link::same_gpu;
+  for (const Part& part : team.agree("init", [&, &gpu = *site.gpu] {
+         for (const auto& warning : check_sharing(ranks, team.rank(), cuda_settings()))
+           site.options.on_warning(warning);
+         return Part{bootstrap::pack(slowest_link(site, gpu, ranks))};
+       })) {
+    site.link = std::max(site.link, bootstrap::Reader(part.bytes).get<Link>());
+  }
+  return site;
+}
+
+}  // namespace peerheap::ops

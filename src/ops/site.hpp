@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "bootstrap/team.hpp"
+#include "exec/cuda/gpu.hpp"
+#include "ops/layout.hpp"
+#include "ops/link.hpp"
+#include "peerheap/options.hpp"
+
+namespace peerheap::ops {
+
+/// A rank's options with the defaults filled in, and its place on the machine. `split` and `shrink` pass it on, since
+/// the ranks of other communicators are still there.
+struct Site {
+  CommunicatorOptions options;
+  std::optional<exec::Gpu> gpu{};
+  Neighbours neighbours{};
+  Link link = Link::cpu;
+  int block_budget = 1;
+
+  /// Collective. Fails on all ranks or none.
+  static Site survey(bootstrap::Team& team, const CommunicatorOptions& options);
+};
+
+/// The given timeout, or the default. Throws InvalidArgument if it is out of range.
+os::Duration resolve_timeout(std::optional<os::Duration> given);
+
+}  // namespace peerheap::ops

@@ -1,0 +1,31 @@
+// Waits of the host.
+#pragma once
+
+#include <chrono>
+
+#include "peerheap/device/detail/wait.hpp"
+
+namespace peerheap::os {
+
+using Clock = std::chrono::steady_clock;
+using Duration = std::chrono::milliseconds;
+
+/// For conditions that local work brings about. That work has deadlines of its own.
+template <class Done>
+void poll_until(Done done) {
+  for (device::detail::Backoff backoff; !done();) backoff.pause();
+}
+
+/// Whether `done` came true within `patience`.
+template <class Done>
+bool poll_for(Duration patience, Done done) {
+  const auto deadline = Clock::now() + patience;
+  bool result = false;
+  poll_until([&] {
+    result = done();
+    return result || Clock::now() >= deadline;
+  });
+  return result;
+}
+
+}  // namespace peerheap::os

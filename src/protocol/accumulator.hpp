@@ -1,0 +1,121 @@
+// The arithmetic of a reduction. Every algorithm feeds it the ranks in order, which is why all give the same bits.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "peerheap/all_reduce.hpp"
+#include "protocol/chunk.hpp"
+#include "protocol/float16.hpp"
+
+namespace peerheap::protocol {
+
+/// A kernel is compiled once for sums, and once for all the rarer operations, which it tells apart as it runs.
+enum class Ops : std::uint8_t { sum, other };
+
+template <class T, Ops ops>
+struct Reduction {
+  using Element = T;
+  static constexpr bool sum_only = ops == Ops::sum;
+};
+
+template <class Wide>
+PEERHEAP_HOST_DEVICE Wide wrapping_add(Wide a, Wide b) {
+  if constexpr (std::is_integral_v<Wide>) {
+    return static_cast<Wide>(static_cast<std::make_unsigned_t<Wide>>(a) + static_cast<std::make_unsigned_t<Wide>>(b));
+  } else {
+    return a + b;
+  }
+}
+
+template <class Wide>
+PEERHEAP_HOST_DEVICE Wide wrapping_multiply(Wide a, Wide b) {
+  if constexpr (std::is_integral_v<Wide>) {
+    return static_cast<Wide>(static_cast<std::make_unsigned_t<Wide>>(a) * static_cast<std::make_unsigned_t<Wide>>(b));
+  } else {
+    return a * b;
+  }
+}
+
+/// The smaller or the larger of two values. A NaN wins, and -0 is below +0.
+template <class Wide>
+PEERHEAP_HOST_DEVICE Wide extreme(Wide a, Wide b, bool smaller) {
+  bool a_is_below = a < b;
+  if constexpr (std::is_floating_point_v<Wide>) {
+    using Bits = std::conditional_t<sizeof(Wide) == 4, std::int32_t, std::int64_t>;
+    if (a == b) {
+      a_is_below = same_bits<Bits>(a) < 0;
+    } else if (!a_is_below && !(b < a)) {
+      return a + b;  // one of them is NaN
+    }
+  }
+  return a_is_below == smaller ? a : b;
+}
+
+template <class R, std::size_t size>
+class Accumulator {
+  using T = typename R::Element;
+  using Wide = std::conditional_t<sizeof(T) == 2, float, T>;
+  static constexpr int count = size / sizeof(T);
+  struct Values {
+    Wide at[count];
+  };
+
+ public:
+  PEERHEAP_HOST_DEVICE explicit Accumulator(ReduceOp op) : op_(op) {}
+
+  /// Rank 0's values are taken as they are, since starting from zero would turn a sum of -0 into +0.
+  PEERHEAP_HOST_DEVICE void take(int rank, const Chunk<size>& chunk) {
+    const Values next = unpack(chunk);
+    if (rank == 0) {
+      total_ = next;
+    } else if (R::sum_only || op_ == ReduceOp::average) {
+      combine(next, [](Wide a, Wide b) { return wrapping_add(a, b); });
+    } else if (op_ == ReduceOp::product) {
+      combine(next, [](Wide a, Wide b) { return wrapping_multiply(a, b); });
+    } else {
+      combine(next, [smaller = op_ == ReduceOp::min](Wide a, Wide b) { return extreme(a, b, smaller); });
+    }
+  }
+
+  PEERHEAP_HOST_DEVICE Chunk<size> result(int ranks) {
+    if (!R::sum_only && op_ == ReduceOp::average) {
+      combine(total_, [ranks](Wide a, Wide) { return a / static_cast<Wide>(ranks); });
+    }
+    if constexpr (sizeof(T) == 2) {
+      Chunk<size> chunk;
+      PEERHEAP_UNROLL
+      for (int i = 0; i < count / 2; ++i) chunk.word[i] = narrow_pair<T>(total_.at[i], total_.at[i + (count / 2)]);
+      return chunk;
+    } else {
+      return same_bits<Chunk<size>>(total_);
+    }
+  }
+
+ private:
+  /// The low halves of the words come first and then the high ones, which a CPU compiler can vectorise.
+  PEERHEAP_HOST_DEVICE static Values unpack(const Chunk<size>& chunk) {
+    if constexpr (sizeof(T) == 2) {
+      Values values;
+      PEERHEAP_UNROLL
+      for (int i = 0; i < count / 2; ++i) {
+        values.at[i] = widen(T{static_cast<std::uint16_t>(chunk.word[i])});
+        values.at[i + (count / 2)] = widen(T{static_cast<std::uint16_t>(chunk.word[i] >> 16)});
+      }
+      return values;
+    } else {
+      return same_bits<Values>(chunk);
+    }
+  }
+
+  template <class Function>
+  PEERHEAP_HOST_DEVICE void combine(const Values& next, Function function) {
+    PEERHEAP_UNROLL
+    for (int i = 0; i < count; ++i) total_.at[i] = function(total_.at[i], next.at[i]);
+  }
+
+  Values total_{};
+  ReduceOp op_;
+};
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,49 @@
+// All-reduce for medium messages: every rank copies its input to every peer, raises a flag, and reduces what arrives.
+// One hop and one fence; a rank sends W - 1 times the message.
+//
+// Block b of rank r alone writes its share of `staging[parity][r]` on each peer, and releases it with the flag of
+// phase 0, which block b there acquires. step.hpp says why the slots can be reused. No peer touches the user's arrays.
+#pragma once
+
+#include "protocol/all_reduce_args.hpp"
+#include "protocol/reduce.hpp"
+
+namespace peerheap::protocol {
+
+template <class R>
+struct AllReduceOneShot {
+  using Args = AllReduceArgs;
+  static constexpr int max_threads = block_threads;
+
+  template <Group G>
+  PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
+    const Workspace& workspace = args.collective.workspace;
+    const int self = workspace.comm.rank;
+    const Range part = args.part(grid);
+    const std::byte* input = args.input + part.begin;
+
+    Step step(group, grid, args.collective);
+    const auto slot = [&](int owner, int sender) {
+      return workspace.staging(owner, step.parity(), sender) + args.offset_in_slot(grid);
+    };
+    step.post_call();
+    if (step.ok()) {
+      for_each_other(group, workspace,
+                     [&](Lanes lanes, int peer) { copy(lanes, slot(peer, self), input, part.bytes); });
+    }
+    step.arrive(0);
+    step.check_calls();
+    if (step.meet(0)) {
+      admit_next_kernel();
+      const Reducer<R> reducer{.workspace = workspace,
+                               .op = args.op,
+                               .sources = {slot(self, 0), workspace.staging_slot, input},
+                               .destinations = {nullptr, 0, args.collective.output + part.begin},
+                               .copies = 0};
+      reducer.run(lanes_of(group), static_cast<std::uint32_t>(part.bytes));
+    }
+    step.finish();
+  }
+};
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,23 @@
+// The barrier on a stream is the exchange of calls and nothing more: posting one releases the stream's earlier writes,
+// and checking it acquires them. One hop and one fence.
+#pragma once
+
+#include "protocol/step.hpp"
+
+namespace peerheap::protocol {
+
+struct Barrier {
+  using Args = Collective;
+  static constexpr int max_threads = rank_limit * PackedCall::words;
+
+  template <Group G>
+  PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
+    Step step(group, grid, args);
+    step.template post_call<Order::synchronizing>();
+    step.template check_calls<Order::synchronizing>();
+    admit_next_kernel();
+    step.finish();
+  }
+};
+
+}  // namespace peerheap::protocol

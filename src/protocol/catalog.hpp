@@ -1,0 +1,47 @@
+// Every kernel of the library. Each executor builds its table from this list, so an algorithm is added here and in
+// src/ops, and in no back end.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "protocol/all_reduce_one_shot.hpp"
+#include "protocol/all_reduce_push.hpp"
+#include "protocol/all_reduce_two_shot.hpp"
+#include "protocol/barrier.hpp"
+#include "protocol/one_sided.hpp"
+
+namespace peerheap::protocol {
+
+template <template <class> class Kernel, class... T>
+using ForTypes = std::tuple<Kernel<Reduction<T, Ops::sum>>..., Kernel<Reduction<T, Ops::other>>...>;
+
+template <template <class> class Kernel>
+using ForReductions = ForTypes<Kernel, Float16, BFloat16, float, double, std::int32_t, std::int64_t>;
+
+template <class... Lists>
+using Join = decltype(std::tuple_cat(std::declval<Lists>()...));
+
+using Catalog =
+    Join<std::tuple<Transfer, WaitSignal, Barrier>, ForReductions<AllReducePush>, ForReductions<AllReduceOneShot>,
+         ForReductions<AllReduceTwoShot>, ForReductions<AllReduceTwoShotStaged>>;
+
+inline constexpr std::size_t kernel_count = std::tuple_size_v<Catalog>;
+
+template <std::size_t id>
+using KernelAt = std::tuple_element_t<id, Catalog>;
+
+template <class Kernel, class... Listed>
+constexpr std::size_t position_in(std::tuple<Listed...>* /*list*/) {
+  static_assert((std::is_same_v<Kernel, Listed> || ...), "add the kernel to the catalog");
+  std::size_t position = 0;
+  (void)((std::is_same_v<Kernel, Listed> || (++position, false)) || ...);
+  return position;
+}
+
+template <class Kernel>
+inline constexpr std::size_t kernel_id = position_in<Kernel>(static_cast<Catalog*>(nullptr));
+
+}  // namespace peerheap::protocol

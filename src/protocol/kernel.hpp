@@ -1,0 +1,75 @@
+// What an executor and a protocol know of each other.
+//
+// A kernel is a struct with `Args`, `max_threads` and `run(group, grid, args)`. An executor runs it once for each
+// block, and each piece of a message is a launch of its own.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "peerheap/device/detail/copy.hpp"
+#include "peerheap/device/detail/wait.hpp"
+#include "peerheap/device/group.hpp"
+
+namespace peerheap::protocol {
+
+using device::Group;
+using device::detail::copy;
+using device::detail::Handle;
+using device::detail::Lanes;
+using device::detail::load;
+using device::detail::nobody;
+using device::detail::Operation;
+using device::detail::Order;
+using device::detail::PackedCall;
+using device::detail::store;
+using device::detail::Word;
+using device::detail::WordPair;
+
+inline constexpr int warp_size = 32;
+inline constexpr int block_threads = 512;
+
+/// The most blocks in one launch.
+inline constexpr int block_limit = 256;
+
+struct Grid {
+  int block;
+  int blocks;
+  std::uint32_t piece;
+  std::uint32_t pieces;
+};
+
+template <Group G>
+PEERHEAP_HOST_DEVICE Lanes lanes_of(const G& group) {
+  return {group.lane(), group.size()};
+}
+
+/// Some bytes of a message.
+struct Range {
+  std::size_t begin;
+  std::size_t bytes;
+};
+
+/// Share number `index` of a message that is cut into equal shares. The last ones may be short or empty.
+PEERHEAP_HOST_DEVICE Range share_of(std::size_t total, std::size_t share, std::size_t index) {
+  const std::size_t begin = index * share < total ? index * share : total;
+  return {begin, total - begin < share ? total - begin : share};
+}
+
+/// Lets the stream's next kernel be set up. That kernel may then take every free SM, so a protocol calls this only
+/// once it knows that the peers' kernels, which may share the GPU, have started.
+PEERHEAP_HOST_DEVICE void admit_next_kernel() {
+#if defined(__CUDA_ARCH__)
+  device::detail::ptx::admit_next_kernel();
+#endif
+}
+
+/// A value with every bit set is a NaN in all four floating-point formats.
+PEERHEAP_HOST_DEVICE void fill_with_nan(Lanes lanes, std::byte* data, std::size_t bytes) {
+  const auto lane = static_cast<std::size_t>(lanes.lane);
+  const auto step = static_cast<std::size_t>(lanes.size);
+  PEERHEAP_NO_UNROLL
+  for (std::size_t i = lane; i < bytes; i += step) data[i] = std::byte{0xFF};
+}
+
+}  // namespace peerheap::protocol

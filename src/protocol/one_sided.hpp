@@ -1,0 +1,51 @@
+// The one-sided calls on a stream. peerheap/device/signal.hpp describes the signal protocol.
+#pragma once
+
+#include "peerheap/device/signal.hpp"
+#include "protocol/kernel.hpp"
+
+namespace peerheap::protocol {
+
+/// A put or a get, then optionally a signal. A launch that signals must have one block.
+struct Transfer {
+  struct Args {
+    Handle comm{};
+    std::byte* destination = nullptr;
+    const std::byte* source = nullptr;
+    std::size_t bytes = 0;
+    std::size_t share = 0;
+    bool nan_on_failure = false;
+    bool signals = false;
+    int peer = 0;
+    int channel = 0;
+  };
+  static constexpr int max_threads = block_threads;
+
+  template <Group G>
+  PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
+    admit_next_kernel();  // this kernel waits for nobody
+    const Range part = share_of(args.bytes, args.share, static_cast<unsigned>(grid.block));
+    if (group.all(!has_failed(args.comm))) {
+      copy(lanes_of(group), args.destination + part.begin, args.source + part.begin, part.bytes);
+      if (args.signals) device::signal(group, device::CommunicatorView(args.comm), args.peer, args.channel);
+    } else if (args.nan_on_failure) {
+      fill_with_nan(lanes_of(group), args.destination + part.begin, part.bytes);
+    }
+  }
+};
+
+struct WaitSignal {
+  struct Args {
+    Handle comm;
+    int peer;
+    int channel;
+  };
+  static constexpr int max_threads = warp_size;
+
+  template <Group G>
+  PEERHEAP_HOST_DEVICE static void run(const G& group, Grid /*grid*/, const Args& args) {
+    if (device::wait_signal(group, device::CommunicatorView(args.comm), args.peer, args.channel)) admit_next_kernel();
+  }
+};
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,34 @@
+// Eight bytes of data that announce their own arrival, and so need no fence.
+//
+// Each of a packet's two words holds 32 bits of data under a 32-bit flag, because only a single word is sure to arrive
+// whole. No data value is special. Seeing a flag vouches for that word and for nothing else.
+#pragma once
+
+#include "protocol/kernel.hpp"
+
+namespace peerheap::protocol {
+
+inline constexpr std::size_t packet_payload = 8;
+
+class PacketFlag {
+ public:
+  /// Flags repeat after this many steps. The top bit is always set, so cleared memory matches no step.
+  static constexpr Word lap = Word{1} << 31;
+
+  PEERHEAP_HOST_DEVICE explicit PacketFlag(Word step) : flag_(static_cast<std::uint32_t>(step | lap)) {}
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE WordPair wrap(Word data) const {
+    return {(Word{flag_} << 32) | (data & 0xFFFFFFFF), (Word{flag_} << 32) | (data >> 32)};
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_on(WordPair packet) const {
+    return packet.first >> 32 == flag_ && packet.second >> 32 == flag_;
+  }
+
+ private:
+  std::uint32_t flag_;
+};
+
+PEERHEAP_HOST_DEVICE Word payload(WordPair packet) { return (packet.second << 32) | (packet.first & 0xFFFFFFFF); }
+
+}  // namespace peerheap::protocol

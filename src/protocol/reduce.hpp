@@ -1,0 +1,142 @@
+// The bulk loops that the flag-based algorithms share. None of them synchronises.
+#pragma once
+
+#include "protocol/accumulator.hpp"
+#include "protocol/chunk.hpp"
+#include "protocol/kernel.hpp"
+#include "protocol/workspace.hpp"
+
+namespace peerheap::protocol {
+
+/// Evenly spaced addresses, one for each rank, except that this rank's may lie elsewhere.
+template <class Byte>
+struct PerRank {
+  Byte* first;
+  std::size_t stride;
+  Byte* own;
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Byte* of(int rank, int self) const {
+    return rank == self ? own : first + (static_cast<std::size_t>(rank) * stride);
+  }
+};
+
+/// Reduces `bytes` from every rank's source into this rank's destination, and into the first `copies` other ranks'.
+/// Only the two `own` addresses may be unaligned, and they may be the same.
+template <class R>
+struct Reducer {
+  using Vector = Chunk<16>;
+  static constexpr std::uint32_t width = sizeof(Vector);
+
+  const Workspace& workspace;
+  ReduceOp op;
+  PerRank<const std::byte> sources;
+  PerRank<std::byte> destinations;
+  int copies;
+
+  PEERHEAP_HOST_DEVICE void run(Lanes lanes, std::uint32_t bytes) const {
+    const std::uint32_t first = static_cast<std::uint32_t>(lanes.lane) * width;
+    const std::uint32_t step = static_cast<std::uint32_t>(lanes.size) * width;
+    const bool aligned = Vector::is_aligned(sources.own) && Vector::is_aligned(destinations.own);
+    const std::uint32_t whole = aligned ? bytes / width * width : 0;
+
+    // A block is as fast as the number of loads that it keeps in flight. Registers allow eight a thread.
+    if (R::sum_only && size() <= 2) {
+      few_ranks<2, 4>(first, step, whole);
+    } else if (R::sum_only && size() <= 4) {
+      few_ranks<4, 2>(first, step, whole);
+    } else {
+      any_ranks<R::sum_only ? 8 : 4>(first, step, whole);
+    }
+    ragged(whole + first, step, bytes);
+  }
+
+ private:
+  [[nodiscard]] PEERHEAP_HOST_DEVICE int self() const { return workspace.comm.rank; }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE int size() const { return workspace.comm.size; }
+
+  template <int ranks, std::uint32_t vectors>
+  PEERHEAP_HOST_DEVICE void few_ranks(std::uint32_t first, std::uint32_t step, std::uint32_t end) const {
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t at = first; at < end; at += vectors * step) {
+      Vector held[vectors][ranks]{};
+      PEERHEAP_UNROLL
+      for (std::uint32_t v = 0; v < vectors; ++v) {
+        if (at + (v * step) < end) read(held[v], 0, at + (v * step));
+      }
+      PEERHEAP_UNROLL
+      for (std::uint32_t v = 0; v < vectors; ++v) {
+        if (at + (v * step) >= end) break;
+        Accumulator<R, width> total(op);
+        take(total, held[v], 0);
+        write(total.result(size()), at + (v * step));
+      }
+    }
+  }
+
+  template <int batch>
+  PEERHEAP_HOST_DEVICE void any_ranks(std::uint32_t first, std::uint32_t step, std::uint32_t end) const {
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t at = first; at < end; at += step) {
+      Accumulator<R, width> total(op);
+      PEERHEAP_NO_UNROLL
+      for (int rank = 0; rank < size(); rank += batch) {
+        Vector held[batch]{};
+        read(held, rank, at);
+        take(total, held, rank);
+      }
+      write(total.result(size()), at);
+    }
+  }
+
+  /// For the last few bytes, and for unaligned arrays.
+  PEERHEAP_HOST_DEVICE void ragged(std::uint32_t first, std::uint32_t step, std::uint32_t end) const {
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t at = first; at < end; at += step) {
+      Accumulator<R, width> total(op);
+      PEERHEAP_NO_UNROLL
+      for (int rank = 0; rank < size(); ++rank) total.take(rank, Vector::read(sources.of(rank, self()) + at, end - at));
+      const Vector result = total.result(size());
+      PEERHEAP_NO_UNROLL
+      for (int i = -1; i < copies; ++i) result.write(destinations.of(workspace.other(i), self()) + at, end - at);
+    }
+  }
+
+  template <int batch>
+  PEERHEAP_HOST_DEVICE void read(Vector (&held)[batch], int first_rank, std::uint32_t at) const {
+    PEERHEAP_UNROLL
+    for (int k = 0; k < batch; ++k) {
+      if (first_rank + k < size()) held[k] = Vector::read(sources.of(first_rank + k, self()) + at);
+    }
+  }
+
+  template <int batch>
+  PEERHEAP_HOST_DEVICE void take(Accumulator<R, width>& total, const Vector (&held)[batch], int first_rank) const {
+    PEERHEAP_UNROLL
+    for (int k = 0; k < batch; ++k) {
+      if (first_rank + k < size()) total.take(first_rank + k, held[k]);
+    }
+  }
+
+  PEERHEAP_HOST_DEVICE void write(const Vector& result, std::uint32_t at) const {
+    PEERHEAP_NO_UNROLL
+    for (int i = 0; i < copies; ++i) result.write(destinations.of(workspace.other(i), nobody) + at);
+    result.write(destinations.own + at);
+  }
+};
+
+/// Calls `job(lanes, peer)` for every other rank. The block's warps are shared out, so that the latencies overlap.
+template <Group G, class Job>
+PEERHEAP_HOST_DEVICE void for_each_other(const G& group, const Workspace& workspace, Job job) {
+  const int others = workspace.comm.size - 1;
+  const int warps = group.size() / warp_size;
+  const int teams = others < warps ? others : warps;
+  const int team_size = teams > 1 ? warps / teams * warp_size : group.size();
+  const int team = group.lane() / team_size;
+  if (teams > 1 && team >= teams) return;
+  PEERHEAP_NO_UNROLL
+  for (int i = team; i < others; i += teams > 1 ? teams : 1) {
+    job(Lanes{group.lane() - (team * team_size), team_size}, workspace.other(i));
+  }
+}
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,60 @@
+// The layout of the memory that collectives use. Consecutive steps use alternate halves of it: see step.hpp.
+#pragma once
+
+#include <cstddef>
+
+#include "protocol/kernel.hpp"
+
+namespace peerheap::protocol {
+
+/// How far a rank's collectives have got. A step is one launch; a collective in pieces takes several.
+struct Progress {
+  WordPair step_and_sequence[block_limit];  // one copy for each block, so that none is read and written at once
+  Word filler;                              // the last step whose output a block has undertaken to fill with NaN
+};
+
+/// Memory that only its own rank touches.
+struct PrivateState {
+  device::detail::Counters counters;
+  Progress progress;
+};
+
+/// The start of each rank's symmetric workspace. The inbox and the staging area follow it.
+struct Header {
+  device::detail::Signals signals;
+  alignas(128) WordPair calls[2][rank_limit][PackedCall::words];  // [parity][sender], as packets
+  alignas(128) Word flags[block_limit][rank_limit];               // [block][sender]
+  alignas(128) Word failed_peer;  // one more than the number of any rank that has given up; the one word they share
+};
+
+struct Workspace {
+  Handle comm;
+  Progress* progress;
+  std::size_t inbox_slot;    // bytes of packets for each parity and sender
+  std::size_t staging_slot;  // bytes of plain data for each parity and sender
+  int progress_copies;       // the most blocks that this communicator ever launches
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Header* header(int owner) const { return comm.at<Header>(owner); }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE WordPair* inbox(int owner, int parity, int sender) const {
+    return comm.at<WordPair>(owner, sizeof(Header) + (slot(parity, sender) * inbox_slot));
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* staging(int owner, int parity, int sender) const {
+    return comm.at<std::byte>(owner,
+                              sizeof(Header) + (slot(2, 0) * inbox_slot) + (slot(parity, sender) * staging_slot));
+  }
+
+  /// The other ranks in turn, starting with the next, so that all ranks do not write to the same one at once.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE int other(int index) const {
+    const int peer = comm.rank + 1 + index;
+    return peer < comm.size ? peer : peer - comm.size;
+  }
+
+ private:
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::size_t slot(int parity, int sender) const {
+    return static_cast<unsigned>((parity * comm.size) + sender);
+  }
+};
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,110 @@
+#include "bench/bench.hpp"
+
+#include <cstdlib>
+#include <future>
+#include <iostream>
+
+#include "bench/measure.hpp"
+#include "bootstrap/job.hpp"
+#include "exec/cuda/gpu.hpp"
+#include "launch.hpp"
+#include "os/process.hpp"
+#include "os/text.hpp"
+
+namespace peerheap::tool {
+namespace {
+
+using Join = std::function<Communicator(const CommunicatorOptions& options, bool hosts)>;
+
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment yet
+
+/// What ranks that are threads on one GPU need. CUDA reads it as it starts, which is before we know if they will be.
+class ThreadSettings {
+ public:
+  ThreadSettings() {
+    suggest("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    suggest("CUDA_MODULE_LOADING", "EAGER");
+  }
+
+  void withdraw() const {
+    for (const char* name : added_) unsetenv(name);
+  }
+
+ private:
+  void suggest(const char* name, const char* value) {
+    if (!os::env(name)) setenv(added_.emplace_back(name), value, 1);
+  }
+
+  std::vector<const char*> added_;
+};
+
+// NOLINTEND(concurrency-mt-unsafe)
+
+/// The processor is handed back, to be destroyed once no rank of this process has a kernel that waits.
+std::unique_ptr<support::Processor> run_rank(const BenchOptions& options, const Join& join) {
+  CommunicatorOptions settings{.memory = Memory::host, .on_error = [](const Error&) {}};  // main prints what is thrown
+  if (!os::env("PEERHEAP_TIMEOUT")) settings.timeout = std::chrono::seconds(60);          // others may be loading NCCL
+  Communicator hosts = join(settings, true);
+  if (settings.timeout) settings.timeout = std::chrono::seconds(10);
+  settings.memory = options.memory;
+  settings.dependent_launch = !options.no_dependent_launch;
+  if (options.operation == "put") settings.max_blocks = options.max_blocks.front();
+  Communicator comm = join(settings, false);
+
+  auto processor = support::Processor::make(comm.gpu());
+  const Report report = measure(options, comm, hosts, *processor);
+  if (comm.rank() == 0) (options.json ? print_json : print_table)(std::cout, report);
+  return processor;
+}
+
+void run_threads(BenchOptions options, int ranks) {
+  options.threads = true;
+  const ThreadRanks hosts(ranks);
+  const ThreadRanks processors(ranks);
+  std::vector<std::future<std::unique_ptr<support::Processor>>> threads(static_cast<std::size_t>(ranks));
+  for (int rank = 0; auto& thread : threads) {
+    thread = std::async(std::launch::async, run_rank, options,
+                        [&, rank](const CommunicatorOptions& settings, bool on_hosts) {
+                          return Communicator::from_threads(on_hosts ? hosts : processors, rank, settings);
+                        });
+    ++rank;
+  }
+  for (const auto& thread : threads) thread.wait();
+  for (auto& thread : threads) thread.get();
+}
+
+bool processes_would_take_turns(const BenchOptions& options, int ranks) {
+  if (options.memory == Memory::host || (options.memory == Memory::automatic && os::env("PEERHEAP_MEMORY") == "host"))
+    return false;
+  const int gpus = exec::gpu_count();
+  return gpus > 0 && ranks > gpus && !exec::describe_gpu(0).under_mps;
+}
+
+}  // namespace
+
+int bench(const BenchOptions& options, const std::vector<std::string>& own_command) {
+  if (options.operation == "put" &&
+      (options.max_blocks.size() > 1 || options.algorithms != std::vector{Algorithm::automatic})) {
+    throw InvalidArgument("put has no choice of --algorithm, and takes one value of --max-blocks");
+  }
+  if (const bootstrap::Job job = bootstrap::job_from_environment(); !job.launcher.empty()) {
+    if (options.threads || options.ranks.value_or(job.size) != job.size) {
+      throw InvalidArgument(
+          text(job.launcher, " has started ", job.size, " ranks already; leave out --ranks and --threads"));
+    }
+    run_rank(options,
+             [](const CommunicatorOptions& settings, bool /*hosts*/) { return Communicator::from_env(settings); });
+    return 0;
+  }
+
+  const int ranks = options.ranks.value_or(2);
+  const ThreadSettings settings;
+  if (options.threads || processes_would_take_turns(options, ranks)) {
+    run_threads(options, ranks);
+    return 0;
+  }
+  settings.withdraw();
+  return launch({.ranks = ranks, .command = own_command});
+}
+
+}  // namespace peerheap::tool

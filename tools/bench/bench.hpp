@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "peerheap/all_reduce.hpp"
+#include "peerheap/options.hpp"
+
+namespace peerheap::tool {
+
+enum class Buffers : std::uint8_t { ordinary, symmetric };
+
+inline const char* to_string(Buffers buffers) { return buffers == Buffers::ordinary ? "ordinary" : "symmetric"; }
+
+/// Every combination of the lists is measured.
+struct BenchOptions {
+  std::string operation;
+  std::optional<int> ranks;
+  std::vector<std::size_t> sizes{1 << 10, 16 << 10, 128 << 10, 1 << 20, 32 << 20};
+  std::vector<Buffers> buffers{Buffers::symmetric};
+  std::vector<Algorithm> algorithms{Algorithm::automatic};
+  std::vector<int> max_blocks{0};
+  Memory memory = Memory::automatic;
+  std::optional<DataType> type;
+  bool threads = false;
+  bool eager = false;
+  bool no_dependent_launch = false;
+  bool no_nccl = false;
+  int nccl_blocks = 0;
+  bool json = false;
+};
+
+/// Runs as a rank if a launcher started this process. Otherwise it starts the ranks, as threads or by running
+/// `own_command` for each. Returns the exit status.
+int bench(const BenchOptions& options, const std::vector<std::string>& own_command);
+
+}  // namespace peerheap::tool

@@ -1,0 +1,150 @@
+#include "bench/measure.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "bench/nccl.hpp"
+#include "ops/context.hpp"
+#include "os/text.hpp"
+#include "peerheap/peerheap.hpp"
+#include "support/stopwatch.hpp"
+
+namespace peerheap::tool {
+namespace {
+
+using support::Sample;
+using support::Workload;
+
+class Bench {
+ public:
+  Bench(const BenchOptions& options, Communicator& comm, Communicator& hosts, support::Processor& processor)
+      : options_(options),
+        comm_(comm),
+        hosts_(hosts),
+        processor_(processor),
+        stopwatch_(comm, hosts, processor, !options.eager),
+        type_(options.type.value_or(comm.gpu() ? DataType::bfloat16 : DataType::float32)),
+        most_bytes_(std::ranges::max(options.sizes)),
+        symmetric_input_(comm.allocate<std::byte>(most_bytes_)),
+        symmetric_output_(comm.allocate<std::byte>(most_bytes_)),
+        ordinary_input_(processor.allocate(most_bytes_)),
+        ordinary_output_(processor.allocate(most_bytes_)) {}
+
+  Report run() {
+    const ops::Site& site = detail::context_of(comm_).site();
+    report_ = {.operation = options_.operation,
+               .hardware = processor_.name(),
+               .memory = to_string(comm_.memory()),
+               .type = to_string(type_),
+               .ranks = comm_.size(),
+               .threads = options_.threads,
+               .ranks_on_gpu = site.gpu ? static_cast<int>(stopwatch_.most(site.neighbours.on_gpu)) : 0,
+               .under_mps = site.gpu && site.gpu->under_mps,
+               .in_graph = site.gpu && !options_.eager,
+               .dependent_launch = site.gpu && site.gpu->capability >= 90 && !options_.no_dependent_launch};
+    for (const std::size_t bytes : options_.sizes) {
+      if (bytes % size_of(type_) != 0)
+        throw InvalidArgument(text(bytes, " bytes are not a whole number of ", to_string(type_)));
+    }
+    if (options_.operation == "all-reduce" && site.gpu && !options_.no_nccl) open_nccl(site.block_budget);
+    for (const std::size_t bytes : options_.sizes) {
+      options_.operation == "put" ? measure_put(bytes) : measure_all_reduce(bytes);
+    }
+    return report_;
+  }
+
+ private:
+  void open_nccl(int block_budget) {
+    const bool shared = report_.ranks_on_gpu > 1;
+    if (options_.threads || (shared && !report_.under_mps)) {
+      report_.nccl = "not run: it is raced with ranks that are processes, under MPS if they share a GPU";
+      return;
+    }
+    const int fair_share = shared ? block_budget : 0;
+    nccl_ =
+        Nccl::open(hosts_, processor_,
+                   {report_.ranks_on_gpu, options_.nccl_blocks != 0 ? options_.nccl_blocks : fair_share, most_bytes_},
+                   report_.nccl);
+  }
+
+  [[nodiscard]] Workload workload(Buffers buffers, std::function<Sample(std::uint64_t)> sample) const {
+    const bool symmetric = buffers == Buffers::symmetric;
+    return {type_,
+            symmetric ? symmetric_input_.data() : ordinary_input_,
+            symmetric ? symmetric_output_.data() : ordinary_output_,
+            std::move(sample),
+            {}};
+  }
+
+  void measure_all_reduce(std::size_t bytes) {
+    const std::size_t count = bytes / size_of(type_);
+    const auto sample = [&](std::uint64_t seed) {
+      return Sample::make(type_, ReduceOp::sum, count, comm_.rank(), comm_.size(), seed);
+    };
+    std::optional<double> nccl;
+    if (nccl_) {
+      for (const Workload& theirs : nccl_->all_reduces(workload(Buffers::ordinary, sample), count)) {
+        nccl = std::min(nccl.value_or(std::numeric_limits<double>::max()), stopwatch_.measure(theirs));
+      }
+    }
+    for (const Buffers buffers : options_.buffers) {
+      Workload ours = workload(buffers, sample);
+      const ArrayRef input(ours.input, count, type_);
+      const ArrayRef output(ours.output, count, type_);
+      for (const Algorithm algorithm : options_.algorithms) {
+        for (const int max_blocks : options_.max_blocks) {
+          const AllReduceOptions chosen{.algorithm = algorithm, .max_blocks = max_blocks};
+          const AllReducePlan plan = plan_all_reduce(comm_, input, output, chosen);
+          ours.call = [&, stream = processor_.stream()] { all_reduce(comm_, input, output, stream, chosen); };
+          report_.rows.push_back({bytes, to_string(buffers), to_string(plan.algorithm), plan.blocks, plan.bytes_sent,
+                                  stopwatch_.measure(ours), nccl});
+        }
+      }
+    }
+  }
+
+  /// Each rank puts to the next with a signal, and waits for the one before it.
+  void measure_put(std::size_t bytes) {
+    const std::size_t count = bytes / size_of(type_);
+    const int next = (comm_.rank() + 1) % comm_.size();
+    const int previous = (comm_.rank() + comm_.size() - 1) % comm_.size();
+    const auto sample = [&](std::uint64_t seed) {
+      const auto data_of = [&](int rank) {
+        return Sample::make(type_, ReduceOp::sum, count, rank, comm_.size(), seed).input;
+      };
+      return Sample{data_of(comm_.rank()), data_of(previous)};
+    };
+    for (const Buffers buffers : options_.buffers) {
+      Workload ours = workload(buffers, sample);
+      ours.output = symmetric_output_.data();
+      ours.call = [&, stream = processor_.stream()] {
+        put_signal(comm_, {ours.output, count, type_}, {ours.input, count, type_}, next, 0, stream);
+        wait_signal(comm_, previous, 0, stream);
+      };
+      const int blocks = detail::context_of(comm_).copy_blocks(bytes);
+      report_.rows.push_back({bytes, to_string(buffers), "put_signal", blocks, bytes, stopwatch_.measure(ours)});
+    }
+  }
+
+  const BenchOptions& options_;
+  Communicator& comm_;
+  Communicator& hosts_;
+  support::Processor& processor_;
+  support::Stopwatch stopwatch_;
+  DataType type_;
+  std::size_t most_bytes_;
+  Buffer<std::byte> symmetric_input_;
+  Buffer<std::byte> symmetric_output_;
+  std::byte* ordinary_input_;
+  std::byte* ordinary_output_;
+  std::unique_ptr<Nccl> nccl_;
+  Report report_;
+};
+
+}  // namespace
+
+Report measure(const BenchOptions& options, Communicator& comm, Communicator& hosts, support::Processor& processor) {
+  return Bench(options, comm, hosts, processor).run();
+}
+
+}  // namespace peerheap::tool

@@ -1,0 +1,118 @@
+#include "bench/nccl.hpp"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <cstdlib>
+
+#include "os/sizes.hpp"
+#include "os/text.hpp"
+#include "peerheap/peerheap.hpp"
+
+namespace peerheap::tool {
+namespace {
+
+struct UniqueId {
+  std::array<std::int64_t, 16> words{};
+};
+
+constexpr int first_to_share_a_gpu = 23000;
+constexpr int symmetric_window = 1;
+constexpr int sum = 0;
+
+int nccl_type(DataType type) {
+  switch (type) {
+    case DataType::int32: return 2;
+    case DataType::int64: return 4;
+    case DataType::float16: return 6;
+    case DataType::float32: return 7;
+    case DataType::float64: return 8;
+    default: return 9;
+  }
+}
+
+/// NCCL adds in its own order and rounds at each step. The inputs are below 4, and a poisoned output is NaN.
+double tolerance(DataType type, int ranks) {
+  if (type == DataType::int32 || type == DataType::int64) return 0;
+  return ranks * ranks * (size_of(type) == 2 ? 0x1p-7 : 0x1p-22);
+}
+
+void suggest(const char* name, const std::string& value) {
+  setenv(name, value.c_str(), /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): our threads read no variable by now
+}
+
+}  // namespace
+
+/// The calls that NCCL 2 has kept as they are.
+struct Nccl::Library {
+  void* handle = dlopen("libnccl.so.2", RTLD_NOW);
+
+  template <class... Args>
+  void call(const char* name, Args... args) const {
+    const auto function = reinterpret_cast<int (*)(Args...)>(dlsym(handle, name));
+    if (function == nullptr) throw Error(text("NCCL has no ", name));
+    if (const int result = function(args...); result != 0) {
+      throw Error(
+          text(name, ": ", reinterpret_cast<const char* (*)(int)>(dlsym(handle, "ncclGetErrorString"))(result)));
+    }
+  }
+};
+
+std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, support::Processor& processor, const Settings& settings,
+                                 std::string& note) {
+  auto library = std::make_unique<Library>();
+  int version = 0;
+  if (library->handle != nullptr) library->call("ncclGetVersion", &version);
+  all_reduce(hosts, {&version, 1}, {&version, 1}, {}, {.op = ReduceOp::min});
+  note = text(version / 10000, '.', version / 100 % 100, '.', version % 100);
+  if (version == 0 || (settings.ranks_on_gpu > 1 && version < first_to_share_a_gpu)) {
+    note = version == 0 ? "not run: libnccl.so.2 was not found"
+                        : text("not run: ", note, " refuses ranks that share a GPU; 2.30 takes them");
+    return nullptr;
+  }
+  if (settings.ranks_on_gpu > 1) {
+    suggest("NCCL_MULTI_RANK_GPU_ENABLE", "1");
+    suggest("NCCL_NVLS_ENABLE", "0");
+  }
+  suggest("NCCL_SOCKET_IFNAME", "lo");
+  suggest("NCCL_IB_DISABLE", "1");
+  if (settings.blocks != 0) {
+    suggest("NCCL_MAX_CTAS", text(settings.blocks));
+    note += text(", at most ", settings.blocks, " blocks");
+  }
+  std::unique_ptr<Nccl> nccl(new Nccl(std::move(library), hosts, processor, settings.most_bytes));
+  note += nccl->window_ != nullptr ? ", the faster of ordinary memory and registered windows" : ", ordinary memory";
+  return nccl;
+}
+
+Nccl::Nccl(std::unique_ptr<Library> library, Communicator& hosts, support::Processor& processor, std::size_t bytes)
+    : library_(std::move(library)), ranks_(hosts.size()), stream_(processor.stream()) {
+  UniqueId id;
+  if (hosts.rank() == 0) library_->call("ncclGetUniqueId", &id);
+  all_reduce(hosts, id.words, id.words);
+  library_->call("ncclCommInitRank", &comm_, hosts.size(), id, hosts.rank());
+  arrays_.push_back({processor.allocate(bytes), processor.allocate(bytes)});
+
+  if (dlsym(library_->handle, "ncclCommWindowRegister") == nullptr) return;
+  const std::size_t half = round_up(bytes + 1, 4096);
+  void* memory = nullptr;
+  library_->call("ncclMemAlloc", &memory, 2 * half);
+  library_->call("ncclCommWindowRegister", comm_, memory, 2 * half, &window_, symmetric_window);
+  arrays_.push_back({memory, static_cast<std::byte*>(memory) + half});
+}
+
+// The communicator is left to the end of the process: destroying it would wait for the graphs that captured it.
+Nccl::~Nccl() = default;
+
+std::vector<support::Workload> Nccl::all_reduces(const support::Workload& ours, std::size_t count) const {
+  std::vector<support::Workload> workloads;
+  for (const Arrays& arrays : arrays_) {
+    const auto call = [this, arrays, count, type = nccl_type(ours.type)] {
+      library_->call("ncclAllReduce", arrays.input, arrays.output, count, type, sum, comm_, stream_.cuda());
+    };
+    workloads.push_back({ours.type, arrays.input, arrays.output, ours.sample, call, tolerance(ours.type, ranks_)});
+  }
+  return workloads;
+}
+
+}  // namespace peerheap::tool

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "peerheap/communicator.hpp"
+#include "support/stopwatch.hpp"
+
+namespace peerheap::tool {
+
+/// NCCL, loaded at run time, as the peer to race.
+class Nccl {
+ public:
+  struct Settings {
+    int ranks_on_gpu;
+    int blocks;  // 0 leaves NCCL's own choice
+    std::size_t most_bytes;
+  };
+
+  /// Collective on `hosts`. Gives nothing on all ranks if NCCL cannot run here. `note` says why, or what runs.
+  static std::unique_ptr<Nccl> open(Communicator& hosts, support::Processor& processor, const Settings& settings,
+                                    std::string& note);
+
+  Nccl(const Nccl&) = delete;
+  Nccl& operator=(const Nccl&) = delete;
+  ~Nccl();
+
+  /// The same all-reduce in each way that NCCL can do it: on ordinary memory, and in registered windows.
+  [[nodiscard]] std::vector<support::Workload> all_reduces(const support::Workload& ours, std::size_t count) const;
+
+ private:
+  struct Library;
+  struct Arrays {
+    void* input;
+    void* output;
+  };
+
+  Nccl(std::unique_ptr<Library> library, Communicator& hosts, support::Processor& processor, std::size_t bytes);
+
+  std::unique_ptr<Library> library_;
+  void* comm_ = nullptr;
+  void* window_ = nullptr;
+  std::vector<Arrays> arrays_;
+  int ranks_;
+  StreamRef stream_;
+};
+
+}  // namespace peerheap::tool

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+namespace peerheap::tool {
+
+struct Row {
+  std::size_t bytes;
+  std::string buffers;
+  std::string algorithm;
+  int blocks;
+  std::size_t bytes_sent;
+  double microseconds;
+  std::optional<double> nccl_microseconds{};
+};
+
+struct Report {
+  std::string operation;
+  std::string hardware;
+  std::string memory;
+  std::string type;
+  int ranks = 0;
+  bool threads = false;
+  int ranks_on_gpu = 0;  // the most on any one; 0 on the CPU
+  bool under_mps = false;
+  bool in_graph = false;
+  bool dependent_launch = false;
+  std::string nccl{};  // its version and settings, or why it did not run
+  std::vector<Row> rows{};
+};
+
+void print_table(std::ostream& out, const Report& report);
+void print_json(std::ostream& out, const Report& report);
+
+}  // namespace peerheap::tool

@@ -1,0 +1,126 @@
+#include "support/reference.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "protocol/float16.hpp"
+
+namespace peerheap::support {
+namespace {
+
+template <class Function>
+auto with_type(DataType type, Function function) {
+  switch (type) {
+    case DataType::float16: return function(Float16{});
+    case DataType::bfloat16: return function(BFloat16{});
+    case DataType::float32: return function(float{});
+    case DataType::float64: return function(double{});
+    case DataType::int32: return function(std::int32_t{});
+    case DataType::int64: return function(std::int64_t{});
+    default: return function(std::int8_t{});
+  }
+}
+
+template <class T>
+auto get(const Bytes& bytes, std::size_t index) {
+  T value;
+  std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
+  if constexpr (sizeof(T) == 2) {
+    return protocol::widen(value);
+  } else {
+    return value;
+  }
+}
+
+template <class T, class Wide>
+void set(Bytes& bytes, std::size_t index, Wide wide) {
+  T value;
+  if constexpr (sizeof(T) == 2) {
+    value = T{static_cast<std::uint16_t>(protocol::narrow<T>(static_cast<float>(wide)))};
+  } else {
+    value = static_cast<T>(wide);
+  }
+  std::memcpy(&bytes[index * sizeof(T)], &value, sizeof(T));
+}
+
+template <class Wide>
+Wide combine(ReduceOp op, Wide a, Wide b) {
+  if constexpr (std::is_integral_v<Wide>) {
+    Wide result{};
+    if (op == ReduceOp::min || op == ReduceOp::max) return op == ReduceOp::min ? std::min(a, b) : std::max(a, b);
+    (void)(op == ReduceOp::product ? __builtin_mul_overflow(a, b, &result) : __builtin_add_overflow(a, b, &result));
+    return result;
+  } else {
+    if (op != ReduceOp::min && op != ReduceOp::max) return op == ReduceOp::product ? a * b : a + b;
+    if (std::isnan(a) || std::isnan(b)) return NAN;
+    const auto below = [](Wide x, Wide y) { return x < y || (x == y && std::signbit(x) && !std::signbit(y)); };
+    return op == ReduceOp::min ? std::min(a, b, below) : std::max(a, b, below);
+  }
+}
+
+Bytes repeat(const Bytes& tile, std::size_t bytes) {
+  Bytes whole(bytes);
+  for (std::size_t at = 0; at < bytes; at += tile.size())
+    std::memcpy(&whole[at], tile.data(), std::min(tile.size(), bytes - at));
+  return whole;
+}
+
+}  // namespace
+
+Bytes random_values(DataType type, std::size_t count, std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  Bytes bytes(count * size_of(type));
+  with_type(type, [&]<class T>(T /*tag*/) {
+    for (std::size_t i = 0; i < count; ++i) {
+      const std::uint64_t bits = random();
+      if constexpr (std::is_integral_v<T>) {
+        set<T>(bytes, i, bits);
+      } else {
+        constexpr std::uint64_t sign_and_mantissa = 0x800F'FFFF'FFFF'FFFF;
+        set<T>(bytes, i, std::bit_cast<double>((bits & sign_and_mantissa) | ((1021 + ((bits >> 52) % 4)) << 52)));
+      }
+    }
+  });
+  return bytes;
+}
+
+Bytes reduce_in_order(DataType type, ReduceOp op, std::span<const Bytes> inputs) {
+  Bytes result(inputs.front().size());
+  with_type(type, [&]<class T>(T /*tag*/) {
+    for (std::size_t i = 0; i < result.size() / sizeof(T); ++i) {
+      auto total = get<T>(inputs.front(), i);
+      for (const Bytes& input : inputs.subspan(1)) total = combine(op, total, get<T>(input, i));
+      set<T>(result, i, op == ReduceOp::average ? total / static_cast<decltype(total)>(inputs.size()) : total);
+    }
+  });
+  return result;
+}
+
+std::size_t first_difference(DataType type, const Bytes& expected, const Bytes& actual, double tolerance) {
+  const std::size_t count = expected.size() / size_of(type);
+  if (count == 0 || std::memcmp(expected.data(), actual.data(), expected.size()) == 0) return count;
+  return with_type(type, [&]<class T>(T /*tag*/) {
+    for (std::size_t i = 0; i < count; ++i) {
+      if (std::memcmp(&expected[i * sizeof(T)], &actual[i * sizeof(T)], sizeof(T)) == 0) continue;
+      const auto a = static_cast<double>(get<T>(expected, i));
+      const auto b = static_cast<double>(get<T>(actual, i));
+      if (!(std::isnan(a) && std::isnan(b)) && !(std::abs(a - b) < tolerance)) return i;
+    }
+    return count;
+  });
+}
+
+Sample Sample::make(DataType type, ReduceOp op, std::size_t count, int rank, int ranks, std::uint64_t seed) {
+  const std::size_t period = ranks > 8 ? 509 : 8191;
+  std::vector<Bytes> inputs(static_cast<std::size_t>(ranks));
+  for (std::size_t peer = 0; peer < inputs.size(); ++peer) {
+    inputs[peer] = random_values(type, std::min(count, period), (seed * rank_limit) + peer);
+  }
+  const std::size_t bytes = count * size_of(type);
+  return {repeat(inputs[static_cast<std::size_t>(rank)], bytes), repeat(reduce_in_order(type, op, inputs), bytes)};
+}
+
+}  // namespace peerheap::support

@@ -1,0 +1,33 @@
+// Random inputs that any rank can make for any other, and what reducing them must give, by the plainest loops.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "peerheap/all_reduce.hpp"
+
+namespace peerheap::support {
+
+using Bytes = std::vector<std::byte>;
+
+/// Floats of both signs from 1/4 to 4, with every mantissa bit random, so that the order of a sum shows in its result.
+/// Integers and bytes have all bits random.
+Bytes random_values(DataType type, std::size_t count, std::uint64_t seed);
+
+Bytes reduce_in_order(DataType type, ReduceOp op, std::span<const Bytes> inputs);
+
+/// The index of the first element that differs by more than `tolerance`, or the count if there is none.
+/// With no tolerance it compares bits, except that all NaNs are alike.
+std::size_t first_difference(DataType type, const Bytes& expected, const Bytes& actual, double tolerance = 0);
+
+/// Inputs and result of one all-reduce. Long arrays repeat with a prime period, which keeps them quick to make.
+struct Sample {
+  Bytes input;
+  Bytes expected;
+
+  static Sample make(DataType type, ReduceOp op, std::size_t count, int rank, int ranks, std::uint64_t seed);
+};
+
+}  // namespace peerheap::support

@@ -1,0 +1,60 @@
+#include "support/stopwatch.hpp"
+
+#include <algorithm>
+#include <array>
+#include <random>
+
+#include "os/text.hpp"
+#include "peerheap/peerheap.hpp"
+
+namespace peerheap::support {
+
+Stopwatch::Stopwatch(Communicator& comm, Communicator& hosts, Processor& processor, bool in_graph)
+    : comm_(comm),
+      hosts_(hosts),
+      processor_(processor),
+      in_graph_(in_graph),
+      seed_(static_cast<std::uint64_t>(most(std::random_device()()))) {}
+
+double Stopwatch::most(double value) {
+  all_reduce(hosts_, {&value, 1}, {&value, 1}, {}, {.op = ReduceOp::max});
+  return value;
+}
+
+double Stopwatch::measure(const Workload& workload) {
+  const double budget_us = 20'000;
+  const double most_calls = comm_.gpu() ? 200 : 20'000;
+  const int count = static_cast<int>(std::clamp(budget_us / checked_run(workload, workload.call), 3.0, most_calls));
+  Work calls = [&] {
+    for (int i = 0; i < count; ++i) workload.call();
+  };
+  if (in_graph_) calls = processor_.capture(calls);
+
+  std::array<double, 5> runs{};
+  for (double& run : runs) run = checked_run(workload, calls) / count;
+  std::ranges::sort(runs);
+  return runs[runs.size() / 2];
+}
+
+double Stopwatch::checked_run(const Workload& workload, const Work& calls) {
+  const Sample sample = workload.sample(++seed_);
+  processor_.write(workload.input, sample.input);
+  barrier(hosts_);
+  calls();  // warms up, and keeps the GPU busy while the host queues the timed run
+  barrier(comm_, processor_.stream());
+  processor_.enqueue_fill(workload.output, 0xFF, sample.expected.size());
+  barrier(comm_, processor_.stream());
+  const double microseconds = processor_.time(calls);
+  comm_.synchronize(processor_.stream());
+
+  const Bytes actual = processor_.read(static_cast<const std::byte*>(workload.output), sample.expected.size());
+  const std::size_t index = first_difference(workload.type, sample.expected, actual, workload.tolerance);
+  const bool wrong = index * size_of(workload.type) != actual.size();
+  if (most(wrong ? 1 : 0) != 0) {
+    throw std::runtime_error(wrong ? text("element ", index, " is wrong, with seed ", seed_)
+                                   : "another rank's result is wrong");
+  }
+  return most(microseconds);
+}
+
+}  // namespace peerheap::support

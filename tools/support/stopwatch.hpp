@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "peerheap/communicator.hpp"
+#include "support/processor.hpp"
+#include "support/reference.hpp"
+
+namespace peerheap::support {
+
+/// An operation to time. Every call of it leaves the same result in `output`.
+struct Workload {
+  DataType type;
+  void* input;
+  void* output;
+  std::function<Sample(std::uint64_t seed)> sample;
+  Work call;
+  double tolerance = 0;
+};
+
+/// Times operations on all ranks together.
+class Stopwatch {
+ public:
+  /// `hosts` has the same ranks as `comm`, on the CPU.
+  Stopwatch(Communicator& comm, Communicator& hosts, Processor& processor, bool in_graph);
+
+  /// Microseconds a call: the median of several runs of many calls, each run as long as its slowest rank took.
+  /// Each run gets new random data and a poisoned output. Throws on all ranks if a result is wrong on any.
+  double measure(const Workload& workload);
+
+  /// The largest of the ranks' values.
+  double most(double value);
+
+ private:
+  double checked_run(const Workload& workload, const Work& calls);
+
+  Communicator& comm_;
+  Communicator& hosts_;
+  Processor& processor_;
+  bool in_graph_;
+  std::uint64_t seed_;
+};
+
+}  // namespace peerheap::support
