@@ -1,0 +1,15 @@
+if(PEERHEAP_SANITIZE)
+  return()
+endif()
+
+if(peerheap_has_cuda)
+  add_executable(bench-overheads overheads.cu)
+  target_link_libraries(bench-overheads PRIVATE peerheap-support)
+endif()
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  add_executable(bench-mpi-all-reduce mpi_all_reduce.cpp)
+  target_link_libraries(bench-mpi-all-reduce PRIVATE peerheap-support MPI::MPI_CXX)
+endif()

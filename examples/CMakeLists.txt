@@ -1,0 +1,11 @@
+function(add_example name source)
+  add_executable(example-${name} ${source})
+  target_link_libraries(example-${name} PRIVATE peerheap::peerheap)
+endfunction()
+
+add_example(all-reduce all_reduce.cpp)
+add_example(custom-kernel custom_kernel.cpp)
+if(peerheap_has_cuda)
+  add_example(all-reduce-gpu all_reduce_gpu.cu)
+  add_example(custom-kernel-gpu custom_kernel_gpu.cu)
+endif()

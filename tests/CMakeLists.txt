@@ -1,0 +1,54 @@
+find_package(GTest REQUIRED)
+
+add_library(test-main STATIC main.cpp)
+target_include_directories(test-main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test-main PUBLIC peerheap-support GTest::gmock)
+
+function(add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test-main)
+  if(NOT PEERHEAP_SANITIZE)
+    target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)  # builds in half the time
+  endif()
+endfunction()
+
+add_test_program(conformance-test
+  conformance/all_reduce_test.cpp
+  conformance/communicator_test.cpp
+  conformance/fault_test.cpp
+  conformance/harness.cpp
+  conformance/heap_test.cpp
+  conformance/kernel_test.cpp
+  conformance/one_sided_test.cpp
+  conformance/ordering_test.cpp)
+if(peerheap_has_cuda)
+  target_sources(conformance-test PRIVATE conformance/cuda_test.cpp conformance/gpu_kernels.cu)
+endif()
+
+add_test_program(unit-test
+  unit/bootstrap_test.cpp
+  unit/float16_test.cpp
+  unit/offset_allocator_test.cpp
+  unit/plan_test.cpp
+  unit/support_test.cpp)
+
+add_test_program(process-test process/ranks_test.cpp process/tool_test.cpp)
+add_dependencies(process-test peerheap-tool example-all-reduce example-custom-kernel)
+
+add_test(NAME unit COMMAND unit-test --gtest_brief=1)
+foreach(ranks 1 2 3 4 5 8 64)
+  add_test(NAME conformance.threads.${ranks} COMMAND conformance-test --gtest_brief=1 --gtest_filter=*/host_${ranks}_*)
+endforeach()
+add_test(NAME conformance.processes.3
+  COMMAND peerheap-tool launch -n 3 -- $<TARGET_FILE:conformance-test> --gtest_brief=1 --gtest_filter=*/host_3_eager)
+add_test(NAME conformance.processes.64
+  COMMAND peerheap-tool launch -n 64 -- $<TARGET_FILE:conformance-test> --gtest_brief=1
+          --gtest_filter=*.GivesKnownAnswers/host*:*.GrowsWithoutMovingWhatItHolds/host*)
+add_test(NAME process COMMAND process-test --gtest_brief=1 --gtest_filter=-*/cuda:*/pinned)
+if(NOT PEERHEAP_SANITIZE)
+  add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/run ${PROJECT_BINARY_DIR})
+  foreach(part cuda pinned processes mps faults examples)
+    add_test(NAME gpu.${part} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu-suite ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${part})
+    set_tests_properties(gpu.${part} PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
+  endforeach()
+endif()

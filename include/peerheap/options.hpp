@@ -35,7 +35,7 @@ struct CommunicatorOptions {
   /// The most blocks that an operation takes, or threads on the CPU. 0 means 32 on a GPU and 1 on the CPU.
   int max_blocks = 0;
 
-  /// Each rank's room for messages in flight, at least 1 MiB. Larger messages go through in pieces.
+  /// Each rank's room for messages in flight, from 1 MiB to 2 GiB. Larger messages go through in pieces.
   /// 0 means 48 MiB of `cuda` memory, 16 MiB of `pinned` or 4 MiB of `host`.
   std::size_t workspace_bytes = 0;
 

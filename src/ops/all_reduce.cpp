@@ -11,26 +11,11 @@ namespace {
 using ops::Checked;
 using ops::Invocation;
 
-template <template <class> class Kernel, protocol::Ops ops>
-std::size_t kernel_for(DataType type) {
-  using protocol::kernel_id;
-  using protocol::Reduction;
-  switch (type) {
-    case DataType::float16: return kernel_id<Kernel<Reduction<Float16, ops>>>;
-    case DataType::bfloat16: return kernel_id<Kernel<Reduction<BFloat16, ops>>>;
-    case DataType::float32: return kernel_id<Kernel<Reduction<float, ops>>>;
-    case DataType::float64: return kernel_id<Kernel<Reduction<double, ops>>>;
-    case DataType::int32: return kernel_id<Kernel<Reduction<std::int32_t, ops>>>;
-    default: return kernel_id<Kernel<Reduction<std::int64_t, ops>>>;
-  }
-}
-
-template <protocol::Ops ops>
-std::size_t kernel_for(const AllReducePlan& plan, DataType type) {
-  if (plan.algorithm == Algorithm::push) return kernel_for<protocol::AllReducePush, ops>(type);
-  if (plan.algorithm == Algorithm::one_shot) return kernel_for<protocol::AllReduceOneShot, ops>(type);
-  return plan.staged ? kernel_for<protocol::AllReduceTwoShotStaged, ops>(type)
-                     : kernel_for<protocol::AllReduceTwoShot, ops>(type);
+std::size_t kernel_for(const AllReducePlan& plan, DataType type, ReduceOp op, int ranks) {
+  using namespace protocol;
+  if (plan.algorithm == Algorithm::push) return reducing_kernel_id<AllReducePush>(type, op, ranks);
+  if (plan.algorithm == Algorithm::one_shot) return reducing_kernel_id<AllReduceOneShot>(type, op, ranks);
+  return plan.staged ? reducing_kernel_id<AllReduceTwoShotStaged>(type, op, ranks) : reducing_kernel_id<AllReduceTwoShot>(type, op, ranks);
 }
 
 /// Programs repeat one call, and on the CPU planning it costs as much as running it.
@@ -59,15 +44,16 @@ Prepared prepare(const Invocation& call, ConstArrayRef input, ArrayRef output, c
 
   const detail::Context& context = call.context();
   const auto direct = [](const Checked& array) { return array.symmetric && array.symmetric->offset % 16 == 0; };
-  return {in, out,
-          schedule({.bytes = in.bytes,
+  const ops::AllReduceSchedule& chosen = schedule({.bytes = in.bytes,
                     .ranks = static_cast<std::size_t>(context.size()),
                     .block_cap = static_cast<std::size_t>(context.block_cap(options.max_blocks)),
                     .inbox_slot = context.workspace().inbox_slot,
                     .staging_slot = context.workspace().staging_slot,
                     .direct = direct(in) && direct(out),
                     .link = context.site().link,
-                    .algorithm = options.algorithm})};
+                    .algorithm = options.algorithm});
+  if (in.bytes > chosen.share * protocol::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
+  return {in, out, chosen};
 }
 
 }  // namespace
@@ -95,14 +81,12 @@ void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, Stream
                                                     .output = static_cast<std::byte*>(output.data()),
                                                     .nan_bytes = ops::is_floating(output.type()) ? out.bytes : 0},
                                      .input = static_cast<const std::byte*>(input.data()),
-                                     .bytes = in.bytes,
                                      .input_stride = in.symmetric ? in.symmetric->stride : 0,
                                      .output_stride = out.symmetric ? out.symmetric->stride : 0,
-                                     .share = schedule.share,
+                                     .share = schedule.share, .whole_shares = schedule.whole_shares, .last_share = schedule.last_share,
                                      .op = options.op};
-  call.launch({.kernel = options.op == ReduceOp::sum ? kernel_for<protocol::Ops::sum>(plan, input.type())
-                                                     : kernel_for<protocol::Ops::other>(plan, input.type()),
-               .args = &args,
+  call.launch({.kernel = kernel_for(plan, input.type(), options.op, comm.size()),
+.args = &args,
                .args_bytes = sizeof(args),
                .ordering = exec::Ordering::collective,
                .blocks = plan.blocks,

@@ -40,7 +40,7 @@ void launch_transfer(const Invocation& call, Transfer::Args args) {
   const auto blocks = static_cast<std::size_t>(call.context().copy_blocks(args.bytes));
   const auto launch = [&](const Transfer::Args& these, std::size_t on_blocks) {
     const std::size_t threads = std::clamp<std::size_t>(round_up(these.bytes / 16, protocol::warp_size),
-                                                        protocol::warp_size, Transfer::max_threads);
+                                                        protocol::warp_size, protocol::block_threads);
     call.launch({kernel_id<Transfer>, &these, sizeof(these), exec::Ordering::stream, static_cast<int>(on_blocks),
                  static_cast<int>(threads)});
   };

@@ -9,6 +9,7 @@
 #include "os/process.hpp"
 #include "os/sizes.hpp"
 #include "os/text.hpp"
+#include "protocol/workspace.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -46,9 +47,9 @@ CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
     const std::size_t on_gpu = options.memory == Memory::cuda ? 48 * mib : 16 * mib;
     options.workspace_bytes = cpu ? 4 * mib : on_gpu;
   }
-  if (options.workspace_bytes < mib || options.workspace_bytes > byte_limit) {
+  if (options.workspace_bytes < mib || options.workspace_bytes > protocol::workspace_limit) {
     throw InvalidArgument(
-        text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ", byte_limit));
+        text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ", protocol::workspace_limit));
   }
   if (!options.on_error) options.on_error = [rank](const Error& error) { print(rank, "error", error.what()); };
   if (!options.on_warning) options.on_warning = [rank](const std::string& message) { print(rank, "warning", message); };

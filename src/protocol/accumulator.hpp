@@ -10,13 +10,18 @@
 
 namespace peerheap::protocol {
 
-/// A kernel is compiled once for sums, and once for all the rarer operations, which it tells apart as it runs.
-enum class Ops : std::uint8_t { sum, other };
+/// The forms that each reducing kernel is compiled in. A small call is so short that its instructions count, and those
+/// for absent ranks would be most of them. The last form takes any operation and any number of ranks.
+enum class Form : std::uint8_t { sum_of_2, sum_of_4, sum_of_8, any };
 
-template <class T, Ops ops>
+template <class T, Form form>
 struct Reduction {
   using Element = T;
-  static constexpr bool sum_only = ops == Ops::sum;
+  static constexpr bool sum_only = form != Form::any;
+
+  /// How many ranks' data a thread loads at once, and whether there may be more ranks than that.
+  static constexpr int batch = form == Form::any ? 4 : 2 << static_cast<int>(form);
+  static constexpr bool many = form == Form::any;
 };
 
 template <class Wide>
@@ -69,7 +74,7 @@ class Accumulator {
     const Values next = unpack(chunk);
     if (rank == 0) {
       total_ = next;
-    } else if (R::sum_only || op_ == ReduceOp::average) {
+    } else if (R::sum_only || op_ == ReduceOp::sum || op_ == ReduceOp::average) {
       combine(next, [](Wide a, Wide b) { return wrapping_add(a, b); });
     } else if (op_ == ReduceOp::product) {
       combine(next, [](Wide a, Wide b) { return wrapping_multiply(a, b); });

@@ -13,18 +13,19 @@ namespace peerheap::protocol {
 template <class R>
 struct AllReduceOneShot {
   using Args = AllReduceArgs;
-  static constexpr int max_threads = block_threads;
+  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     const Workspace& workspace = args.collective.workspace;
     const int self = workspace.comm.rank;
-    const Range part = args.part(grid);
+    const Part part = args.part(grid);
     const std::byte* input = args.input + part.begin;
 
-    Step step(group, grid, args.collective);
+    wait_for_stream(input, part.bytes, workspace.comm.counters, workspace.progress);
+Step step(group, grid, args.collective);
     const auto slot = [&](int owner, int sender) {
-      return workspace.staging(owner, step.parity(), sender) + args.offset_in_slot(grid);
+      return workspace.comm.at<std::byte>(owner, workspace.staging(step.parity(), sender) + args.offset_in_slot(grid));
     };
     step.post_call();
     if (step.ok()) {
@@ -40,7 +41,7 @@ struct AllReduceOneShot {
                                .sources = {slot(self, 0), workspace.staging_slot, input},
                                .destinations = {nullptr, 0, args.collective.output + part.begin},
                                .copies = 0};
-      reducer.run(lanes_of(group), static_cast<std::uint32_t>(part.bytes));
+      reducer.run(lanes_of(group), part.bytes);
     }
     step.finish();
   }

@@ -15,84 +15,94 @@ namespace peerheap::protocol {
 template <class R>
 struct AllReducePush {
   using Args = AllReduceArgs;
-  using Payload = Chunk<packet_payload>;
-
-  /// A GPU block has one more warp than the data needs, which is left to exchange the calls.
-  static constexpr int max_threads = block_threads + warp_size;
+  static constexpr std::uint32_t width = packet_payload;
+ using Payload = Chunk<width>;
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     const Workspace& workspace = args.collective.workspace;
-    const Range part = args.part(grid);
-    const std::byte* input = args.input + part.begin;
-    const int workers = group.size() > warp_size ? group.size() - warp_size : group.size();
-    const auto first = static_cast<std::uint32_t>(group.lane() * packet_payload);
-    const auto stride = static_cast<std::uint32_t>(workers * packet_payload);
-    const auto end = static_cast<std::uint32_t>(group.lane() < workers ? part.bytes : 0);
-    const std::size_t first_packet = args.offset_in_slot(grid) / packet_payload;
+    const Handle& comm = workspace.comm;
+    const Part part = args.part(grid);
+    const std::uint32_t first = static_cast<std::uint32_t>(group.lane()) * width;
+    const std::uint32_t stride = static_cast<std::uint32_t>(group.size()) * width;
+    const auto read = [&](std::uint32_t at) { return Payload::read(args.input + part.begin + at, part.bytes - at); };
 
-    // Loaded before the step's number is, so that the two latencies overlap.
-    const Payload head = first < end ? Payload::read(input + first, end - first) : Payload{};
-    const auto mine = [&](std::uint32_t at) { return at == first ? head : Payload::read(input + at, end - at); };
-
+    wait_for_stream(args.input + part.begin + first, part.bytes, comm.counters, workspace.progress);
+// Loaded before the step's number is, so that the two latencies overlap.
+    const Payload head = first < part.bytes ? read(first) : Payload{};
     Step step(group, grid, args.collective);
-    step.post_call();
-    PEERHEAP_NO_UNROLL
-    for (std::uint32_t at = first; step.ok() && at < end; at += stride) {
-      const WordPair packet = step.flag().wrap(same_bits<Word>(mine(at)));
-      const std::size_t index = first_packet + (at / packet_payload);
-      PEERHEAP_NO_UNROLL
-      for (int i = 0; i < workspace.comm.size - 1; ++i) {
-        store<Order::relaxed>(workspace.inbox(workspace.other(i), step.parity(), workspace.comm.rank) + index, packet);
-      }
-    }
+const auto packet = [&](std::uint32_t at) { return step.flag().wrap(same_bits<Word>(at == first ? head : read(at))); };
+    const auto slot = [&](int sender, std::uint32_t at) {
+      return workspace.inbox(step.parity(), sender) + (2 * (args.offset_in_slot(grid) + at));
+    };
 
+    step.post_call();
+ PEERHEAP_NO_UNROLL
+ for (std::uint32_t at = first; step.ok() && at < part.bytes; at += stride) send(comm, slot(comm.rank, at), packet(at));
+    
     if (grid.block == 0) step.check_calls();
     PEERHEAP_NO_UNROLL
-    for (std::uint32_t at = first; step.ok() && at < end; at += stride) {
-      const Payload total = receive(step, args, first_packet + (at / packet_payload), mine(at));
-      if (step.ok()) total.write(args.collective.output + part.begin + at, end - at);
+    for (std::uint32_t at = first; at < part.bytes; at += stride) {
+      Accumulator<R, width> total(args.op);
+      if (!receive(step, workspace, slot(0, at), packet(at), total)) break;
+      if (at == 0) admit_next_kernel();
+      total.result(comm.size).write(args.collective.output + part.begin + at, part.bytes - at);
     }
-    admit_next_kernel();
-
-    const std::size_t piece_bytes = std::size_t{args.share} * static_cast<unsigned>(grid.blocks);
-    step.finish((share_of(args.bytes, piece_bytes, grid.piece).bytes + packet_payload - 1) / packet_payload);
+    step.finish([&] {
+      const std::size_t piece = std::size_t{args.share} * static_cast<unsigned>(grid.blocks);
+      const std::size_t message = (std::size_t{args.share} * args.whole_shares) + args.last_share;
+      return (share_of(message, piece, grid.piece).bytes + width - 1) / width;
+    });
   }
 
- private:
-  /// Polls several peers' packets at once, so that waiting for them takes one round trip and not one each.
-  template <Group G>
-  PEERHEAP_HOST_DEVICE static Payload receive(Step<G>& step, const Args& args, std::size_t index, Payload mine) {
-    constexpr int batch = 8;
-    const Workspace& workspace = args.collective.workspace;
-    const Handle& comm = workspace.comm;
-    Accumulator<R, packet_payload> total(args.op);
+  private:
+  static constexpr int batch = R::batch;
+
+PEERHEAP_HOST_DEVICE static bool is_peer(const Handle& comm, int rank) { return rank < comm.size && rank != comm.rank; }
+
+  PEERHEAP_HOST_DEVICE static void send( const Handle& comm, std::uint32_t slot, WordPair packet) {
     PEERHEAP_NO_UNROLL
-    for (int first = 0; first < comm.size; first += batch) {
-      WordPair packets[batch]{};
-      const auto is_peer = [&](int rank) { return rank < comm.size && rank != comm.rank; };
-      const bool arrived = step.wait_for([&] {
-        PEERHEAP_UNROLL
-        for (int k = 0; k < batch; ++k) {
-          if (is_peer(first + k)) {
-            packets[k] = load<Order::relaxed>(workspace.inbox(comm.rank, step.parity(), first + k) + index);
-          }
-        }
-        int missing = nobody;
-        PEERHEAP_UNROLL
-        for (int k = batch - 1; k >= 0; --k) {
-          if (is_peer(first + k) && !step.flag().is_on(packets[k])) missing = first + k;
-        }
-        return missing;
-      });
-      if (!arrived) break;
+    for (int first = 0; first < (R::many ? comm.size : 1); first += batch) {
       PEERHEAP_UNROLL
       for (int k = 0; k < batch; ++k) {
-        if (first + k >= comm.size) break;
-        total.take(first + k, first + k == comm.rank ? mine : same_bits<Payload>(payload(packets[k])));
+        if (is_peer(comm, first + k)) store<Order::relaxed>(comm.at<WordPair>(first + k, slot), packet);
       }
     }
-    return total.result(comm.size);
+  }
+
+  /// Polls a batch of packets at once, so that waiting for them takes one round trip and not one each.
+  template <Group G> PEERHEAP_HOST_DEVICE static bool receive( Step<G>& step, const Workspace& workspace, std::uint32_t first_slot,
+                                           WordPair mine, Accumulator<R, width>& total) {
+    const Handle& comm = workspace.comm;
+    PEERHEAP_NO_UNROLL
+    for (int first = 0; first < (R::many ? comm.size : 1); first += batch) {
+      WordPair packets[batch];
+      PEERHEAP_UNROLL
+      for (WordPair& packet : packets) packet = mine;
+      const auto arrived = [&] {
+        PEERHEAP_UNROLL
+        for (int k = 0; k < batch; ++k) {
+          const std::uint32_t slot = first_slot + (static_cast<unsigned>(first + k) * workspace.inbox_slot);
+          if (is_peer(comm, first + k)) packets[k] = load<Order::relaxed>(comm.here<WordPair>(slot));
+        }
+        std::uint32_t lack = 0;
+        PEERHEAP_UNROLL
+        for (const WordPair& packet : packets) lack |= step.flag().lack(packet);
+        return lack == 0;
+      };
+      const auto awaited = [&] {
+        int peer = 0;
+        PEERHEAP_UNROLL
+        for (int k = batch - 1; k >= 0; --k) peer = step.flag().lack(packets[k]) != 0 ? first + k : peer;
+        return peer;
+      };
+      if (!step.wait_for(arrived, awaited)) return false;
+      PEERHEAP_UNROLL
+      for (int k = 0; k < batch; ++k) {
+        if (k == 0 || first + k < comm.size) total.take(first + k, same_bits<Payload>(payload(packets[k])));
+      }
+    }
+    return true;
   }
 };
 

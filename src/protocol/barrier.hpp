@@ -8,14 +8,15 @@ namespace peerheap::protocol {
 
 struct Barrier {
   using Args = Collective;
-  static constexpr int max_threads = rank_limit * PackedCall::words;
+  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
-    Step step(group, grid, args);
+    wait_for_stream();
+Step step(group, grid, args);
     step.template post_call<Order::synchronizing>();
     step.template check_calls<Order::synchronizing>();
-    admit_next_kernel();
+    if (step.sync()) admit_next_kernel();
     step.finish();
   }
 };

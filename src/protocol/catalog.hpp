@@ -15,14 +15,16 @@
 
 namespace peerheap::protocol {
 
-template <template <class> class Kernel, class... T>
-using ForTypes = std::tuple<Kernel<Reduction<T, Ops::sum>>..., Kernel<Reduction<T, Ops::other>>...>;
-
-template <template <class> class Kernel>
-using ForReductions = ForTypes<Kernel, Float16, BFloat16, float, double, std::int32_t, std::int64_t>;
-
 template <class... Lists>
 using Join = decltype(std::tuple_cat(std::declval<Lists>()...));
+
+template <template <class> class Kernel, class... T>
+using InAllForms = std::tuple<Kernel<Reduction<T, Form::sum_of_2>>..., Kernel<Reduction<T, Form::sum_of_4>>...,
+                              Kernel<Reduction<T, Form::sum_of_8>>..., Kernel<Reduction<T, Form::any>>...>;
+
+/// The types are in the order of DataType.
+template <template <class> class Kernel>
+using ForReductions = InAllForms<Kernel, Float16, BFloat16, float, double, std::int32_t, std::int64_t>;
 
 using Catalog =
     Join<std::tuple<Transfer, WaitSignal, Barrier>, ForReductions<AllReducePush>, ForReductions<AllReduceOneShot>,
@@ -43,5 +45,15 @@ constexpr std::size_t position_in(std::tuple<Listed...>* /*list*/) {
 
 template <class Kernel>
 inline constexpr std::size_t kernel_id = position_in<Kernel>(static_cast<Catalog*>(nullptr));
+
+template <template <class> class Kernel>
+constexpr std::size_t reducing_kernel_id(DataType type, ReduceOp op, int ranks) {
+  Form form = ranks <= 4 ? Form::sum_of_4 : Form::sum_of_8;
+  if (ranks <= 2) form = Form::sum_of_2;
+  if (op != ReduceOp::sum || ranks > 8) form = Form::any;
+  constexpr std::size_t first = kernel_id<Kernel<Reduction<Float16, Form::sum_of_2>>>;
+  constexpr std::size_t types = kernel_id<Kernel<Reduction<Float16, Form::sum_of_4>>> - first;
+  return first + (static_cast<std::size_t>(form) * types) + static_cast<std::size_t>(type) - static_cast<std::size_t>(DataType::float16);
+}
 
 }  // namespace peerheap::protocol

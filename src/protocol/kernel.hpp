@@ -1,6 +1,6 @@
 // What an executor and a protocol know of each other.
 //
-// A kernel is a struct with `Args`, `max_threads` and `run(group, grid, args)`. An executor runs it once for each
+// A kernel is a struct with `Args` and `run(group, grid, args)`. An executor runs it once for each
 // block, and each piece of a message is a launch of its own.
 #pragma once
 
@@ -18,7 +18,7 @@ using device::detail::copy;
 using device::detail::Handle;
 using device::detail::Lanes;
 using device::detail::load;
-using device::detail::nobody;
+
 using device::detail::Operation;
 using device::detail::Order;
 using device::detail::PackedCall;
@@ -56,8 +56,18 @@ PEERHEAP_HOST_DEVICE Range share_of(std::size_t total, std::size_t share, std::s
   return {begin, total - begin < share ? total - begin : share};
 }
 
-/// Lets the stream's next kernel be set up. That kernel may then take every free SM, so a protocol calls this only
-/// once it knows that the peers' kernels, which may share the GPU, have started.
+/// A kernel may start before the stream's earlier ones have ended, and must call this before it touches memory.
+/// The `known` values are worked out first, while there is time to spare.
+template <class... Known>
+PEERHEAP_HOST_DEVICE void wait_for_stream([[maybe_unused]] Known... known) {
+#if defined(__CUDA_ARCH__)
+  (device::detail::ptx::compute_now((std::uint64_t)known), ...);
+  device::detail::ptx::wait_for_earlier_kernels();
+#endif
+}
+
+/// Lets the stream's next kernel be set up, once one thread of each block has said so. That kernel may then take every
+/// free SM, so a thread calls this only if it knows that the peers' blocks, which may share the GPU, have started.
 PEERHEAP_HOST_DEVICE void admit_next_kernel() {
 #if defined(__CUDA_ARCH__)
   device::detail::ptx::admit_next_kernel();

@@ -19,11 +19,12 @@ struct Transfer {
     int peer = 0;
     int channel = 0;
   };
-  static constexpr int max_threads = block_threads;
+  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
-    admit_next_kernel();  // this kernel waits for nobody
+    wait_for_stream();
+ admit_next_kernel();  // this kernel waits for nobody
     const Range part = share_of(args.bytes, args.share, static_cast<unsigned>(grid.block));
     if (group.all(!has_failed(args.comm))) {
       copy(lanes_of(group), args.destination + part.begin, args.source + part.begin, part.bytes);
@@ -40,11 +41,12 @@ struct WaitSignal {
     int peer;
     int channel;
   };
-  static constexpr int max_threads = warp_size;
+  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid /*grid*/, const Args& args) {
-    if (device::wait_signal(group, device::CommunicatorView(args.comm), args.peer, args.channel)) admit_next_kernel();
+    wait_for_stream();
+if (device::wait_signal(group, device::CommunicatorView(args.comm), args.peer, args.channel)) admit_next_kernel();
   }
 };
 

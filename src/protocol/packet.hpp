@@ -21,8 +21,9 @@ class PacketFlag {
     return {(Word{flag_} << 32) | (data & 0xFFFFFFFF), (Word{flag_} << 32) | (data >> 32)};
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_on(WordPair packet) const {
-    return packet.first >> 32 == flag_ && packet.second >> 32 == flag_;
+  /// 0 if the packet has arrived whole. Several of these can be or-ed, with no branch.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t lack(WordPair packet) const {
+    return (static_cast<std::uint32_t>(packet.first >> 32) ^ flag_) | (static_cast<std::uint32_t>(packet.second >> 32) ^ flag_);
   }
 
  private:

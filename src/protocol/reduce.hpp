@@ -15,9 +15,8 @@ struct PerRank {
   std::size_t stride;
   Byte* own;
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE Byte* of(int rank, int self) const {
-    return rank == self ? own : first + (static_cast<std::size_t>(rank) * stride);
-  }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Byte* remote(int rank) const { return first + (static_cast<unsigned>(rank) * stride); }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Byte* of(int rank, int self) const { return rank == self ? own : remote(rank); }
 };
 
 /// Reduces `bytes` from every rank's source into this rank's destination, and into the first `copies` other ranks'.
@@ -40,12 +39,10 @@ struct Reducer {
     const std::uint32_t whole = aligned ? bytes / width * width : 0;
 
     // A block is as fast as the number of loads that it keeps in flight. Registers allow eight a thread.
-    if (R::sum_only && size() <= 2) {
-      few_ranks<2, 4>(first, step, whole);
-    } else if (R::sum_only && size() <= 4) {
-      few_ranks<4, 2>(first, step, whole);
+    if constexpr (R::many) {
+      any_ranks<R::batch>(first, step, whole);
     } else {
-      any_ranks<R::sum_only ? 8 : 4>(first, step, whole);
+      few_ranks<R::batch, 8 / R::batch>(first, step, whole);
     }
     ragged(whole + first, step, bytes);
   }
@@ -119,7 +116,7 @@ struct Reducer {
 
   PEERHEAP_HOST_DEVICE void write(const Vector& result, std::uint32_t at) const {
     PEERHEAP_NO_UNROLL
-    for (int i = 0; i < copies; ++i) result.write(destinations.of(workspace.other(i), nobody) + at);
+    for (int i = 0; i < copies; ++i) result.write(destinations.remote(workspace.other(i)) + at);
     result.write(destinations.own + at);
   }
 };

@@ -17,17 +17,10 @@
 
 #include "protocol/kernel.hpp"
 #include "protocol/packet.hpp"
+#include "protocol/rare.hpp"
 #include "protocol/workspace.hpp"
 
 namespace peerheap::protocol {
-
-/// What every collective's kernel is given.
-struct Collective {
-  Workspace workspace;
-  PackedCall call;
-  std::byte* output;
-  std::size_t nan_bytes;  // how much of the output to fill if the call fails: all of it, or none for integers
-};
 
 template <Group G>
 class Step {
@@ -48,9 +41,9 @@ class Step {
 
   PEERHEAP_HOST_DEVICE bool sync() { return ok_ = group_.all(ok_); }
 
-  template <class Missing>
-  PEERHEAP_HOST_DEVICE bool wait_for(Missing missing) {
-    return ok_ = ok_ && device::detail::wait_for(comm(), collective_.call, sequence(), missing);
+  template <class Ready, class Awaited>
+  PEERHEAP_HOST_DEVICE bool wait_for(Ready ready, Awaited awaited) {
+    return ok_ = ok_ && device::detail::wait_for(comm(), collective_.call, sequence(), ready, awaited);
   }
 
   /// Tells every peer what this rank called. With `synchronizing`, that also releases the stream's earlier writes.
@@ -58,9 +51,8 @@ class Step {
   PEERHEAP_HOST_DEVICE void post_call() const {
     if (grid_.block != 0 || !ok_) return;
     PEERHEAP_NO_UNROLL
-    for (int i = lane_from_top(); i < call_packets(); i += group_.size()) {
-      const int word = i % PackedCall::words;
-      store<order>(&workspace().header(workspace().other(i / PackedCall::words))->calls[parity()][comm().rank][word],
+    for (int i = lane_from_top(); i < call_packets(); i += group_.size()) { const int word = word_of(i);
+      store<order>(&workspace().header(peer_of(i))->calls[parity()][comm().rank][word],
                    flag().wrap(collective_.call.word[word]));
     }
   }
@@ -71,20 +63,23 @@ class Step {
   PEERHEAP_HOST_DEVICE void check_calls() {
     PEERHEAP_NO_UNROLL
     for (int i = lane_from_top(); ok_ && i < call_packets(); i += group_.size()) {
-      const int peer = workspace().other(i / PackedCall::words);
-      const int word = i % PackedCall::words;
-      if (receive_call<order>(peer, word) != collective_.call.word[word]) report_mismatch(peer);
+      const int peer = peer_of(i);
+      const int word = word_of(i);
+      if (receive_call<order>(peer, word) != collective_.call.word[word] && ok_) {
+        report_mismatch(collective_, peer, progress_);
+        ok_ = false;
+      }
     }
   }
 
   /// The value of `failed_peer`, to pass to `stop_if` once it is needed.
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word failed_peer() const {
-    return load<Order::cpu_only>(&workspace().header(comm().rank)->failed_peer);
+    return load<Order::cpu_only>(&workspace().header()->failed_peer);
   }
 
   /// The reason for a peer's failure travels between the hosts, so this waits until it comes as an abort.
   PEERHEAP_HOST_DEVICE void stop_if(Word failed_peer) {
-    if (failed_peer != 0) wait_for([&] { return static_cast<int>(failed_peer - 1); });
+    if (failed_peer != 0) wait_for([] { return false; }, [&] { return static_cast<int>(failed_peer - 1); });
   }
 
   /// Releases this block's writes to the same block of every peer. A step has phases 0 and 1.
@@ -105,14 +100,22 @@ class Step {
     for (int i = group_.lane(); ok_ && i < comm().size - 1; i += group_.size()) {
       const int peer = workspace().other(i);
       ok_ = wait_for_counter(comm(), collective_.call, sequence(), peer,
-                             &workspace().header(comm().rank)->flags[grid_.block][peer], flag_value(phase));
+                             &workspace().header()->flags[grid_.block][peer], flag_value(phase));
     }
     return sync();
   }
 
-  /// Ends the step. `packets_used` is how much of each inbox slot the whole grid used.
-  PEERHEAP_HOST_DEVICE void finish(std::size_t packets_used = 0) {
-    if (number() % clearing_period < 2 && ok_) clear_inbox(packets_used);
+  PEERHEAP_HOST_DEVICE void finish() {
+    finish([] { return std::size_t{0}; });
+  }
+
+  /// Ends the step. `packets_used` tells how much of each inbox slot the whole grid used.
+  template <class PacketsUsed>
+  PEERHEAP_HOST_DEVICE void finish(PacketsUsed packets_used) {
+    if (number() % clearing_period < 2 && ok_) {
+      const Lanes all{(grid_.block * group_.size()) + group_.lane(), grid_.blocks * group_.size()};
+      clear_inbox(workspace(), all, parity(), packets_used());
+    }
     sync();
     // Copies beyond the grid are read by nobody in this launch, so each block can bring some of them up to date.
     const WordPair next{number() + 1, is_last_piece() ? sequence() : progress_.second};
@@ -121,7 +124,7 @@ class Step {
          b += group_.size() * grid_.blocks) {
       store<Order::cpu_only>(&workspace().progress->step_and_sequence[b], next);
     }
-    if (!ok_) give_up();
+    if (!ok_) give_up(group_, grid_, collective_, number());
   }
 
  private:
@@ -135,80 +138,22 @@ class Step {
     return (2 * number()) + static_cast<Word>(phase) + 1;
   }
 
+  [[nodiscard]] PEERHEAP_HOST_DEVICE static int word_of(int packet) { return packet & (PackedCall::words - 1); }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE int peer_of(int packet) const {
+    return workspace().other(static_cast<int>(static_cast<unsigned>(packet) / PackedCall::words));
+  }
+
   /// Calls are handled by the block's last warp, so that their latency hides behind that of the data and the flags.
   [[nodiscard]] PEERHEAP_HOST_DEVICE int lane_from_top() const { return group_.size() - 1 - group_.lane(); }
 
   template <Order order>
   PEERHEAP_HOST_DEVICE Word receive_call(int peer, int word) {
-    const WordPair* slot = &workspace().header(comm().rank)->calls[parity()][peer][word];
+    const WordPair* slot = &workspace().header()->calls[parity()][peer][word];
     WordPair packet{};
     wait_for([&] {
       packet = load<order>(slot);
-      return flag().is_on(packet) ? nobody : peer;
-    });
+      return flag().lack(packet) == 0; }, [&] { return peer; });
     return payload(packet);
-  }
-
-  PEERHEAP_HOST_DEVICE void report_mismatch(int peer) {
-    const WordPair* slots = workspace().header(comm().rank)->calls[parity()][peer];
-    PackedCall theirs{};
-    const bool whole = wait_for([&] {
-      bool all = true;
-      PEERHEAP_UNROLL
-      for (int word = 0; word < PackedCall::words; ++word) {
-        const WordPair packet = load<Order::relaxed>(&slots[word]);
-        all = all && flag().is_on(packet);
-        theirs.word[word] = payload(packet);
-      }
-      return all ? nobody : peer;
-    });
-    if (whole) report(comm(), {device::detail::Reason::mismatch, peer, sequence(), collective_.call, theirs});
-    ok_ = false;
-  }
-
-  PEERHEAP_HOST_DEVICE void clear_inbox(std::size_t packets_used) const {
-    const auto lane = static_cast<unsigned>((grid_.block * group_.size()) + group_.lane());
-    const auto lanes = static_cast<unsigned>(grid_.blocks * group_.size());
-    PEERHEAP_NO_UNROLL
-    for (int sender = 0; sender < comm().size; ++sender) {
-      WordPair* slot = workspace().inbox(comm().rank, parity(), sender);
-      PEERHEAP_NO_UNROLL
-      for (std::size_t i = packets_used + lane; i < workspace().inbox_slot / sizeof(WordPair); i += lanes) {
-        store<Order::relaxed>(&slot[i], WordPair{});
-      }
-    }
-    device::detail::flush_gpu_writes();  // the next call is posted with no release of its own on a GPU
-  }
-
-  /// One block fills the whole output, once the others can no longer write to it.
-  PEERHEAP_HOST_DEVICE void give_up() const {
-    bool filler = false;
-    if (group_.lane() == 0) {
-      PEERHEAP_NO_UNROLL
-      for (int i = 0; i < comm().size - 1; ++i) {
-        device::detail::store_and_flush(&workspace().header(workspace().other(i))->failed_peer,
-                                        static_cast<Word>(comm().rank) + 1);
-      }
-      filler = is_last_piece() && device::detail::claim(&workspace().progress->filler, number() + 1);
-      if (filler) wait_for_other_blocks();
-    }
-    if (!group_.all(!filler)) fill_with_nan(lanes_of(group_), collective_.output, collective_.nan_bytes);
-  }
-
-  PEERHEAP_HOST_DEVICE void wait_for_other_blocks() const {
-    constexpr Word patience_ns = 1'000'000'000;
-    device::detail::Backoff backoff;
-    PEERHEAP_NO_UNROLL
-    for (int b = 0; b < grid_.blocks;) {
-      if (load<Order::cpu_only>(&workspace().progress->step_and_sequence[b].first) != number()) {
-        ++b;
-      } else if (backoff.pause() && backoff.waited_ns() > patience_ns) {
-        break;
-      }
-    }
-#if defined(__CUDA_ARCH__)
-    __nanosleep(20'000);  // a block that succeeded does not pay for a release, so let its last stores land
-#endif
   }
 
   const G& group_;

@@ -27,22 +27,26 @@ struct Header {
   alignas(128) Word failed_peer;  // one more than the number of any rank that has given up; the one word they share
 };
 
+/// The most bytes in a rank's workspace.
+inline constexpr std::size_t workspace_limit = std::size_t{1} << 31;
+
 struct Workspace {
   Handle comm;
   Progress* progress;
-  std::size_t inbox_slot;    // bytes of packets for each parity and sender
-  std::size_t staging_slot;  // bytes of plain data for each parity and sender
-  int progress_copies;       // the most blocks that this communicator ever launches
+  std::uint32_t inbox_slot;    // bytes of packets for each parity and sender
+  std::uint32_t staging_slot;  // bytes of plain data for each parity and sender
+  int progress_copies;         // the most blocks that this communicator ever launches
+ bool in_host_memory;
 
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Header* header() const { return comm.here<Header>(); }
   [[nodiscard]] PEERHEAP_HOST_DEVICE Header* header(int owner) const { return comm.at<Header>(owner); }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE WordPair* inbox(int owner, int parity, int sender) const {
-    return comm.at<WordPair>(owner, sizeof(Header) + (slot(parity, sender) * inbox_slot));
+  /// Offsets in any rank's workspace.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t inbox(int parity, int sender) const {
+    return std::uint32_t{sizeof(Header)} + (slot(parity, sender) * inbox_slot);
   }
-
-  [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* staging(int owner, int parity, int sender) const {
-    return comm.at<std::byte>(owner,
-                              sizeof(Header) + (slot(2, 0) * inbox_slot) + (slot(parity, sender) * staging_slot));
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t staging(int parity, int sender) const {
+    return inbox(2, 0) + (slot(parity, sender) * staging_slot);
   }
 
   /// The other ranks in turn, starting with the next, so that all ranks do not write to the same one at once.
@@ -52,9 +56,17 @@ struct Workspace {
   }
 
  private:
-  [[nodiscard]] PEERHEAP_HOST_DEVICE std::size_t slot(int parity, int sender) const {
-    return static_cast<unsigned>((parity * comm.size) + sender);
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t slot(int parity, int sender) const {
+    return static_cast<std::uint32_t>((parity * comm.size) + sender);
   }
+};
+
+/// What every collective's kernel is given.
+struct Collective {
+  Workspace workspace;
+  PackedCall call;
+  std::byte* output;
+  std::size_t nan_bytes;  // how much of the output to fill if the call fails: all of it, or none for integers
 };
 
 }  // namespace peerheap::protocol

@@ -50,7 +50,7 @@ template <Group G>
   if (ok && group.lane() == 0) {
     const Word count = increment(&comm.counters->taken[peer][channel]);
     ok = wait_for_counter(comm, pack_call(Operation::wait_signal, channel), count, peer,
-                          &comm.at<Signals>(comm.rank)->count[peer][channel], count);
+                          &comm.here<Signals>()->count[peer][channel], count);
   }
   return group.all(ok);
 }
@@ -71,7 +71,7 @@ template <Group G>
   }
   for (int peer = group.lane(); ok && peer < comm.size; peer += group.size()) {
     ok = wait_for_counter(comm, pack_call(Operation::kernel_barrier, channel), count, peer,
-                          &comm.at<Signals>(comm.rank)->barrier[channel][peer], count);
+                          &comm.here<Signals>()->barrier[channel][peer], count);
   }
   return group.all(ok);
 }

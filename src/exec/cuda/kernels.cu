@@ -5,6 +5,11 @@
 
 #include "protocol/catalog.hpp"
 
+#if defined(LAB)
+#define LAB_ID(id) (id < 3 || ((id - 3) % 6 == 1 && (id - 3) % 24 < 18) ? id : 0)
+#else
+#define LAB_ID(id) id
+#endif
 namespace peerheap::exec {
 namespace {
 
@@ -16,18 +21,15 @@ struct LinearBlock : device::Block {
 
 // Two blocks must fit an SM, so that two communicators can run at once on a GPU that their ranks fill.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::max_threads, Kernel::max_threads > protocol::block_threads ? 1 : 2)
+__global__ void __launch_bounds__(protocol::block_threads, 2)
     run(const __grid_constant__ typename Kernel::Args args, Piece piece) {
-#if defined(__CUDA_ARCH__)
-  device::detail::ptx::wait_for_earlier_kernels();
-#endif
-  Kernel::run(LinearBlock{}, {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), piece.index, piece.count},
+Kernel::run(LinearBlock{}, {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), piece.index, piece.count},
               args);
 }
 
 template <std::size_t... id>
 std::array<const void*, sizeof...(id)> make_table(std::index_sequence<id...> /*ids*/) {
-  return {reinterpret_cast<const void*>(&run<protocol::KernelAt<id>>)...};
+  return {reinterpret_cast<const void*>(&run<protocol::KernelAt<LAB_ID(id)>>)...};
 }
 
 }  // namespace

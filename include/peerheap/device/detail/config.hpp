@@ -7,6 +7,13 @@
 #define PEERHEAP_HOST_DEVICE inline __attribute__((always_inline))
 #endif
 
+// For paths that only a failure takes. Kept out of line, they cost the others neither registers nor cache.
+#if defined(__CUDACC__)
+#define PEERHEAP_COLD __host__ __device__ __noinline__ inline
+#else
+#define PEERHEAP_COLD __attribute__((noinline, cold)) inline
+#endif
+
 #if defined(__CUDA_ARCH__)
 #define PEERHEAP_UNROLL _Pragma("unroll")
 #define PEERHEAP_NO_UNROLL _Pragma("unroll 1")

@@ -67,6 +67,9 @@ __device__ __forceinline__ uint64_t nanoseconds() {
   return time;
 }
 
+// Keeps the compiler from putting off the arithmetic that leads to a value.
+__device__ __forceinline__ void compute_now(uint64_t value) { asm volatile("" ::"l"(value)); }
+
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -56,19 +56,26 @@ struct Signals {
   Word barrier[channel_limit][rank_limit];
 };
 
+/// The workspace is small enough for 32-bit offsets, which saves instructions where each one counts.
 struct Handle {
-  std::byte* workspace;  // rank 0's
-  std::size_t stride;
+  std::byte* first;  // rank 0's workspace
+  std::byte* own;
   Counters* counters;
   Status* status;
   std::uint64_t timeout_ns;
+  std::uint32_t stride;
   std::uint32_t poll_pause_ns;  // not 0 where every poll crosses PCIe
   int rank;
   int size;
 
   template <class T>
-  [[nodiscard]] PEERHEAP_HOST_DEVICE T* at(int owner, std::size_t offset = 0) const {
-    return reinterpret_cast<T*>(workspace + (static_cast<std::size_t>(owner) * stride) + offset);
+  [[nodiscard]] PEERHEAP_HOST_DEVICE T* at(int owner, std::uint32_t offset = 0) const {
+    return reinterpret_cast<T*>(first + offset + (std::uint64_t{static_cast<std::uint32_t>(owner)} * stride));
+  }
+
+  template <class T>
+  [[nodiscard]] PEERHEAP_HOST_DEVICE T* here(std::uint32_t offset = 0) const {
+    return reinterpret_cast<T*>(own + offset);
   }
 };
 

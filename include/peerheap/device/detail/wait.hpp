@@ -11,7 +11,7 @@
 
 namespace peerheap::device::detail {
 
-inline constexpr int nobody = -1;
+
 
 PEERHEAP_HOST_DEVICE std::uint64_t nanoseconds() {
 #if defined(__CUDA_ARCH__)
@@ -70,25 +70,24 @@ PEERHEAP_HOST_DEVICE void report(const Handle& comm, const Fault& fault) {
   store<Order::synchronizing>(&comm.status->fault_posted, 1);
 }
 
-/// Polls `missing`, which returns a rank that is still awaited or `nobody`. Returns false, after reporting why, if the
-/// deadline passes, that rank has left, or the communicator has failed.
-template <class Missing>
-PEERHEAP_HOST_DEVICE bool wait_for(const Handle& comm, const PackedCall& call, Word sequence, Missing missing) {
+/// Polls `ready`. Returns false, after reporting why, if the deadline passes, the communicator has failed, or the rank
+/// that `awaited` names has left.
+template <class Ready, class Awaited>
+PEERHEAP_HOST_DEVICE bool wait_for(const Handle& comm, const PackedCall& call, Word sequence, Ready ready,
+                                   Awaited awaited) {
   Backoff backoff;
   Word left = 0;
   PEERHEAP_NO_UNROLL
-  for (;;) {
-    const int peer = missing();
-    if (peer == nobody) return true;
-
+  while (!ready()) {
+    if (!backoff.pause(comm.poll_pause_ns)) continue;
+    const int peer = awaited();
     // `left` was read before this poll, so the poll has seen everything that those ranks ever wrote.
     Reason reason = Reason::peer_left;
     if (((left >> peer) & 1) == 0) {
-      if (!backoff.pause(comm.poll_pause_ns)) continue;
       left = load<Order::synchronizing>(&comm.status->left);
       if (has_failed(comm) || load<Order::synchronizing>(&comm.status->abort) != 0) {
         reason = Reason::aborted;
-      } else if (backoff.waited_ns() > comm.timeout_ns) {
+      } else if (backoff.waited_ns() > comm.timeout_ns && ((left >> peer) & 1) == 0) {
         reason = Reason::timeout;
       } else {
         continue;
@@ -97,13 +96,13 @@ PEERHEAP_HOST_DEVICE bool wait_for(const Handle& comm, const PackedCall& call, W
     report(comm, {reason, peer, sequence, call, {}});
     return false;
   }
+  return true;
 }
 
 /// Waits until `counter`, which `peer` releases, has got to `target`.
 PEERHEAP_HOST_DEVICE bool wait_for_counter(const Handle& comm, const PackedCall& call, Word sequence, int peer,
                                            const Word* counter, Word target) {
-  return wait_for(comm, call, sequence,
-                  [&] { return reached(load<Order::synchronizing>(counter), target) ? nobody : peer; });
+return wait_for(comm, call, sequence, [&] { return reached(load<Order::synchronizing>(counter), target); }, [&] { return peer; });
 }
 
 /// Whether an in-kernel call may go ahead. A bad argument fails the communicator, since a kernel cannot throw.

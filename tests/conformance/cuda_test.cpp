@@ -1,0 +1,124 @@
+// What only CUDA has: dependent launches, streams that are destroyed or captured together, and its kinds of memory.
+#include "conformance/gpu_kernels.hpp"
+#include "conformance/harness.hpp"
+#include "support/cuda_check.hpp"
+
+namespace peerheap::test {
+namespace {
+
+using support::check_cuda;
+
+TEST_P(OnGpu, FinishesItsOutputBeforeADependentKernelReadsIt) {
+  on_ranks([](Rank& rank) {
+    constexpr int count = 7168;
+    const auto input = rank.comm.allocate<BFloat16>(count);
+    const auto output = rank.comm.allocate<BFloat16>(count);
+    const auto found = rank.ordinary<unsigned>(1);
+    const auto consume = [&] { launch_count_nans(reinterpret_cast<std::uint16_t*>(output.data()), count, found.data(), rank.stream); };
+    rank.fill(input, BFloat16{0x3F80});
+    consume();
+    rank.fill(found, 0U);
+    rank.meet();
+    const Work hundred = rank.prepare([&] {
+      for (std::size_t i = 0; i < 100; ++i) {
+        all_reduce(rank.comm, input, output, rank.stream, {.algorithm = algorithms.at(i % algorithms.size())});
+        consume();
+      }
+    });
+    for (int round = 0; round < 200; ++round) hundred();
+    rank.comm.synchronize(rank.stream);
+    EXPECT_EQ(rank.read(found).front(), 0);
+    consume();
+    EXPECT_EQ(rank.read(found).front(), count) << "the consumer cannot see a NaN";
+  });
+}
+
+TEST_P(OnGpu, OrdersTwoStreamsInsideOneCapture) {
+  on_ranks([](Rank& rank) {
+    const std::array streams{rank.stream.cuda(), rank.processor.new_stream().cuda()};
+    const auto array = rank.ordinary<int>(5000);
+    cudaEvent_t event = nullptr;
+    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    const auto follow = [&](cudaStream_t later, cudaStream_t earlier) {
+      check_cuda(cudaEventRecord(event, earlier));
+      check_cuda(cudaStreamWaitEvent(later, event));
+    };
+    const Work graph = rank.processor.capture([&] {
+      follow(streams[1], streams[0]);
+      for (std::size_t i = 0; i < 20; ++i) all_reduce(rank.comm, array, array, streams.at(i % 2));
+      follow(streams[0], streams[1]);
+    });
+    for (int round = 1; round < 20; ++round) {
+      rank.fill(array, round);
+      graph();
+      rank.comm.synchronize(rank.stream);
+      ASSERT_THAT(rank.read(array), testing::Each(round << 20));
+    }
+    check_cuda(cudaEventDestroy(event));
+  });
+}
+
+TEST_P(OnGpu, OutlivesTheStreamsThatItWasGiven) {
+  on_ranks([](Rank& rank) {
+    const auto array = rank.comm.allocate<int>(10);
+    rank.fill(array, 1);
+    for (int round = 0; round < 4; ++round) {
+      cudaStream_t stream = nullptr;
+      check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+      all_reduce(rank.comm, array, array, stream);
+      signal(rank.comm, rank.next, 0, stream);
+      check_cuda(cudaStreamDestroy(stream));
+    }
+    rank.comm.synchronize();
+    EXPECT_THAT(rank.read(array), testing::Each(16));
+  });
+}
+
+TEST_P(OnGpu, TakesMemoryFromAPoolOrAGraph) {
+  on_ranks([](Rank& rank) {
+    const auto result = rank.ordinary<int>(1000);
+    rank.run([&] {
+      void* data = nullptr;
+      check_cuda(cudaMallocAsync(&data, result.size_bytes(), rank.stream.cuda()));
+      rank.processor.enqueue_fill(data, 1, result.size_bytes());
+      rank.meet();
+      all_reduce(rank.comm, {data, result.size(), DataType::int32}, result, rank.stream);
+      check_cuda(cudaFreeAsync(data, rank.stream.cuda()));
+    });
+    EXPECT_THAT(rank.read(result), testing::Each(0x02020202));
+  });
+}
+
+TEST_P(OnGpu, RefusesMemoryThatItsProcessorCannotReach) {
+  on_ranks([](Rank& rank) {
+    std::vector<int> on_host(100);
+    const auto on_gpu = rank.ordinary<int>(100);
+    const auto buffer = rank.comm.allocate<int>(100);
+    const auto refuses = [&](const Work& call, const char* phrase) { expect_error<InvalidArgument>([&] { rank.run(call); }, {phrase}); };
+    refuses([&] { all_reduce(rank.comm, on_gpu, on_host, rank.stream); }, "output is host memory");
+    refuses([&] { put(rank.comm, buffer, on_host, 0, rank.stream); }, "source is host memory");
+    refuses([&] { all_reduce(rank.comm, {on_gpu.data(), 1000}, {on_gpu.data(), 1000}, rank.stream); }, "past the end of its allocation");
+    expect_error<InvalidArgument>([&] { (void)rank.processor.capture([&] { rank.comm.synchronize(rank.stream); }); }, {"cannot be captured"});
+
+    auto on_cpu = Communicator::from_threads(ThreadRanks(1), 0, {.memory = Memory::host});
+    expect_error<InvalidArgument>([&] { all_reduce(on_cpu, on_gpu, on_host); }, {"input is GPU memory"});
+    rank.run([&] { barrier(rank.comm, rank.stream); });
+  });
+}
+
+TEST_P(OnGpu, GivesItsMemoryBack) {
+  const auto free_bytes = [] {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check_cuda(cudaMemGetInfo(&free, &total));
+    return free;
+  };
+  const auto cycle = [&] { on_ranks([](Rank& rank) { (void)rank.comm.allocate<std::byte>(64 * mib); }); };
+  cycle();
+  const std::size_t before = free_bytes();
+  for (int round = 0; round < 4; ++round) cycle();
+  EXPECT_GE(free_bytes() + (16 * mib), before);
+}
+
+}  // namespace
+}  // namespace peerheap::test

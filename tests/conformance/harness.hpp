@@ -1,0 +1,132 @@
+// One suite for every memory and executor. A test is what one rank does. Ranks are threads, or processes if the suite
+// was started by `peerheap launch`.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <functional>
+#include <ostream>
+#include <vector>
+
+#include "expect.hpp"
+#include "os/sizes.hpp"
+#include "os/text.hpp"
+#include "peerheap/peerheap.hpp"
+#include "support/processor.hpp"
+#include "support/reference.hpp"
+
+namespace peerheap::test {
+
+using namespace std::chrono_literals;
+using support::Bytes;
+using support::Sample;
+using support::Work;
+
+enum class Mode : std::uint8_t {
+  eager,
+  graph,  ///< on a GPU: calls are captured and replayed
+  lanes,  ///< on the CPU: two blocks of two threads each
+};
+
+struct Config {
+  Memory memory;
+  int ranks;
+  Mode mode;
+};
+
+std::ostream& operator<<(std::ostream& out, const Config& config);
+
+inline constexpr std::array algorithms{Algorithm::push, Algorithm::one_shot, Algorithm::two_shot};
+
+class Rank {
+ public:
+  Rank(const Config& config, Communicator comm, Communicator hosts, support::Processor& processor);
+
+  Communicator comm;
+  support::Processor& processor;
+  const StreamRef stream;
+  const int me;
+  const int size;
+  const int next;
+  const int previous;
+
+  /// Something that enqueues `work`: in graph mode, its graph.
+  Work prepare(const Work& work);
+
+  /// Enqueues `work` and waits for it.
+  void run(const Work& work);
+
+  /// A barrier of the hosts, which works whatever has become of `comm`.
+  void meet();
+
+  /// Sets all of the communicator's counters, as if it had been running for a long time. Collective.
+  void skip_to(std::uint64_t count);
+
+  template <class T>
+  std::span<T> ordinary(std::size_t count) {
+    return {reinterpret_cast<T*>(processor.allocate(count * sizeof(T))), count};
+  }
+
+  template <class Range>
+  auto read(const Range& range) {
+    return processor.read(range.data(), range.size());
+  }
+
+  template <class Range, class T>
+  void fill(const Range& range, T value) {
+    processor.write(range.data(), std::vector<std::remove_cvref_t<decltype(*range.data())>>(range.size(), value));
+  }
+
+ private:
+  Mode mode_;
+  Communicator hosts_;
+};
+
+/// Room for arrays, with bytes around each that must stay as they are.
+class Arena {
+ public:
+  Arena(Rank& rank, std::size_t bytes, bool symmetric);
+
+  /// Puts `values` at `offset` from an aligned address, and returns where that is.
+  std::byte* place(const Bytes& values, std::size_t offset = 0);
+
+  /// The array that was placed last. Fails the test if a byte around it has changed.
+  Bytes take();
+
+ private:
+  static constexpr std::size_t margin = 256;
+  Rank& rank_;
+  Buffer<std::byte> buffer_;
+  std::byte* start_;
+  std::size_t before_ = 0;
+  std::size_t bytes_ = 0;
+};
+
+testing::AssertionResult same_values(DataType type, const Bytes& expected, const Bytes& actual);
+
+/// Runs on every configuration.
+class Conformance : public testing::TestWithParam<Config> {
+ protected:
+  void SetUp() override;
+
+  /// Fewer rounds where each is slow.
+  [[nodiscard]] static int rounds(int wanted);
+
+  /// How many of the ranks are in this process.
+  [[nodiscard]] static int ranks_here();
+
+  void on_ranks(const std::function<void(Rank&)>& test);
+
+  CommunicatorOptions options{.timeout = 10s, .on_error = [](const Error&) {}, .on_warning = [](const std::string&) {}};
+};
+
+/// Runs where there are two ranks or more.
+class WithPeers : public Conformance {};
+
+/// Runs with three ranks.
+class ThreeRanks : public Conformance {};
+
+/// Runs on a GPU, with two ranks.
+class OnGpu : public Conformance {};
+
+}  // namespace peerheap::test

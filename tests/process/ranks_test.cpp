@@ -1,0 +1,250 @@
+// Ranks that are processes, and are killed, stopped, forked or end early. Each test starts this program again as its
+// ranks. Do not run these under MPS, where killing one client can break the others.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <thread>
+
+#include "exec/cuda/gpu.hpp"
+#include "os/process.hpp"
+#include "os/text.hpp"
+#include "peerheap/peerheap.hpp"
+#include "process/command.hpp"
+#include "support/processor.hpp"
+
+namespace peerheap::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+/// One process's part in a test.
+struct Process {
+  explicit Process(const CommunicatorOptions& options)
+      : hosts(Communicator::from_env({.timeout = 60s, .memory = Memory::host, .on_error = [](const Error&) {}})),
+        notes(hosts.allocate<std::int64_t>(1)),
+        comm(join(options)),
+        processor(support::Processor::make(comm.gpu())),
+        stream(processor->stream()),
+        array(comm.allocate<float>(50'000)) {
+    processor->write(array.data(), std::vector(array.size(), 1.0F));
+    barrier(hosts);
+  }
+
+  Communicator join(const CommunicatorOptions& options) {
+    if (options.memory != Memory::host) (void)exec::open_gpu(std::nullopt, hosts.rank());  // short timeouts must not cover this
+    barrier(hosts);
+    return Communicator::from_env(options);
+  }
+
+  void reduce() { all_reduce(comm, array, array, stream, {.op = ReduceOp::max}); }
+
+  /// The clock is the same in all processes, and a dead rank's memory stays readable.
+  [[noreturn]] void die() const {
+    std::this_thread::sleep_for(100ms);
+    *notes.data() = Clock::now().time_since_epoch().count();
+    (void)std::raise(SIGKILL);
+    std::abort();
+  }
+
+  void expect_prompt_news_of(int victim) const {
+    const std::chrono::duration<double> delay = Clock::now().time_since_epoch() - Clock::duration(*notes.peer(victim));
+    std::cout << "death reported after " << delay.count() << " s\n";
+    EXPECT_LT(delay, 1s);
+  }
+
+  void shrink_and_go_on(int size, std::optional<std::chrono::milliseconds> timeout = {}) {
+    Communicator survivors = comm.shrink(timeout);
+    const auto ones = survivors.allocate<int>(1000);
+    processor->write(ones.data(), std::vector(ones.size(), 1));
+    all_reduce(survivors, ones, ones, stream);
+    survivors.synchronize(stream);
+    EXPECT_THAT(processor->read(ones.data(), ones.size()), testing::Each(size));
+  }
+
+  Communicator hosts;
+  Buffer<std::int64_t> notes;
+  Communicator comm;
+  std::unique_ptr<support::Processor> processor;
+  StreamRef stream;
+  Buffer<float> array;
+};
+
+class Processes : public testing::TestWithParam<Memory> {
+ protected:
+  void SetUp() override {
+    if (GetParam() != Memory::host && exec::gpu_count() == 0) GTEST_SKIP() << exec::why_no_gpu();
+    options.memory = GetParam();
+  }
+
+  /// As a rank, runs `body`. Otherwise starts the ranks, and expects `passing` of them to pass and the job's `status`.
+  Outcome in_ranks(int ranks, int passing, int status, const std::function<void(Process&)>& body) {
+    if (os::env("PEERHEAP_SIZE")) {
+      Process process(options);
+      body(process);
+      return {};
+    }
+    const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+    Outcome outcome = shell(text("timeout -k 1 50 peerheap launch --keep-going -n ", ranks, " -- ", own_program(),
+                                 " --gtest_color=no --gtest_filter=", test.test_suite_name(), '.', test.name()));
+    EXPECT_EQ(std::pair(outcome.count("[  PASSED  ] 1 test"), outcome.status), std::pair(passing, status)) << outcome.output;
+    if (const auto at = outcome.output.find("death reported"); at != std::string::npos) {
+      std::cout << outcome.output.substr(at, outcome.output.find('\n', at) + 1 - at);
+    }
+    return outcome;
+  }
+
+  /// Three ranks. The victim dies while the others are in `wait`, and they go on without it.
+  void kill_during(int victim, const std::string& operation, const std::function<void(Process&)>& wait) {
+    const Outcome outcome = in_ranks(3, 2, 128 + SIGKILL, [&](Process& process) {
+      if (process.comm.rank() == victim) process.die();
+      const auto error = expect_error<PeerLost>([&] {
+        wait(process);
+        process.comm.synchronize(process.stream);
+      }, {text("rank ", victim, " died"), operation});
+      process.expect_prompt_news_of(victim);
+      EXPECT_EQ(error.rank(), victim);
+      process.shrink_and_go_on(2);
+    });
+    EXPECT_TRUE(outcome.output.empty() || outcome.count(text("error: rank ", victim, " died")) == 2) << outcome.output;
+  }
+
+  CommunicatorOptions options{.timeout = 30s, .on_warning = [](const std::string&) {}};
+};
+
+INSTANTIATE_TEST_SUITE_P(, Processes, testing::Values(Memory::host, Memory::cuda, Memory::pinned),
+                         [](const auto& memory) { return to_string(memory.param); });
+
+TEST_P(Processes, ReportADeathInAnAllReduce) {
+  kill_during(0, "all_reduce", [](Process& process) { process.reduce(); });
+}
+
+TEST_P(Processes, ReportADeathInAWaitForASignal) {
+  kill_during(1, "wait_signal(channel 7)", [](Process& process) { wait_signal(process.comm, 1, 7, process.stream); });
+}
+
+TEST_P(Processes, ReportADeathInAnAllocation) {
+  kill_during(2, "allocate", [](Process& process) { (void)process.comm.allocate<int>(1); });
+}
+
+TEST_P(Processes, ReportADeathThatNobodyWaitsFor) {
+  kill_during(1, "between operations", [](Process& process) {
+    for (const auto end = Clock::now() + 20s; Clock::now() < end; std::this_thread::sleep_for(1ms)) process.comm.synchronize();
+  });
+}
+
+TEST_P(Processes, ReportADeathInTheMiddleOfAReplay) {
+  in_ranks(3, 2, 128 + SIGKILL, [](Process& process) {
+    const support::Work replay = process.processor->capture([&] {
+      for (int i = 0; i < 200; ++i) process.reduce();
+    });
+    barrier(process.hosts);
+    if (process.comm.rank() == 1) std::thread([&] { process.die(); }).detach();
+    expect_error<PeerLost>([&] {
+      for (const auto end = Clock::now() + 20s; Clock::now() < end;) {
+        replay();
+        process.comm.synchronize(process.stream);
+      }
+    }, {"rank 1 died"});
+    process.expect_prompt_news_of(1);
+    if (process.comm.gpu()) {
+      replay();
+      EXPECT_TRUE(std::ranges::all_of(process.processor->read(process.array.data(), process.array.size()), [](float x) { return std::isnan(x); }));
+    }
+    process.shrink_and_go_on(2);
+  });
+}
+
+TEST_P(Processes, ReportADeathThatAForkedChildOutlives) {
+  in_ranks(2, 1, 128 + SIGKILL, [](Process& process) {
+    if (process.comm.rank() == 1) {
+      if (fork() == 0) _exit(static_cast<int>(sleep(40)));
+      process.die();
+    }
+    expect_error<PeerLost>([&] {
+      process.reduce();
+      process.comm.synchronize();
+    }, {"rank 1 died"});
+    process.expect_prompt_news_of(1);
+  });
+}
+
+TEST_P(Processes, AreNotDisturbedByAForkedChild) {
+  in_ranks(2, 2, 0, [](Process& process) {
+    const pid_t child = fork();
+    if (child == 0) {
+      expect_error<InvalidArgument>([&] { process.reduce(); }, {"forked"});
+      process.array = {};
+      process.comm.close();
+      { const Communicator dropped = std::move(process.hosts); }
+      _exit(testing::Test::HasFailure() ? 1 : 0);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+    barrier(process.hosts);
+    process.reduce();
+    process.comm.synchronize();
+  });
+}
+
+TEST_P(Processes, DropAStoppedRankAndTellItWhenItWakes) {
+  options.timeout = 2s;
+  in_ranks(3, 3, 0, [](Process& process) {
+    *process.notes.data() = getpid();
+    barrier(process.hosts);
+    if (process.comm.rank() == 1) (void)std::raise(SIGSTOP);
+    const auto reduce = [&] {
+      process.reduce();
+      process.comm.synchronize();
+    };
+    if (process.comm.rank() != 1) {
+      expect_error<Timeout>(reduce, {"waiting for rank 1"});
+      process.shrink_and_go_on(2, 300ms);
+      kill(static_cast<pid_t>(*process.notes.peer(1)), SIGCONT);
+    } else {
+      expect_error<Timeout>([&] { (void)process.comm.shrink(); }, {"too late"});
+      expect_error<Timeout>(reduce, {"waiting for rank 1"});
+    }
+  });
+}
+
+TEST_P(Processes, TakeAnExitWithoutClosingForLeaving) {
+  in_ranks(2, 1, 0, [](Process& process) {
+    process.reduce();
+    process.comm.synchronize();
+    if (process.comm.rank() == 1) std::exit(0);  // NOLINT(concurrency-mt-unsafe)
+    expect_error<PeerLost>([&] { barrier(process.hosts); }, {"rank 1 left"});
+    std::this_thread::sleep_for(300ms);
+    process.comm.synchronize();
+    expect_error<PeerLost>([&] {
+      process.reduce();
+      process.comm.synchronize();
+    }, {"rank 1 left", "collective 2"});
+  });
+}
+
+TEST_P(Processes, TearDownInAnyOrder) {
+  in_ranks(2, 2, 0, [&](Process& process) {
+    std::array order{0, 1, 2};
+    for (int turn = 0; turn < 6; ++turn, std::ranges::next_permutation(order)) {
+      std::optional comm = Communicator::from_env(options);
+      auto buffer = comm->allocate<int>(100);
+      auto graph_owner = support::Processor::make(comm->gpu());
+      graph_owner->write(buffer.data(), std::vector(buffer.size(), turn));
+      graph_owner->capture([&] { all_reduce(*comm, buffer, buffer, graph_owner->stream()); })();
+      EXPECT_THAT(graph_owner->read(buffer.data(), buffer.size()), testing::Each(2 * turn));
+      for (const int part : order) {
+        const int mine = (part + process.comm.rank()) % 3;
+        if (mine == 0) graph_owner.reset();
+        if (mine == 1) buffer = {};
+        if (mine == 2) comm.reset();
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace peerheap::test

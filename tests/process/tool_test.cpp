@@ -1,0 +1,107 @@
+// The peerheap command, and the other launchers.
+#include <csignal>
+
+#include "os/text.hpp"
+#include "process/command.hpp"
+
+namespace peerheap::test {
+namespace {
+
+const std::string small_bench = "peerheap bench all-reduce --memory host --sizes 64";  // NOLINT(*-static-initialization)
+
+TEST(Launch, GivesEachRankItsNumberAndTheArgumentsAsTheyAre) {
+  expect_outcome(R"(PEERHEAP_RANK=9 peerheap launch -n 3 -- sh -c 'echo "$PEERHEAP_RANK/$PEERHEAP_SIZE $0 $1 $2"' --help '[a,b]' --)", 0,
+                 {"0/3 --help [a,b] --", "1/3 --help", "2/3 --help"});
+}
+
+TEST(Launch, RefusesBadArguments) {
+  expect_outcome("peerheap launch -n 2 -- no-such-program", 127, {"cannot run no-such-program"});
+  for (const char* arguments : {"-n 0 -- true", "-n 65 -- true", "-n two -- true", "-n 2", "-n 2 --", "-- true"}) {
+    EXPECT_NE(shell(text("peerheap launch ", arguments)).status, 0) << arguments;
+  }
+}
+
+TEST(Launch, GivesSurvivorsAGraceAndThenEndsThem) {
+  expect_outcome(R"(peerheap launch -n 3 --grace 1 -- sh -c '
+      case $PEERHEAP_RANK in 0) exit 7;; 1) sleep 0.1; echo drained; exit 1;; 2) trap "" TERM; exec sleep 50;; esac')",
+                 7, {"rank 0 exited with status 7", "drained", "rank 2 was killed by signal 9"});
+}
+
+TEST(Launch, LetsSurvivorsLiveIfAsked) {
+  expect_outcome("peerheap launch -n 2 --grace 0 --keep-going -- sh -c '[ $PEERHEAP_RANK = 1 ] || exit 3; sleep 0.3; echo lived'", 3, {"lived"});
+}
+
+TEST(Launch, ForwardsSignals) {
+  const Outcome outcome = shell(R"(peerheap launch -n 1 -- sh -c '
+      trap "echo got USR1; kill -TERM $PPID" USR1; trap "echo got TERM; exit 5" TERM
+      kill -USR1 $PPID; for i in $(seq 400); do sleep 0.05; done')");
+  EXPECT_EQ(outcome.status, 5);
+  EXPECT_THAT(outcome.output, testing::HasSubstr("got USR1\ngot TERM"));
+}
+
+// A process that was left behind would hold the pipe open, and then say so.
+TEST(Launch, LeavesNoOrphans) {
+  const Outcome grandchildren = shell(R"(peerheap launch -n 2 --grace 0.2 -- sh -c 'setsid sh -c "trap \"\" TERM; sleep 5; echo orphan" &')");
+  EXPECT_EQ(std::pair(grandchildren.status, grandchildren.count("orphan")), std::pair(0, 0));
+  const Outcome killed = shell("peerheap launch -n 1 -- sh -c 'kill -KILL $PPID; for i in $(seq 100); do sleep 0.05; done; echo orphan'");
+  EXPECT_EQ(std::pair(killed.status, killed.count("orphan")), std::pair(128 + SIGKILL, 0));
+}
+
+TEST(Info, SaysWhichMemoryWorks) { expect_outcome("peerheap info", 0, {"host    usable", "cuda  ", "pinned  ", "64 ranks"}); }
+
+TEST(Bench, PrintsATableOrJson) {
+  expect_outcome(small_bench + ",3K --ranks 3 --threads --dtype int64 --algorithm push,two_shot", 0,
+                 {"int64 on 3 ranks (threads)", "3 KiB", "push", "two_shot"});
+  expect_outcome(small_bench + " --json --algorithm push", 0,
+                 {R"("version": 1)", R"("ranks_are": "processes")", R"("shared_gpu": false)", R"("bytes_sent": 128)"});
+  expect_outcome("peerheap bench put --memory host --sizes 1K", 0, {"put_signal"});
+}
+
+TEST(Bench, RefusesBadArguments) {
+  expect_outcome(small_bench + ",6", 1, {"6 bytes are not a whole number of float32"});
+  expect_outcome("peerheap launch -n 1 -- " + small_bench + " --ranks 2", 1, {"leave out --ranks"});
+  for (const char* arguments : {",1Q", ",-4", " --dtype byte", " --algorithm 1", " --max-blocks -1"}) {
+    EXPECT_NE(shell(small_bench + arguments).status, 0) << arguments;
+  }
+}
+
+TEST(Jobs, JoinUnderTheVariablesOfTorchrunAndSlurm) {
+  for (const char* variables : {"WORLD_SIZE=2 RANK=$r MASTER_ADDR=localhost MASTER_PORT=$$",
+                                "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$r SLURM_JOB_ID=$$ SLURM_STEP_ID=0"}) {
+    expect_outcome(text("for r in 0 1; do ", variables, ' ', small_bench, " & done; wait $! && wait"), 0, {"on 2 ranks"});
+  }
+}
+
+TEST(Jobs, JoinUnderMpirun) {
+  if (shell("mpirun --version | grep -q 'Open MPI'").status != 0) GTEST_SKIP() << "Open MPI is not installed";
+  expect_outcome("mpirun --allow-run-as-root --oversubscribe -n 3 " + small_bench, 0, {"on 3 ranks"});
+}
+
+TEST(Jobs, JoinThroughADirectoryWithALongNameAndLeaveItEmpty) {
+  expect_outcome(text("d=$(mktemp -d)/", std::string(200, 'x'), "; mkdir $d; TMPDIR=$d PEERHEAP_SOCKET_DIR=$d ", small_bench,
+                      " && rmdir $d $(dirname $d)"), 0, {"on 2 ranks"});
+  expect_outcome("PEERHEAP_SOCKET_DIR=/no/such/place " + small_bench, 1, {"cannot open the socket directory /no/such/place"});
+}
+
+TEST(Jobs, DoNotMeetEachOther) {
+  EXPECT_EQ(shell(text(small_bench, " & ", small_bench, " -n 3; wait")).count("Every run's result was checked"), 2);
+}
+
+TEST(Jobs, NameARankThatNeverJoins) {
+  const Outcome outcome = shell("PEERHEAP_TIMEOUT=1 peerheap launch -n 3 -- sh -c '[ $PEERHEAP_RANK = 1 ] || exec " + small_bench + "'");
+  EXPECT_EQ(outcome.count("rank 1 did not join within 1 s"), 2) << outcome.output;
+}
+
+TEST(Jobs, ReportARankThatRunsOutOfDescriptors) {
+  const Outcome outcome = shell("peerheap launch -n 6 -- sh -c '[ $PEERHEAP_RANK = 4 ] && ulimit -n 12; exec " + small_bench + "'");
+  EXPECT_EQ(outcome.count("failed on rank 4"), 6) << outcome.output;
+  EXPECT_EQ(outcome.count("ulimit -n"), 6);
+}
+
+TEST(Examples, Run) {
+  expect_outcome("PEERHEAP_MEMORY=host peerheap launch -n 3 -- example-all-reduce", 0, {"rank 0: 6", "rank 2: 6"});
+  expect_outcome("PEERHEAP_MEMORY=host peerheap launch -n 3 -- example-custom-kernel", 0, {"rank 2 has all 3 shards"});
+}
+
+}  // namespace
+}  // namespace peerheap::test

@@ -1,0 +1,167 @@
+#include <cstdlib>
+#include <filesystem>
+#include <future>
+#include <map>
+#include <thread>
+
+#include "bootstrap/join.hpp"
+#include "expect.hpp"
+#include "ops/site.hpp"
+#include "os/process.hpp"
+#include "peerheap/peerheap.hpp"
+
+namespace peerheap::test {
+namespace {
+
+using namespace std::chrono_literals;
+using bootstrap::Job;
+
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs while the environment changes
+class Environment {
+ public:
+  Environment(std::initializer_list<std::pair<const std::string, std::string>> variables) : variables_(variables) {
+    for (const auto& [name, value] : variables_) setenv(name.c_str(), value.c_str(), 1);
+  }
+  Environment(const Environment&) = delete;
+  Environment& operator=(const Environment&) = delete;
+  ~Environment() {
+    for (const auto& [name, value] : variables_) unsetenv(name.c_str());
+  }
+
+ private:
+  std::map<std::string, std::string> variables_;
+};
+// NOLINTEND(concurrency-mt-unsafe)
+
+void on_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads(static_cast<std::size_t>(count));
+  for (int index = 0; auto& thread : threads) thread = std::jthread(body, index++);
+}
+
+TEST(Environment, WithoutALauncherThereIsOneRank) {
+  const Environment batch_script{{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}};
+  EXPECT_EQ(Communicator::from_env({.memory = Memory::host}).size(), 1);
+}
+
+TEST(Environment, TheInnermostLauncherCounts) {
+  const Environment slurm{{"SLURM_STEP_NUM_TASKS", "2"}, {"SLURM_PROCID", "1"}, {"SLURM_JOB_ID", "5"}};
+  EXPECT_EQ(bootstrap::job_from_environment().launcher, "srun");
+  const Environment torchrun{{"WORLD_SIZE", "8"}, {"RANK", "3"}, {"MASTER_PORT", "1"}};
+  const Job job = bootstrap::job_from_environment();
+  EXPECT_EQ(std::tuple(job.launcher, job.rank, job.size), std::tuple("torchrun", 3, 8));
+  const Environment restart{{"TORCHELASTIC_RESTART_COUNT", "1"}};
+  EXPECT_NE(bootstrap::job_from_environment().id, job.id);
+}
+
+TEST(Environment, MalformedVariablesAreNamed) {
+  const auto refuses = [](const Environment& /*set*/, const std::string& phrase) {
+    expect_error<InvalidArgument>([] { Communicator::from_env(); }, {phrase});
+  };
+  refuses({{"PEERHEAP_SIZE", "2x"}, {"PEERHEAP_RANK", "0"}}, "PEERHEAP_SIZE is \"2x\"");
+  refuses({{"PEERHEAP_SIZE", "2"}, {"PEERHEAP_RANK", "2"}}, "PEERHEAP_RANK is \"2\"");
+  refuses({{"PEERHEAP_SIZE", "65"}, {"PEERHEAP_RANK", "0"}}, "1 to 64 ranks");
+  refuses({{"PEERHEAP_RANK", "0"}}, "PEERHEAP_SIZE is not");
+  refuses({{"WORLD_SIZE", "2"}}, "RANK is not");
+  refuses({{"WORLD_SIZE", "4"}, {"RANK", "0"}, {"LOCAL_WORLD_SIZE", "2"}}, "several machines");
+  refuses({{"PEERHEAP_MEMORY", "gpu"}}, "PEERHEAP_MEMORY is \"gpu\"");
+  for (const char* timeout : {"10s", "0", "-1", "nan", "inf", "1e99", "1,5"}) refuses({{"PEERHEAP_TIMEOUT", timeout}}, "PEERHEAP_TIMEOUT");
+}
+
+TEST(Environment, TheTimeoutIsTenMinutesUnlessSet) {
+  EXPECT_EQ(ops::resolve_timeout({}), 10min);
+  const Environment set{{"PEERHEAP_TIMEOUT", "2.5"}};
+  EXPECT_EQ(ops::resolve_timeout({}), 2500ms);
+  EXPECT_EQ(ops::resolve_timeout(1s), 1s);
+  expect_error<InvalidArgument>([] { ops::resolve_timeout(0s); });
+  expect_error<InvalidArgument>([] { ops::resolve_timeout(std::chrono::milliseconds::max()); });
+}
+
+TEST(Join, ReportsDifferentVersionsOnEveryRank) {
+  const std::string id = os::random_token();
+  on_threads(3, [&](int rank) {
+    expect_error<Mismatch>([&] { bootstrap::join({id, rank, 3}, rank == 1 ? "9.9.9" : "1.0.0", 10s); }, {"9.9.9", "1.0.0"});
+  });
+}
+
+TEST(Join, ReportsDifferentSizes) {
+  const std::string id = os::random_token();
+  on_threads(2, [&](int rank) {
+    expect_error<Mismatch>([&] { bootstrap::join({id, rank, 2 + rank}, "1", 10s); }, {"of 2", "of 3"});
+  });
+}
+
+TEST(Join, TurnsAwayStrangersAndASecondClaimToARank) {
+  const Job job{os::random_token(), 0, 2};
+  auto first = std::async(std::launch::async, [&] { return bootstrap::join(job, "1", 10s); });
+  const auto call = [&] {
+    std::optional<os::Socket> socket;
+    os::poll_for(10s, [&] { return (socket = os::Socket::connect(bootstrap::address_of(job, 0))).has_value(); });
+    return socket ? std::move(*socket) : os::Socket();
+  };
+  const os::Socket silent = call();
+  for (const std::string& words : {std::string("GET /"), std::string(40'000, '\xFF'),
+                                   bootstrap::pack(std::string_view("peerheap hello"), std::string_view("another job"), std::string_view("1"), 1, 2)}) {
+    const os::Socket stranger = call();
+    ASSERT_EQ(stranger.send(words), os::Io::done);
+    std::string answer;
+    os::Fd fd;
+    EXPECT_TRUE(os::poll_for(10s, [&] { return stranger.receive(answer, fd) == os::Io::closed; }));
+    EXPECT_EQ(answer, "");
+  }
+  expect_error<InvalidArgument>([&] { bootstrap::join(job, "1", 10s); }, {"is rank 0 of this job already"});
+  EXPECT_TRUE(bootstrap::join({job.id, 1, 2}, "1", 10s).at(0));
+  EXPECT_TRUE(first.get().at(1));
+}
+
+TEST(Join, WorksThroughACallersAllGather) {
+  const ThreadRanks ranks(3);
+  on_threads(3, [&](int rank) {
+    auto carrier = Communicator::from_threads(ranks, rank, {.timeout = 10s, .memory = Memory::host});
+    const AllGather gather = [&](std::span<const std::byte> mine, std::span<std::byte> all) {
+      const auto board = carrier.allocate<std::byte>(all.size());
+      for (int peer = 0; peer < 3; ++peer) put(carrier, board.slice(static_cast<std::size_t>(rank) * mine.size(), mine.size()), mine, peer);
+      barrier(carrier);
+      get(carrier, all, board, rank);
+    };
+    auto comm = Communicator::from_all_gather(rank, 3, gather, {.timeout = 10s, .memory = Memory::host});
+    std::vector<int> values{rank};
+    all_reduce(comm, values, values);
+    EXPECT_EQ(values.front(), 3);
+  });
+  expect_error<InvalidArgument>([] { Communicator::from_all_gather(0, 2, [](auto, auto) {}); }, {"is not what rank 0 sent"});
+  expect_error<InvalidArgument>([] { Communicator::from_all_gather(2, 2, [](auto, auto) {}); }, {"rank 2 is out of range"});
+}
+
+TEST(Join, ReportsOptionsThatDifferOrAreBadOnEveryRank) {
+  const ThreadRanks differing(2);
+  const ThreadRanks bad(2);
+  on_threads(2, [&](int rank) {
+    expect_error<Mismatch>([&] { Communicator::from_threads(differing, rank, {.memory = Memory::host, .max_blocks = 1 + rank}); },
+                           {"max_blocks 1", "max_blocks 2"});
+    expect_error<InvalidArgument>([&] { Communicator::from_threads(bad, rank, {.memory = Memory::host, .workspace_bytes = rank == 1 ? 5U : 0U}); },
+                                  {"failed on rank 1", "workspace_bytes is 5"});
+  });
+}
+
+TEST(Join, TimesOutOnAThreadThatNeverComes) {
+  const ThreadRanks ranks(2);
+  const auto join = [&] { Communicator::from_threads(ranks, 0, {.timeout = 50ms, .memory = Memory::host}); };
+  EXPECT_EQ(expect_error<Timeout>(join, {"waiting for rank 1 in init"}).rank(), 1);
+  expect_error<InvalidArgument>(join, {"has joined these ThreadRanks already"});
+  expect_error<InvalidArgument>([] { const ThreadRanks too_many(65); }, {"1 to 64"});
+}
+
+TEST(Join, LeavesNoDescriptorOrThreadBehind) {
+  const auto entries = [](const char* folder) { return std::distance(std::filesystem::directory_iterator(folder), {}); };
+  const auto cycle = [] {
+    const ThreadRanks ranks(2);
+    on_threads(2, [&](int rank) { (void)Communicator::from_threads(ranks, rank, {.memory = Memory::host}).allocate<int>(1); });
+  };
+  cycle();
+  const std::pair before(entries("/proc/self/fd"), entries("/proc/self/task"));
+  for (int round = 0; round < 20; ++round) cycle();
+  EXPECT_TRUE(os::poll_for(10s, [&] { return entries("/proc/self/fd") <= before.first && entries("/proc/self/task") <= before.second; }));
+}
+
+}  // namespace
+}  // namespace peerheap::test

@@ -1,0 +1,82 @@
+// The choice of algorithm, and the rules for ranks that share a GPU, on machines that exist only as numbers.
+#include "expect.hpp"
+#include "ops/all_reduce_plan.hpp"
+#include "ops/layout.hpp"
+#include "os/sizes.hpp"
+
+namespace peerheap::ops {
+namespace {
+
+using test::expect_error;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+AllReduceProblem problem(std::size_t bytes, std::size_t ranks, Link link, bool direct = true) {
+  return {bytes, ranks, 32, 4 * mib / ranks, 20 * mib / ranks, direct, link, Algorithm::automatic};
+}
+
+TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
+  for (const std::size_t bytes : {std::size_t{0}, std::size_t{2}, 129 * kib, (33 * mib) + 2, (std::size_t{1} << 33) + 10, byte_limit}) {
+    for (const std::size_t ranks : {1U, 2U, 3U, 8U, 64U}) {
+      for (const Algorithm algorithm : {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
+        AllReduceProblem asked = problem(bytes, ranks, Link::nvlink, algorithm == Algorithm::automatic);
+        asked.algorithm = algorithm;
+        const auto [plan, share, whole_shares, last_share, threads] = schedule_all_reduce(asked);
+        const std::size_t slice = std::size_t{share} * static_cast<std::size_t>(plan.blocks);
+        const bool two_shot = plan.algorithm == Algorithm::two_shot;
+        EXPECT_GE(slice * (two_shot ? ranks : 1) * plan.launches, bytes);
+        EXPECT_EQ((std::size_t{share} * whole_shares) + last_share, bytes);
+        EXPECT_TRUE(plan.blocks >= 1 && plan.blocks <= 32 && share % 16 == 0 && threads % 32 == 0 && threads <= 512);
+        const std::size_t room = plan.algorithm == Algorithm::push ? asked.inbox_slot / 2 : asked.staging_slot / (two_shot ? 2 : 1);
+        EXPECT_TRUE(!plan.staged || slice <= room);
+      }
+    }
+  }
+}
+
+TEST(AllReducePlan, PushesSmallMessagesAndSendsLessOnSlowerLinks) {
+  const auto choice = [](std::size_t bytes, Link link) { return schedule_all_reduce(problem(bytes, 8, link)).plan; };
+  EXPECT_EQ(choice(16 * kib, Link::nvlink).algorithm, Algorithm::push);
+  EXPECT_EQ(choice(16 * kib, Link::nvlink).bytes_sent, 16 * kib * 2 * 7);
+  EXPECT_EQ(choice(64 * kib, Link::pcie).algorithm, Algorithm::two_shot);
+  EXPECT_EQ(choice(8 * mib, Link::nvlink).bytes_sent, 14 * mib);
+  EXPECT_FALSE(choice(8 * mib, Link::nvlink).staged);
+}
+
+std::vector<RankProfile> ranks_on(std::initializer_list<std::pair<const char*, const char*>> processes_and_gpus) {
+  std::vector<RankProfile> ranks;
+  for (const auto& [process, gpu] : processes_and_gpus) ranks.push_back({.process = process, .gpu = gpu, .multiprocessors = 132});
+  return ranks;
+}
+
+constexpr CudaSettings good{.connections = 32, .launches_block = false, .loads_lazily = false};
+
+TEST(Layout, DividesASharedGpuAndKnowsGpusByUuid) {
+  EXPECT_EQ(block_budget(ranks_on({{"p", "A"}, {"q", "B"}})), 132);
+  EXPECT_EQ(block_budget(ranks_on({{"p", "A"}, {"q", "B"}, {"r", "B"}})), 64);
+  auto crowded = ranks_on({{"p", "A"}, {"q", "A"}, {"r", "A"}});
+  for (RankProfile& rank : crowded) rank.multiprocessors = 6;
+  expect_error<InvalidArgument>([&] { block_budget(crowded); }, {"3 ranks share a GPU that has room for 2"});
+}
+
+TEST(Layout, WarnsOnceOfProcessesThatWouldTakeTurns) {
+  auto ranks = ranks_on({{"p", "A"}, {"q", "B"}, {"r", "B"}});
+  EXPECT_THAT(check_sharing(ranks, 0, good), ElementsAre());
+  EXPECT_THAT(check_sharing(ranks, 1, good), ElementsAre(HasSubstr("start MPS")));
+  EXPECT_THAT(check_sharing(ranks, 2, good), ElementsAre());
+  ranks[1].under_mps = true;
+  EXPECT_THAT(check_sharing(ranks, 1, good), ElementsAre());
+}
+
+TEST(Layout, SaysWhatThreadsOnOneGpuNeed) {
+  const auto ranks = ranks_on({{"p", "A"}, {"p", "A"}, {"p", "A"}, {"p", "B"}});
+  EXPECT_THAT(check_sharing(ranks, 0, good), ElementsAre());
+  EXPECT_THAT(check_sharing(ranks, 0, {4, false, true}),
+              ElementsAre(HasSubstr("CUDA_DEVICE_MAX_CONNECTIONS=32"), HasSubstr("CUDA_MODULE_LOADING=EAGER")));
+  expect_error<InvalidArgument>([&] { check_sharing(ranks, 1, {2, false, false}); }, {"CUDA_DEVICE_MAX_CONNECTIONS=32"});
+  expect_error<InvalidArgument>([&] { check_sharing(ranks, 1, {32, true, false}); }, {"unset CUDA_LAUNCH_BLOCKING"});
+  EXPECT_THAT(check_sharing(ranks, 3, {1, true, true}), ElementsAre());
+}
+
+}  // namespace
+}  // namespace peerheap::ops

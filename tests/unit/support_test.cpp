@@ -1,0 +1,54 @@
+// CPU streams, and the checks that the benchmarks rely on.
+#include <future>
+
+#include "expect.hpp"
+#include "peerheap/peerheap.hpp"
+#include "support/stopwatch.hpp"
+
+namespace peerheap::test {
+namespace {
+
+TEST(CpuStream, RunsTasksInOrderAndKeepsTheFirstException) {
+  CpuStream stream;
+  std::vector<int> order;
+  for (int i = 0; i < 3; ++i) {
+    stream.enqueue([&order, i] {
+      order.push_back(i);
+      if (i > 0) throw Error("task " + std::to_string(i));
+    });
+  }
+  expect_error<Error>([&] { stream.synchronize(); }, {"task 1"});
+  EXPECT_THAT(order, testing::ElementsAre(0, 1, 2));
+  EXPECT_NO_THROW(stream.synchronize());
+}
+
+TEST(CpuStream, FinishesItsQueueAfterItsDestructor) {
+  std::promise<void> destroyed;
+  auto finished = std::make_shared<std::promise<void>>();
+  auto done = finished->get_future();
+  CpuStream().enqueue([gate = destroyed.get_future().share(), finished] {
+    gate.wait();
+    finished->set_value();
+  });
+  destroyed.set_value();
+  EXPECT_EQ(done.wait_for(std::chrono::seconds(10)), std::future_status::ready);
+}
+
+TEST(Stopwatch, RefusesToTimeAWrongResult) {
+  auto comm = Communicator::from_threads(ThreadRanks(1), 0, {.memory = Memory::host});
+  const auto processor = support::make_cpu_processor();
+  support::Stopwatch stopwatch(comm, comm, *processor, false);
+  std::vector<float> input(100);
+  std::vector<float> output(100);
+  std::size_t count = 100;
+  const support::Workload workload{
+      DataType::float32, input.data(), output.data(),
+      [](std::uint64_t seed) { return support::Sample::make(DataType::float32, ReduceOp::sum, 100, 0, 1, seed); },
+      [&] { all_reduce(comm, {input.data(), count}, {output.data(), count}); }, 0.001};
+  EXPECT_GT(stopwatch.measure(workload), 0);
+  count = 99;
+  expect_error<std::runtime_error>([&] { stopwatch.measure(workload); }, {"element 99 is wrong"});
+}
+
+}  // namespace
+}  // namespace peerheap::test
