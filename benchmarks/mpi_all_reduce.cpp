@@ -22,19 +22,26 @@ void race() {
     const auto bytes = static_cast<int>(mine.size());
     MPI_Allgather(mine.data(), bytes, MPI_BYTE, all.data(), bytes, MPI_BYTE, MPI_COMM_WORLD);
   };
-  auto comm = Communicator::from_all_gather(rank, size, all_gather, {.timeout = std::chrono::seconds(10), .memory = Memory::host});
+  auto comm = Communicator::from_all_gather(rank, size, all_gather,
+                                            {.timeout = std::chrono::seconds(10), .memory = Memory::host});
   const auto processor = support::make_cpu_processor();
   support::Stopwatch stopwatch(comm, comm, *processor, false);
   std::byte* input = processor->allocate(16 * mib);
   std::byte* output = processor->allocate(16 * mib);
 
-  if (rank == 0) std::printf("%d processes, %s\n%10s %12s %10s %9s\n", size, processor->name().c_str(), "bytes", "peerheap us", "MPI us", "speed-up");
+  if (rank == 0)
+    std::printf("%d processes, %s\n%10s %12s %10s %9s\n", size, processor->name().c_str(), "bytes", "peerheap us",
+                "MPI us", "speed-up");
   for (std::size_t bytes = 8; bytes <= 16 * mib; bytes *= 2) {
     constexpr DataType type = DataType::float32;
     const std::size_t count = bytes / size_of(type);
-    const auto sample = [&](std::uint64_t seed) { return support::Sample::make(type, ReduceOp::sum, count, rank, size, seed); };
+    const auto sample = [&](std::uint64_t seed) {
+      return support::Sample::make(type, ReduceOp::sum, count, rank, size, seed);
+    };
     const auto our_call = [&] { all_reduce(comm, {input, count, type}, {output, count, type}); };
-    const auto their_call = [&] { MPI_Allreduce(input, output, static_cast<int>(count), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); };
+    const auto their_call = [&] {
+      MPI_Allreduce(input, output, static_cast<int>(count), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    };
     const double ours = stopwatch.measure({type, input, output, sample, our_call});
     const double theirs = stopwatch.measure({type, input, output, sample, their_call, size * size * 0x1p-22});
     if (rank == 0) std::printf("%10zu %12.2f %10.2f %9.2f\n", bytes, ours, theirs, theirs / ours);

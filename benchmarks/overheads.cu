@@ -40,7 +40,8 @@ class Overheads {
     const auto processor = support::Processor::make(first.gpu());
     const StreamRef stream = processor->stream();
     constexpr std::size_t count = 512;
-    const support::Sample sample = support::Sample::make(DataType::bfloat16, ReduceOp::sum, count, first.rank(), first.size(), 1);
+    const support::Sample sample =
+        support::Sample::make(DataType::bfloat16, ReduceOp::sum, count, first.rank(), first.size(), 1);
     const ArrayRef input(processor->allocate(sample.input.size()), count, DataType::bfloat16);
     const ArrayRef output(processor->allocate(sample.input.size()), count, DataType::bfloat16);
     processor->write(input.data(), sample.input);
@@ -58,8 +59,9 @@ class Overheads {
     std::ranges::sort(launches);
     std::ranges::sort(reduces);
     if (hosts_.rank() != 0) return;
-    std::printf("host time a call: %.2f us for an all-reduce of 1 KiB, %.2f us for an empty kernel: %.2fx\n%d ranks, %s\n",
-                reduces[10], launches[10], reduces[10] / launches[10], first.size(), processor->name().c_str());
+    std::printf(
+        "host time a call: %.2f us for an all-reduce of 1 KiB, %.2f us for an empty kernel: %.2fx\n%d ranks, %s\n",
+        reduces[10], launches[10], reduces[10] / launches[10], first.size(), processor->name().c_str());
   }
 
  private:
@@ -75,9 +77,11 @@ class Overheads {
     barrier(hosts_);
     const double before = free_mib();
     std::vector<Communicator> made;
-    const double time = slowest([&] { made.push_back(Communicator::from_env({.timeout = std::chrono::seconds(10), .memory = Memory::cuda})); });
+    const double time = slowest(
+        [&] { made.push_back(Communicator::from_env({.timeout = std::chrono::seconds(10), .memory = Memory::cuda})); });
     const double taken = (before - free_mib()) / detail::context_of(made.front()).site().neighbours.on_gpu;
-    if (hosts_.rank() == 0) std::printf("%s: starts in %.3f s, takes %.1f MiB of GPU memory a rank\n", name, time / 1e6, taken);
+    if (hosts_.rank() == 0)
+      std::printf("%s: starts in %.3f s, takes %.1f MiB of GPU memory a rank\n", name, time / 1e6, taken);
     return std::move(made.front());
   }
 

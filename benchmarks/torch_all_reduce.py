@@ -33,7 +33,7 @@ def values(count: int, seed: int, rank: int) -> torch.Tensor:
 
 
 def measure(call: Callable[[], object], source: torch.Tensor, result: torch.Tensor) -> float:
-    """Microseconds a call. An in-place sum overflows as it is repeated, so one call is checked before the timed ones."""
+    """Microseconds a call. An in-place sum overflows as it is repeated, so one call is checked beforehand."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     result.fill_(float("nan"))
     source.copy_(values(len(source), 0, rank))
@@ -77,7 +77,9 @@ def variants(size: int, ranks_on_gpu: int) -> dict[str, float]:
     ops = torch.ops.symm_mem
     found = {}
     if fits(size // 16, 512):
-        found["one_shot_all_reduce_out"] = measure(partial(ops.one_shot_all_reduce_out, source, "sum", group, out), source, out)
+        found["one_shot_all_reduce_out"] = measure(
+            partial(ops.one_shot_all_reduce_out, source, "sum", group, out), source, out
+        )
     if fits(size // 16 // ranks, 1024 if size <= 1 << 20 else 512):
         found["two_shot_all_reduce_"] = measure(partial(ops.two_shot_all_reduce_, source, "sum", group), source, source)
     return found

@@ -10,7 +10,8 @@
 namespace {
 
 __global__ void kernel(peerheap::device::CommunicatorView comm, peerheap::device::BufferView<int> all) {
-  example::square_and_gather(peerheap::device::Block{}, comm, all, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+  example::square_and_gather(peerheap::device::Block{}, comm, all, static_cast<int>(blockIdx.x),
+                             static_cast<int>(gridDim.x));
 }
 
 }  // namespace

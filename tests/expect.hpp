@@ -12,7 +12,7 @@ namespace peerheap::test {
 
 /// Expects `action` to throw an E whose message holds all of `phrases`, and returns it.
 template <class E, class Action>
-E expect_error(Action action, std::initializer_list<std::string> phrases = {}) {
+E expect_error(const Action& action, std::initializer_list<std::string> phrases = {}) {
   try {
     action();
     ADD_FAILURE() << "nothing was thrown; expected " << testing::PrintToString(std::vector(phrases));

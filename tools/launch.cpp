@@ -44,6 +44,13 @@ std::vector<pid_t> children() {
   return found;
 }
 
+std::vector<char*> null_terminated(const std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(),
+                         [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+  return pointers;
+}
+
 class Launcher {
  public:
   explicit Launcher(const LaunchOptions& options) : options_(options) {
@@ -78,18 +85,15 @@ class Launcher {
   void start(const std::string& job, int rank) {
     std::vector<std::string> settings{"PEERHEAP_JOB=" + job, text("PEERHEAP_RANK=", rank),
                                       text("PEERHEAP_SIZE=", options_.ranks)};
-    std::vector<char*> environment;
-    for (std::string& setting : settings) environment.push_back(setting.data());
+    const std::vector<std::string> ours = settings;
     for (char** entry = environ; *entry != nullptr; ++entry) {
-      const auto same_name = [&](const std::string& ours) {
-        return std::strncmp(*entry, ours.c_str(), ours.find('=') + 1) == 0;
+      const auto same_name = [&](const std::string& our) {
+        return std::strncmp(*entry, our.c_str(), our.find('=') + 1) == 0;
       };
-      if (std::ranges::none_of(settings, same_name)) environment.push_back(*entry);
+      if (std::ranges::none_of(ours, same_name)) settings.emplace_back(*entry);
     }
-    environment.push_back(nullptr);
-    std::vector<char*> arguments;
-    for (const std::string& word : options_.command) arguments.push_back(const_cast<char*>(word.c_str()));
-    arguments.push_back(nullptr);
+    const std::vector<char*> environment = null_terminated(settings);
+    const std::vector<char*> arguments = null_terminated(options_.command);
 
     const pid_t launcher = ::getpid();
     const pid_t pid = ::fork();

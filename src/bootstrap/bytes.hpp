@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -43,8 +42,8 @@ class Reader {
     } else if constexpr (std::is_same_v<T, bool>) {
       return get<std::uint8_t>() != 0;
     } else {
-      T value;
-      std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+      T value{};
+      take(sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
       return value;
     }
   }

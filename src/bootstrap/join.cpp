@@ -82,6 +82,7 @@ class Joiner {
 
   void sleep_until_news(const os::Socket& listener) {
     std::vector<pollfd> watched;
+    watched.reserve(peers_.size() + 1 + greeting_.size());
     for (int peer = 0; peer < job_.size; ++peer)
       watched.push_back({contains(lost_, peer) ? -1 : socket(peer).fd(), 0, 0});
     watched.push_back({listener.fd(), POLLIN, 0});

@@ -18,7 +18,7 @@ class PinnedBackend final : public HostBackend {
     return exec::retire_when_dropped(gpu_, HostBackend::map(fds, bytes));
   }
 
- private:
+ protected:
   std::shared_ptr<std::byte> prepare(std::shared_ptr<std::byte> mapping, std::size_t bytes) override {
     const exec::GpuScope scope(gpu_);
     exec::check(cudaHostRegister(mapping.get(), bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
@@ -29,6 +29,7 @@ class PinnedBackend final : public HostBackend {
             }};
   }
 
+ private:
   int gpu_;
 };
 

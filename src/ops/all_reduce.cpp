@@ -15,7 +15,8 @@ std::size_t kernel_for(const AllReducePlan& plan, DataType type, ReduceOp op, in
   using namespace protocol;
   if (plan.algorithm == Algorithm::push) return reducing_kernel_id<AllReducePush>(type, op, ranks);
   if (plan.algorithm == Algorithm::one_shot) return reducing_kernel_id<AllReduceOneShot>(type, op, ranks);
-  return plan.staged ? reducing_kernel_id<AllReduceTwoShotStaged>(type, op, ranks) : reducing_kernel_id<AllReduceTwoShot>(type, op, ranks);
+  return plan.staged ? reducing_kernel_id<AllReduceTwoShotStaged>(type, op, ranks)
+                     : reducing_kernel_id<AllReduceTwoShot>(type, op, ranks);
 }
 
 /// Programs repeat one call, and on the CPU planning it costs as much as running it.
@@ -44,14 +45,15 @@ Prepared prepare(const Invocation& call, ConstArrayRef input, ArrayRef output, c
 
   const detail::Context& context = call.context();
   const auto direct = [](const Checked& array) { return array.symmetric && array.symmetric->offset % 16 == 0; };
-  const ops::AllReduceSchedule& chosen = schedule({.bytes = in.bytes,
-                    .ranks = static_cast<std::size_t>(context.size()),
-                    .block_cap = static_cast<std::size_t>(context.block_cap(options.max_blocks)),
-                    .inbox_slot = context.workspace().inbox_slot,
-                    .staging_slot = context.workspace().staging_slot,
-                    .direct = direct(in) && direct(out),
-                    .link = context.site().link,
-                    .algorithm = options.algorithm});
+  const ops::AllReduceSchedule& chosen =
+      schedule({.bytes = in.bytes,
+                .ranks = static_cast<std::size_t>(context.size()),
+                .block_cap = static_cast<std::size_t>(context.block_cap(options.max_blocks)),
+                .inbox_slot = context.workspace().inbox_slot,
+                .staging_slot = context.workspace().staging_slot,
+                .direct = direct(in) && direct(out),
+                .link = context.site().link,
+                .algorithm = options.algorithm});
   if (in.bytes > chosen.share * protocol::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
   return {in, out, chosen};
 }
@@ -83,10 +85,12 @@ void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, Stream
                                      .input = static_cast<const std::byte*>(input.data()),
                                      .input_stride = in.symmetric ? in.symmetric->stride : 0,
                                      .output_stride = out.symmetric ? out.symmetric->stride : 0,
-                                     .share = schedule.share, .whole_shares = schedule.whole_shares, .last_share = schedule.last_share,
+                                     .share = schedule.share,
+                                     .whole_shares = schedule.whole_shares,
+                                     .last_share = schedule.last_share,
                                      .op = options.op};
   call.launch({.kernel = kernel_for(plan, input.type(), options.op, comm.size()),
-.args = &args,
+               .args = &args,
                .args_bytes = sizeof(args),
                .ordering = exec::Ordering::collective,
                .blocks = plan.blocks,

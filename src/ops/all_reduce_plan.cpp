@@ -43,10 +43,14 @@ AllReduceSchedule cut_up(const AllReduceProblem& problem, const Counts& counts) 
   const bool push = counts.algorithm == Algorithm::push;
   const std::size_t wanted = push ? share / protocol::packet_payload : share / 16 * (counts.staged ? problem.ranks : 1);
   // One more warp than the data needs, if there is room for it, is left free to exchange the calls.
-  const std::size_t threads = std::min<std::size_t>(round_up(wanted, protocol::warp_size) + protocol::warp_size, protocol::block_threads);
+  const std::size_t threads =
+      std::min<std::size_t>(round_up(wanted, protocol::warp_size) + protocol::warp_size, protocol::block_threads);
   return {{counts.algorithm, static_cast<int>(blocks), counts.staged, launches,
            static_cast<std::size_t>(counts.sent * static_cast<double>(problem.bytes))},
-          static_cast<std::uint32_t>(share), static_cast<std::uint32_t>(problem.bytes / share), static_cast<std::uint32_t>(problem.bytes % share), static_cast<int>(threads)};
+          static_cast<std::uint32_t>(share),
+          static_cast<std::uint32_t>(problem.bytes / share),
+          static_cast<std::uint32_t>(problem.bytes % share),
+          static_cast<int>(threads)};
 }
 
 double microseconds(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {

@@ -25,8 +25,8 @@ struct AllReduceProblem {
 struct AllReduceSchedule {
   AllReducePlan plan;
   std::uint32_t share;  // these three as in protocol::AllReduceArgs
- std::uint32_t whole_shares;
- std::uint32_t last_share;
+  std::uint32_t whole_shares;
+  std::uint32_t last_share;
   int threads;
 };
 

@@ -49,17 +49,20 @@ void Context::lay_out_workspace() {
   const std::size_t room = site_.options.workspace_bytes - sizeof(protocol::Header);
   const std::size_t slots = 2 * static_cast<std::size_t>(team_->size());
   const std::size_t inbox_slot = round_down(room / 6 / slots, 256);
-  workspace_ = {.comm = {.first = window_.of(0), .own = window_.of(team_->rank()),
+  workspace_ = {.comm = {.first = window_.of(0),
+                         .own = window_.of(team_->rank()),
                          .counters = &state->counters,
                          .status = reinterpret_cast<device::detail::Status*>(status_.get()),
                          .timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(team_->timeout()).count()),
-                         .stride = static_cast<std::uint32_t>(window_.stride), .poll_pause_ns = ops::costs_of(site_.link).poll_pause_ns,
+                         .stride = static_cast<std::uint32_t>(window_.stride),
+                         .poll_pause_ns = ops::costs_of(site_.link).poll_pause_ns,
                          .rank = team_->rank(),
                          .size = team_->size()},
                 .progress = &state->progress,
                 .inbox_slot = static_cast<std::uint32_t>(inbox_slot),
                 .staging_slot = static_cast<std::uint32_t>(round_down((room / slots) - inbox_slot, 256)),
-                .progress_copies = site_.block_budget, .in_host_memory = site_.options.memory != Memory::cuda};
+                .progress_copies = site_.block_budget,
+                .in_host_memory = site_.options.memory != Memory::cuda};
   executor_->clear(window_.of(team_->rank()), sizeof(protocol::Header) + (slots * inbox_slot));
 }
 

@@ -48,8 +48,8 @@ CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
     options.workspace_bytes = cpu ? 4 * mib : on_gpu;
   }
   if (options.workspace_bytes < mib || options.workspace_bytes > protocol::workspace_limit) {
-    throw InvalidArgument(
-        text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ", protocol::workspace_limit));
+    throw InvalidArgument(text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ",
+                               protocol::workspace_limit));
   }
   if (!options.on_error) options.on_error = [rank](const Error& error) { print(rank, "error", error.what()); };
   if (!options.on_warning) options.on_warning = [rank](const std::string& message) { print(rank, "warning", message); };

@@ -142,7 +142,8 @@ std::optional<Failure> Watchdog::update(const News& news) {
 std::optional<Failure> Watchdog::diagnose(const News& news) {
   const bool posted = fault_posted();
   // A peer's word comes first, since it may be why that peer is gone. But each rank shows its own side of a mismatch.
-  if (news.failure && !(posted && status_.fault.reason == Reason::mismatch)) return news.failure;
+  const bool saw_mismatch = posted && status_.fault.reason == Reason::mismatch;
+  if (news.failure && !saw_mismatch) return news.failure;
   if (posted) return explain(status_.fault, team_, news.dead);
   if (!stopping_ && os::Clock::now() < alarmed_at_ + time_to_answer) return std::nullopt;
   const int dead = std::countr_zero(news.dead);

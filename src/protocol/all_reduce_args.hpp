@@ -21,17 +21,16 @@ struct Part {
 struct AllReduceArgs {
   Collective collective;
   const std::byte* input;
-  
+
   std::size_t input_stride;  // between the ranks' copies, where peers reach them directly
   std::size_t output_stride;
   std::uint32_t share;
- std::uint32_t whole_shares;
- std::uint32_t last_share;  // what is left over after those
+  std::uint32_t whole_shares;
+  std::uint32_t last_share;  // what is left over after those
   ReduceOp op;
 
   /// This block's part of the message, where a piece is cut into `slices`.
   [[nodiscard]] PEERHEAP_HOST_DEVICE Part part(Grid grid, int slice = 0, int slices = 1) const {
-    
     const std::uint32_t slice_index = (grid.piece * static_cast<unsigned>(slices)) + static_cast<unsigned>(slice);
     const std::uint32_t index = (slice_index * static_cast<unsigned>(grid.blocks)) + static_cast<unsigned>(grid.block);
     if (index > whole_shares) return {0, 0};

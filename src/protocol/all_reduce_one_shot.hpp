@@ -13,7 +13,6 @@ namespace peerheap::protocol {
 template <class R>
 struct AllReduceOneShot {
   using Args = AllReduceArgs;
-  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
@@ -23,7 +22,7 @@ struct AllReduceOneShot {
     const std::byte* input = args.input + part.begin;
 
     wait_for_stream(input, part.bytes, workspace.comm.counters, workspace.progress);
-Step step(group, grid, args.collective);
+    Step step(group, grid, args.collective);
     const auto slot = [&](int owner, int sender) {
       return workspace.comm.at<std::byte>(owner, workspace.staging(step.parity(), sender) + args.offset_in_slot(grid));
     };

@@ -16,7 +16,7 @@ template <class R>
 struct AllReducePush {
   using Args = AllReduceArgs;
   static constexpr std::uint32_t width = packet_payload;
- using Payload = Chunk<width>;
+  using Payload = Chunk<width>;
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
@@ -28,18 +28,21 @@ struct AllReducePush {
     const auto read = [&](std::uint32_t at) { return Payload::read(args.input + part.begin + at, part.bytes - at); };
 
     wait_for_stream(args.input + part.begin + first, part.bytes, comm.counters, workspace.progress);
-// Loaded before the step's number is, so that the two latencies overlap.
+    // Loaded before the step's number is, so that the two latencies overlap.
     const Payload head = first < part.bytes ? read(first) : Payload{};
     Step step(group, grid, args.collective);
-const auto packet = [&](std::uint32_t at) { return step.flag().wrap(same_bits<Word>(at == first ? head : read(at))); };
+    const auto packet = [&](std::uint32_t at) {
+      return step.flag().wrap(same_bits<Word>(at == first ? head : read(at)));
+    };
     const auto slot = [&](int sender, std::uint32_t at) {
       return workspace.inbox(step.parity(), sender) + (2 * (args.offset_in_slot(grid) + at));
     };
 
     step.post_call();
- PEERHEAP_NO_UNROLL
- for (std::uint32_t at = first; step.ok() && at < part.bytes; at += stride) send(comm, slot(comm.rank, at), packet(at));
-    
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t at = first; step.ok() && at < part.bytes; at += stride)
+      send(comm, slot(comm.rank, at), packet(at));
+
     if (grid.block == 0) step.check_calls();
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; at < part.bytes; at += stride) {
@@ -55,12 +58,14 @@ const auto packet = [&](std::uint32_t at) { return step.flag().wrap(same_bits<Wo
     });
   }
 
-  private:
+ private:
   static constexpr int batch = R::batch;
 
-PEERHEAP_HOST_DEVICE static bool is_peer(const Handle& comm, int rank) { return rank < comm.size && rank != comm.rank; }
+  PEERHEAP_HOST_DEVICE static bool is_peer(const Handle& comm, int rank) {
+    return rank < comm.size && rank != comm.rank;
+  }
 
-  PEERHEAP_HOST_DEVICE static void send( const Handle& comm, std::uint32_t slot, WordPair packet) {
+  PEERHEAP_HOST_DEVICE static void send(const Handle& comm, std::uint32_t slot, WordPair packet) {
     PEERHEAP_NO_UNROLL
     for (int first = 0; first < (R::many ? comm.size : 1); first += batch) {
       PEERHEAP_UNROLL
@@ -71,7 +76,8 @@ PEERHEAP_HOST_DEVICE static bool is_peer(const Handle& comm, int rank) { return 
   }
 
   /// Polls a batch of packets at once, so that waiting for them takes one round trip and not one each.
-  template <Group G> PEERHEAP_HOST_DEVICE static bool receive( Step<G>& step, const Workspace& workspace, std::uint32_t first_slot,
+  template <Group G>
+  PEERHEAP_HOST_DEVICE static bool receive(Step<G>& step, const Workspace& workspace, std::uint32_t first_slot,
                                            WordPair mine, Accumulator<R, width>& total) {
     const Handle& comm = workspace.comm;
     PEERHEAP_NO_UNROLL

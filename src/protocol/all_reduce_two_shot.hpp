@@ -11,25 +11,18 @@ namespace peerheap::protocol {
 ///
 /// The calls are the opening barrier: posting one offers the rank's input and gives up its output, and each block
 /// acquires and checks them all before it touches either. On GPU memory, posting needs no fence: the input was written
-/// by kernels that have ended, so it is in its owner's L2 cache, which is where peers read it. Then one thread of rank r alone reads and writes a given
-/// element of slice r, on all ranks, so it works in place. The flag of phase 0 releases those writes, and tells a peer
-/// that its input is no longer read.
+/// by kernels that have ended, so it is in its owner's L2 cache, which is where peers read it. Then one thread of rank
+/// r alone reads and writes a given element of slice r, on all ranks, so it works in place. The flag of phase 0
+/// releases those writes, and tells a peer that its input is no longer read.
 template <class R>
 struct AllReduceTwoShot {
   using Args = AllReduceArgs;
-  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     const Workspace& workspace = args.collective.workspace;
     const int self = workspace.comm.rank;
-    ;
-#if defined(LAB_WEAVE)
-const Part part = args.part({0, grid.blocks, 0, 1}, self, workspace.comm.size);
-#else
-const Part part = args.part(grid, self, workspace.comm.size);
-#endif
-;
+    const Part part = args.part(grid, self, workspace.comm.size);
     const std::byte* input = args.input + part.begin;
     std::byte* output = args.collective.output + part.begin;
     const Reducer<R> reducer{
@@ -40,24 +33,19 @@ const Part part = args.part(grid, self, workspace.comm.size);
         .copies = workspace.comm.size - 1};
 
     wait_for_stream(input, output, part.bytes, workspace.comm.counters, workspace.progress);
-Step step(group, grid, args.collective); const Word failed_peer = group.lane() == 0 ? step.failed_peer() : 0;
+    Step step(group, grid, args.collective);
+    const Word failed_peer = group.lane() == 0 ? step.failed_peer() : 0;
     // Memory that is not the GPU's own has no single place where a finished kernel's writes are sure to be.
     workspace.in_host_memory ? step.template post_call<Order::synchronizing>() : step.post_call();
     step.template check_calls<Order::synchronizing>();
     step.stop_if(failed_peer);
     if (step.sync()) {
       admit_next_kernel();
-      ;
-#if defined(LAB_WEAVE)
-      reducer.run({grid.block * group.size() + group.lane(), grid.blocks * group.size()}, part.bytes * grid.blocks);
-#else
       reducer.run(lanes_of(group), part.bytes);
-#endif
-;
     }
     step.arrive(0, /*read_peers=*/true);
- step.meet(0);
-step.finish();
+    step.meet(0);
+    step.finish();
   }
 };
 
@@ -69,7 +57,6 @@ step.finish();
 template <class R>
 struct AllReduceTwoShotStaged {
   using Args = AllReduceArgs;
-  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
@@ -79,7 +66,8 @@ struct AllReduceTwoShotStaged {
     const auto part = [&](int slice) { return args.part(grid, slice, workspace.comm.size); };
 
     wait_for_stream();
-Step step(group, grid, args.collective); const auto inputs = [&](int owner, int sender) {
+    Step step(group, grid, args.collective);
+    const auto inputs = [&](int owner, int sender) {
       return workspace.comm.at<std::byte>(owner, workspace.staging(step.parity(), sender) + args.offset_in_slot(grid));
     };
     const auto results = [&](int owner, int sender) { return inputs(owner, sender) + (workspace.staging_slot / 2); };

@@ -8,12 +8,11 @@ namespace peerheap::protocol {
 
 struct Barrier {
   using Args = Collective;
-  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     wait_for_stream();
-Step step(group, grid, args);
+    Step step(group, grid, args);
     step.template post_call<Order::synchronizing>();
     step.template check_calls<Order::synchronizing>();
     if (step.sync()) admit_next_kernel();

@@ -53,7 +53,8 @@ constexpr std::size_t reducing_kernel_id(DataType type, ReduceOp op, int ranks) 
   if (op != ReduceOp::sum || ranks > 8) form = Form::any;
   constexpr std::size_t first = kernel_id<Kernel<Reduction<Float16, Form::sum_of_2>>>;
   constexpr std::size_t types = kernel_id<Kernel<Reduction<Float16, Form::sum_of_4>>> - first;
-  return first + (static_cast<std::size_t>(form) * types) + static_cast<std::size_t>(type) - static_cast<std::size_t>(DataType::float16);
+  return first + (static_cast<std::size_t>(form) * types) + static_cast<std::size_t>(type) -
+         static_cast<std::size_t>(DataType::float16);
 }
 
 }  // namespace peerheap::protocol

@@ -19,12 +19,11 @@ struct Transfer {
     int peer = 0;
     int channel = 0;
   };
-  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     wait_for_stream();
- admit_next_kernel();  // this kernel waits for nobody
+    admit_next_kernel();  // this kernel waits for nobody
     const Range part = share_of(args.bytes, args.share, static_cast<unsigned>(grid.block));
     if (group.all(!has_failed(args.comm))) {
       copy(lanes_of(group), args.destination + part.begin, args.source + part.begin, part.bytes);
@@ -41,12 +40,11 @@ struct WaitSignal {
     int peer;
     int channel;
   };
-  
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid /*grid*/, const Args& args) {
     wait_for_stream();
-if (device::wait_signal(group, device::CommunicatorView(args.comm), args.peer, args.channel)) admit_next_kernel();
+    if (device::wait_signal(group, device::CommunicatorView(args.comm), args.peer, args.channel)) admit_next_kernel();
   }
 };
 

@@ -23,7 +23,8 @@ class PacketFlag {
 
   /// 0 if the packet has arrived whole. Several of these can be or-ed, with no branch.
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t lack(WordPair packet) const {
-    return (static_cast<std::uint32_t>(packet.first >> 32) ^ flag_) | (static_cast<std::uint32_t>(packet.second >> 32) ^ flag_);
+    return (static_cast<std::uint32_t>(packet.first >> 32) ^ flag_) |
+           (static_cast<std::uint32_t>(packet.second >> 32) ^ flag_);
   }
 
  private:

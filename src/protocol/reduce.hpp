@@ -15,7 +15,9 @@ struct PerRank {
   std::size_t stride;
   Byte* own;
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE Byte* remote(int rank) const { return first + (static_cast<unsigned>(rank) * stride); }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Byte* remote(int rank) const {
+    return first + (static_cast<unsigned>(rank) * stride);
+  }
   [[nodiscard]] PEERHEAP_HOST_DEVICE Byte* of(int rank, int self) const { return rank == self ? own : remote(rank); }
 };
 

@@ -51,7 +51,8 @@ class Step {
   PEERHEAP_HOST_DEVICE void post_call() const {
     if (grid_.block != 0 || !ok_) return;
     PEERHEAP_NO_UNROLL
-    for (int i = lane_from_top(); i < call_packets(); i += group_.size()) { const int word = word_of(i);
+    for (int i = lane_from_top(); i < call_packets(); i += group_.size()) {
+      const int word = word_of(i);
       store<order>(&workspace().header(peer_of(i))->calls[parity()][comm().rank][word],
                    flag().wrap(collective_.call.word[word]));
     }
@@ -150,9 +151,12 @@ class Step {
   PEERHEAP_HOST_DEVICE Word receive_call(int peer, int word) {
     const WordPair* slot = &workspace().header()->calls[parity()][peer][word];
     WordPair packet{};
-    wait_for([&] {
-      packet = load<order>(slot);
-      return flag().lack(packet) == 0; }, [&] { return peer; });
+    wait_for(
+        [&] {
+          packet = load<order>(slot);
+          return flag().lack(packet) == 0;
+        },
+        [&] { return peer; });
     return payload(packet);
   }
 

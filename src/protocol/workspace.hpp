@@ -36,7 +36,7 @@ struct Workspace {
   std::uint32_t inbox_slot;    // bytes of packets for each parity and sender
   std::uint32_t staging_slot;  // bytes of plain data for each parity and sender
   int progress_copies;         // the most blocks that this communicator ever launches
- bool in_host_memory;
+  bool in_host_memory;
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Header* header() const { return comm.here<Header>(); }
   [[nodiscard]] PEERHEAP_HOST_DEVICE Header* header(int owner) const { return comm.at<Header>(owner); }

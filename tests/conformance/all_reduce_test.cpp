@@ -8,7 +8,8 @@
 namespace peerheap::test {
 namespace {
 
-constexpr std::array types{DataType::float16, DataType::bfloat16, DataType::float32, DataType::float64, DataType::int32, DataType::int64};
+constexpr std::array types{DataType::float16, DataType::bfloat16, DataType::float32,
+                           DataType::float64, DataType::int32,    DataType::int64};
 constexpr std::array ops{ReduceOp::sum, ReduceOp::average, ReduceOp::min, ReduceOp::max, ReduceOp::product};
 
 struct Case {
@@ -25,26 +26,31 @@ struct Case {
 class Checker {
  public:
   Checker(Rank& rank, std::size_t bytes)
-      : rank_(rank), inputs_{{{rank, bytes, false}, {rank, bytes, true}}}, outputs_{{{rank, bytes, false}, {rank, bytes, true}}} {}
+      : rank_(rank),
+        inputs_{{{rank, bytes, false}, {rank, bytes, true}}},
+        outputs_{{{rank, bytes, false}, {rank, bytes, true}}} {}
 
   void check(const Case& c) { check(c, Sample::make(c.type, c.options.op, c.count, rank_.me, rank_.size, ++seed_)); }
 
   void check(const Case& c, const Sample& sample) {
-    SCOPED_TRACE(text(to_string(c.options.op), " of ", c.count, ' ', to_string(c.type), " by ", to_string(c.options.algorithm),
-                      ", symmetric ", c.symmetric_input, c.symmetric_output, ", in place ", c.in_place, ", offsets ",
-                      c.input_offset, ' ', c.output_offset));
+    SCOPED_TRACE(text(to_string(c.options.op), " of ", c.count, ' ', to_string(c.type), " by ",
+                      to_string(c.options.algorithm), ", symmetric ", c.symmetric_input, c.symmetric_output,
+                      ", in place ", c.in_place, ", offsets ", c.input_offset, ' ', c.output_offset));
     Arena& inputs = inputs_.at(c.symmetric_input ? 1 : 0);
     Arena& outputs = c.in_place ? inputs : outputs_.at(c.symmetric_output ? 1 : 0);
     std::byte* input = inputs.place(sample.input, c.input_offset);
-    std::byte* output = c.in_place ? input : outputs.place(Bytes(sample.input.size(), std::byte{0x5A}), c.output_offset);
-    rank_.run([&] { all_reduce(rank_.comm, {input, c.count, c.type}, {output, c.count, c.type}, rank_.stream, c.options); });
+    std::byte* output =
+        c.in_place ? input : outputs.place(Bytes(sample.input.size(), std::byte{0x5A}), c.output_offset);
+    rank_.run(
+        [&] { all_reduce(rank_.comm, {input, c.count, c.type}, {output, c.count, c.type}, rank_.stream, c.options); });
     EXPECT_TRUE(same_values(c.type, sample.expected, outputs.take()));
     EXPECT_TRUE(c.in_place || inputs.take() == sample.input) << "the input was changed";
   }
 
   /// Each of the four kernels.
   void check_all_ways(Case c, const std::optional<Sample>& sample = {}) {
-    for (const Algorithm algorithm : {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
+    for (const Algorithm algorithm :
+         {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
       c.symmetric_input = c.symmetric_output = algorithm == Algorithm::automatic;
       c.options.algorithm = c.symmetric_input ? Algorithm::two_shot : algorithm;
       sample ? check(c, *sample) : check(c);
@@ -83,7 +89,8 @@ TEST_P(Conformance, ReducesEveryTypeWithEveryOperation) {
 TEST_P(Conformance, ReducesOddCounts) {
   on_ranks([](Rank& rank) {
     Checker checker(rank, 512 * kib);
-    for (const std::size_t count : std::array<std::size_t, 7>{0, 1, 3, 127, 129, 4099, rank.size > 8 ? 9001U : 70'001U}) {
+    for (const std::size_t count :
+         std::array<std::size_t, 7>{0, 1, 3, 127, 129, 4099, rank.size > 8 ? 9001U : 70'001U}) {
       checker.check_all_ways({.type = DataType::bfloat16, .count = count});
       checker.check_all_ways({.type = DataType::float32, .count = count, .in_place = true});
     }
@@ -97,7 +104,9 @@ TEST_P(Conformance, ReducesOnBothSidesOfEachChangeOfPlan) {
     const auto buffer = rank.comm.allocate<float>(most);
     for (const auto array : {buffer.slice(0, most), rank.ordinary<float>(most)}) {
       const bool symmetric = array.data() == buffer.data();
-      const auto algorithm = [&](std::size_t count) { return plan_all_reduce(rank.comm, array.first(count), array.first(count)).algorithm; };
+      const auto algorithm = [&](std::size_t count) {
+        return plan_all_reduce(rank.comm, array.first(count), array.first(count)).algorithm;
+      };
       for (std::size_t low = 1; algorithm(low) != algorithm(most);) {
         std::size_t high = most;
         while (high - low > 1) (algorithm((low + high) / 2) == algorithm(low) ? low : high) = (low + high) / 2;
@@ -118,9 +127,16 @@ TEST_P(Conformance, ReducesAtAnyAlignmentBetweenAnyMemory) {
       const std::size_t own = offset * static_cast<std::size_t>(1 + (rank.me % 3));
       for (const Algorithm algorithm : algorithms) {
         const AllReduceOptions how{.algorithm = algorithm};
-        checker.check({.type = DataType::bfloat16, .count = 3001, .options = how, .input_offset = own, .output_offset = offset});
-        checker.check({.type = DataType::float64, .count = 1001, .options = how, .in_place = true, .input_offset = own});
-        checker.check({.count = 2003, .options = how, .symmetric_input = true, .symmetric_output = true, .input_offset = offset, .output_offset = 32});
+        checker.check(
+            {.type = DataType::bfloat16, .count = 3001, .options = how, .input_offset = own, .output_offset = offset});
+        checker.check(
+            {.type = DataType::float64, .count = 1001, .options = how, .in_place = true, .input_offset = own});
+        checker.check({.count = 2003,
+                       .options = how,
+                       .symmetric_input = true,
+                       .symmetric_output = true,
+                       .input_offset = offset,
+                       .output_offset = 32});
         checker.check({.count = 2003, .options = how, .symmetric_input = offset < 4, .symmetric_output = offset >= 4});
       }
     }
@@ -130,17 +146,29 @@ TEST_P(Conformance, ReducesAtAnyAlignmentBetweenAnyMemory) {
 TEST_P(Conformance, TakesNoValueForASentinel) {
   on_ranks([](Rank& rank) {
     std::vector<std::uint16_t> patterns(rank.size > 8 ? 1 << 10 : 1 << 16);
-    for (std::size_t i = 0; i < patterns.size(); ++i) patterns[i] = static_cast<std::uint16_t>(i * ((1 << 16) / patterns.size()));
+    for (std::size_t i = 0; i < patterns.size(); ++i)
+      patterns[i] = static_cast<std::uint16_t>(i * ((1 << 16) / patterns.size()));
     using Limits = std::numeric_limits<float>;
-    const std::vector<float> specials{-0.0F, 0.0F, Limits::denorm_min(), -Limits::denorm_min(), 1.0F, Limits::max(), Limits::infinity(),
-                                      -Limits::infinity(), Limits::quiet_NaN(), -2.0F, std::bit_cast<float>(0xFFFFFFFF)};
+    const std::vector<float> specials{-0.0F,
+                                      0.0F,
+                                      Limits::denorm_min(),
+                                      -Limits::denorm_min(),
+                                      1.0F,
+                                      Limits::max(),
+                                      Limits::infinity(),
+                                      -Limits::infinity(),
+                                      Limits::quiet_NaN(),
+                                      -2.0F,
+                                      std::bit_cast<float>(0xFFFFFFFF)};
     Checker checker(rank, 128 * kib);
     for (const ReduceOp op : {ReduceOp::sum, ReduceOp::min, ReduceOp::max}) {
       for (const DataType type : {DataType::float16, DataType::bfloat16}) {
-        checker.check_all_ways({.type = type, .count = patterns.size(), .options = {.op = op}}, rotations(rank, type, op, patterns, 257));
+        checker.check_all_ways({.type = type, .count = patterns.size(), .options = {.op = op}},
+                               rotations(rank, type, op, patterns, 257));
       }
       for (const std::size_t turn : {0U, 1U}) {
-        checker.check_all_ways({.count = specials.size(), .options = {.op = op}}, rotations(rank, DataType::float32, op, specials, turn));
+        checker.check_all_ways({.count = specials.size(), .options = {.op = op}},
+                               rotations(rank, DataType::float32, op, specials, turn));
       }
     }
   });
@@ -163,7 +191,8 @@ TEST_P(WithPeers, GivesKnownAnswers) {
     EXPECT_TRUE(std::isnan(reduce(ReduceOp::max, rank.me == 0 ? NAN : 1.0F)));
     // 256 + 1 + 1 is 258 in fp32, and 256 if each step is rounded to bf16.
     const std::uint16_t addend = rank.me < 3 ? 0x3F80 : 0;
-    EXPECT_EQ(reduce(ReduceOp::sum, BFloat16{rank.me == 0 ? std::uint16_t{0x4380} : addend}).bits, rank.size == 2 ? 0x4380 : 0x4381);
+    EXPECT_EQ(reduce(ReduceOp::sum, BFloat16{rank.me == 0 ? std::uint16_t{0x4380} : addend}).bits,
+              rank.size == 2 ? 0x4380 : 0x4381);
   });
 }
 

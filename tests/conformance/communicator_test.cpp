@@ -40,8 +40,8 @@ TEST_P(ThreeRanks, KeepsAFailureInsideItsCommunicator) {
     ASSERT_TRUE(pair);
     if (rank.me == 1) pair->close();
     if (rank.me == 2) {
- EXPECT_EQ(expect_error<PeerLost>([&] { (void)pair->allocate<int>(1); }, {"rank 0 left", "allocate"}).rank(), 0);
-}
+      EXPECT_EQ(expect_error<PeerLost>([&] { (void)pair->allocate<int>(1); }, {"rank 0 left", "allocate"}).rank(), 0);
+    }
     EXPECT_EQ(sum_over(rank, rank.comm, 1), 3);
   });
 }
@@ -72,9 +72,11 @@ TEST_P(ThreeRanks, DropsARankThatIsLateForShrink) {
 TEST_P(ThreeRanks, TimesOutOnARankThatDoesNotAllocate) {
   options.timeout = 1s;
   on_ranks([](Rank& rank) {
-    if (rank.me != 2) expect_error<Timeout>([&] { (void)rank.comm.allocate<int>(1); }, {"waiting for rank 2 in allocate"});
+    if (rank.me != 2)
+      expect_error<Timeout>([&] { (void)rank.comm.allocate<int>(1); }, {"waiting for rank 2 in allocate"});
     rank.meet();
-    expect_error<Timeout>([&] { rank.run([&] { barrier(rank.comm, rank.stream); }); }, {"waiting for rank 2 in allocate"});
+    expect_error<Timeout>([&] { rank.run([&] { barrier(rank.comm, rank.stream); }); },
+                          {"waiting for rank 2 in allocate"});
   });
 }
 
@@ -103,7 +105,9 @@ TEST_P(ThreeRanks, RefusesBadArgumentsAndWritesNothing) {
     int* released = comm.allocate<int>(100).data();
     rank.fill(buffer, 1);
     rank.fill(local, 2);
-    const auto refuses = [](const Work& call, const std::string& phrase) { expect_error<InvalidArgument>(call, {phrase}); };
+    const auto refuses = [](const Work& call, const std::string& phrase) {
+      expect_error<InvalidArgument>(call, {phrase});
+    };
     const std::span<int> hundred = local.first(100);
 
     for (const int peer : {-1, 3}) {
@@ -130,14 +134,18 @@ TEST_P(ThreeRanks, RefusesBadArgumentsAndWritesNothing) {
 
     refuses([&] { all_reduce(comm, local.first(100), local.subspan(1, 100), stream); }, "overlap");
     refuses([&] { all_reduce(comm, buffer, {local.data(), 100, DataType::float32}, stream); }, "100 of float32");
-    refuses([&] { all_reduce(comm, {local.data(), 8, DataType::byte}, {local.data(), 8, DataType::byte}, stream); }, "input must be");
+    refuses([&] { all_reduce(comm, {local.data(), 8, DataType::byte}, {local.data(), 8, DataType::byte}, stream); },
+            "input must be");
     refuses([&] { all_reduce(comm, {static_cast<int*>(nullptr), 100}, buffer, stream); }, "input is a null pointer");
-    refuses([&] { all_reduce(comm, {local.data(), (SIZE_MAX / 4) + 2}, {local.data(), (SIZE_MAX / 4) + 2}, stream); }, "over the limit");
+    refuses([&] { all_reduce(comm, {local.data(), (SIZE_MAX / 4) + 2}, {local.data(), (SIZE_MAX / 4) + 2}, stream); },
+            "over the limit");
     refuses([&] { all_reduce(comm, buffer, buffer, stream, {.max_blocks = -1}); }, "max_blocks");
-    refuses([&] { all_reduce(comm, buffer, buffer, stream, {.op = static_cast<ReduceOp>(9)}); }, "op is not");  // NOLINT(*EnumCast*)
+    refuses([&] { all_reduce(comm, buffer, buffer, stream, {.op = static_cast<ReduceOp>(9)}); },
+            "op is not");  // NOLINT(*EnumCast*)
 
     CpuStream cpu_stream;
-    const StreamRef wrong_kind = comm.gpu() ? StreamRef(cpu_stream) : StreamRef(reinterpret_cast<CUstream_st*>(&cpu_stream));
+    const StreamRef wrong_kind =
+        comm.gpu() ? StreamRef(cpu_stream) : StreamRef(reinterpret_cast<CUstream_st*>(&cpu_stream));
     refuses([&] { barrier(comm, wrong_kind); }, "was given a C");
 
     rank.run([&] { barrier(comm, stream); });

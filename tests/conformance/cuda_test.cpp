@@ -14,7 +14,9 @@ TEST_P(OnGpu, FinishesItsOutputBeforeADependentKernelReadsIt) {
     const auto input = rank.comm.allocate<BFloat16>(count);
     const auto output = rank.comm.allocate<BFloat16>(count);
     const auto found = rank.ordinary<unsigned>(1);
-    const auto consume = [&] { launch_count_nans(reinterpret_cast<std::uint16_t*>(output.data()), count, found.data(), rank.stream); };
+    const auto consume = [&] {
+      launch_count_nans(reinterpret_cast<std::uint16_t*>(output.data()), count, found.data(), rank.stream);
+    };
     rank.fill(input, BFloat16{0x3F80});
     consume();
     rank.fill(found, 0U);
@@ -94,11 +96,15 @@ TEST_P(OnGpu, RefusesMemoryThatItsProcessorCannotReach) {
     std::vector<int> on_host(100);
     const auto on_gpu = rank.ordinary<int>(100);
     const auto buffer = rank.comm.allocate<int>(100);
-    const auto refuses = [&](const Work& call, const char* phrase) { expect_error<InvalidArgument>([&] { rank.run(call); }, {phrase}); };
+    const auto refuses = [&](const Work& call, const char* phrase) {
+      expect_error<InvalidArgument>([&] { rank.run(call); }, {phrase});
+    };
     refuses([&] { all_reduce(rank.comm, on_gpu, on_host, rank.stream); }, "output is host memory");
     refuses([&] { put(rank.comm, buffer, on_host, 0, rank.stream); }, "source is host memory");
-    refuses([&] { all_reduce(rank.comm, {on_gpu.data(), 1000}, {on_gpu.data(), 1000}, rank.stream); }, "past the end of its allocation");
-    expect_error<InvalidArgument>([&] { (void)rank.processor.capture([&] { rank.comm.synchronize(rank.stream); }); }, {"cannot be captured"});
+    refuses([&] { all_reduce(rank.comm, {on_gpu.data(), 1000}, {on_gpu.data(), 1000}, rank.stream); },
+            "past the end of its allocation");
+    expect_error<InvalidArgument>([&] { (void)rank.processor.capture([&] { rank.comm.synchronize(rank.stream); }); },
+                                  {"cannot be captured"});
 
     auto on_cpu = Communicator::from_threads(ThreadRanks(1), 0, {.memory = Memory::host});
     expect_error<InvalidArgument>([&] { all_reduce(on_cpu, on_gpu, on_host); }, {"input is GPU memory"});

@@ -22,12 +22,14 @@ void expect_mismatch(Rank& rank, const std::function<void(bool odd, std::byte* o
   rank.skip_to(99);
   const Work enqueue = rank.prepare([&] { call(rank.me == 1, first, second); });
   rank.meet();
-  const auto error = expect_error<Mismatch>([&] {
-    enqueue();
-    rank.comm.synchronize(rank.stream);
-  }, phrases);
+  const auto error = expect_error<Mismatch>(
+      [&] {
+        enqueue();
+        rank.comm.synchronize(rank.stream);
+      },
+      phrases);
   EXPECT_EQ(error.sequence(), 100);
-  
+
   rank.meet();
   ordinary.take();
   symmetric.take();
@@ -35,49 +37,60 @@ void expect_mismatch(Rank& rank, const std::function<void(bool odd, std::byte* o
   expect_error<Mismatch>([&] { (void)rank.comm.allocate<int>(1); }, phrases);
 }
 
-void reduce(Rank& rank, std::byte* data, std::size_t count, DataType type = DataType::float32, const AllReduceOptions& options = {}) {
+void reduce(Rank& rank, std::byte* data, std::size_t count, DataType type = DataType::float32,
+            const AllReduceOptions& options = {}) {
   all_reduce(rank.comm, {data, count, type}, {data, count, type}, rank.stream, options);
 }
 
 TEST_P(WithPeers, ReportsDifferentOperations) {
   on_ranks([](Rank& rank) {
-    expect_mismatch(rank, [&](bool odd, auto* data, auto*) { odd ? barrier(rank.comm, rank.stream) : reduce(rank, data, 0); },
+    expect_mismatch(rank,
+                    [&](bool odd, auto* data, auto*) { odd ? barrier(rank.comm, rank.stream) : reduce(rank, data, 0); },
                     {"collective 100", "rank 1 called barrier()", "called all_reduce(sum of 0 float32"});
   });
 }
 
 TEST_P(WithPeers, ReportsCountsThatDifferByOne) {
   on_ranks([](Rank& rank) {
-    expect_mismatch(rank, [&](bool odd, auto* data, auto*) { reduce(rank, data, odd ? 1025 : 1024); }, {"1024 float32", "1025 float32"});
+    expect_mismatch(rank, [&](bool odd, auto* data, auto*) { reduce(rank, data, odd ? 1025 : 1024); },
+                    {"1024 float32", "1025 float32"});
   });
 }
 
 TEST_P(ThreeRanks, ReportsCountsThatTakeDifferentAlgorithms) {
   on_ranks([](Rank& rank) {
-    expect_mismatch(rank, [&](bool odd, auto*, auto* data) { reduce(rank, data, odd ? 16 * mib : 1); },
-                    {"of 1 float32", "of 16777216 float32", "two_shot"}, 64 * mib);
+    expect_mismatch(
+        rank, [&](bool odd, auto*, auto* data) { reduce(rank, data, odd ? 16 * mib : 1); },
+        {"of 1 float32", "of 16777216 float32", "two_shot"}, 64 * mib);
   });
 }
 
 TEST_P(ThreeRanks, ReportsTypesOfEqualSize) {
   on_ranks([](Rank& rank) {
-    expect_mismatch(rank, [&](bool odd, auto* data, auto*) {
-      reduce(rank, data, 512, odd ? DataType::float16 : DataType::bfloat16, {.algorithm = Algorithm::one_shot});
-    }, {"512 float16", "512 bfloat16"});
+    expect_mismatch(rank,
+                    [&](bool odd, auto* data, auto*) {
+                      reduce(rank, data, 512, odd ? DataType::float16 : DataType::bfloat16,
+                             {.algorithm = Algorithm::one_shot});
+                    },
+                    {"512 float16", "512 bfloat16"});
   });
 }
 
 TEST_P(ThreeRanks, ReportsDifferentReductions) {
   on_ranks([](Rank& rank) {
-    expect_mismatch(rank, [&](bool odd, auto* data, auto*) {
-      reduce(rank, data, 512, DataType::int32, {.op = odd ? ReduceOp::max : ReduceOp::sum, .algorithm = Algorithm::two_shot});
-    }, {"(max of", "(sum of"});
+    expect_mismatch(rank,
+                    [&](bool odd, auto* data, auto*) {
+                      reduce(rank, data, 512, DataType::int32,
+                             {.op = odd ? ReduceOp::max : ReduceOp::sum, .algorithm = Algorithm::two_shot});
+                    },
+                    {"(max of", "(sum of"});
   });
 }
 
 TEST_P(ThreeRanks, ReportsSymmetricAgainstOrdinaryMemory) {
   on_ranks([](Rank& rank) {
-    expect_mismatch(rank, [&](bool odd, auto* ordinary, auto* symmetric) { reduce(rank, odd ? ordinary : symmetric, 8); },
+    expect_mismatch(rank,
+                    [&](bool odd, auto* ordinary, auto* symmetric) { reduce(rank, odd ? ordinary : symmetric, 8); },
                     {"ordinary memory", "symmetric buffer 1 at byte 256"});
   });
 }
@@ -88,8 +101,9 @@ TEST_P(WithPeers, TouchesNoPeersBufferWhenTheBuffersDiffer) {
     for (const auto& buffer : buffers) rank.fill(buffer, 1);
     const auto& mine = buffers.at(rank.me == 1 ? 1 : 0);
     rank.meet();
-    expect_error<Mismatch>([&] { rank.run([&] { all_reduce(rank.comm, mine, mine, rank.stream, {.algorithm = Algorithm::two_shot}); }); },
-                           {"symmetric buffer 1", "symmetric buffer 2"});
+    expect_error<Mismatch>(
+        [&] { rank.run([&] { all_reduce(rank.comm, mine, mine, rank.stream, {.algorithm = Algorithm::two_shot}); }); },
+        {"symmetric buffer 1", "symmetric buffer 2"});
     rank.meet();
     for (const auto& buffer : buffers) EXPECT_THAT(rank.read(buffer), testing::Each(1));
   });
@@ -117,13 +131,16 @@ TEST_P(ThreeRanks, TimesOutFillsOutputsWithNanAndStaysUsable) {
         all_reduce(rank.comm, integers, integers, stream);
         get(rank.comm, fetched, failed, 1, stream);
       })();
-      const auto error = expect_error<Timeout>([&] { rank.comm.synchronize(stream); }, {"after 1 s waiting for rank 1 in all_reduce", "collective 2"});
+      const auto error = expect_error<Timeout>([&] { rank.comm.synchronize(stream); },
+                                               {"after 1 s waiting for rank 1 in all_reduce", "collective 2"});
       EXPECT_EQ(std::tuple(error.rank(), error.operation(), error.sequence()), std::tuple(1, "all_reduce", 2));
-      for (const auto array : {failed.slice(0, failed.size()), pieces, fetched}) EXPECT_THAT(rank.read(array), testing::Each(IsNan()));
+      for (const auto array : {failed.slice(0, failed.size()), pieces, fetched})
+        EXPECT_THAT(rank.read(array), testing::Each(IsNan()));
       EXPECT_THAT(rank.read(integers), testing::Each(1));
     }
     rank.meet();
-    expect_error<Timeout>([&] { rank.run([&] { all_reduce(rank.comm, failed, failed, rank.stream); }); }, {"waiting for rank 1"});
+    expect_error<Timeout>([&] { rank.run([&] { all_reduce(rank.comm, failed, failed, rank.stream); }); },
+                          {"waiting for rank 1"});
 
     Communicator again = rank.comm.shrink();
     EXPECT_EQ(again.size(), 3);
@@ -197,9 +214,10 @@ TEST_P(WithPeers, MindsARankThatLeftOnlyWhenWaitingForIt) {
     if (rank.me != 1) rank.comm.synchronize();
     rank.meet();
     if (rank.me != 1) {
-    const auto error = expect_error<PeerLost>([&] { rank.run([&] { all_reduce(rank.comm, array, array, rank.stream); }); },
-                                              {"rank 1 left", "all_reduce", "collective 1"});
-    EXPECT_EQ(error.rank(), 1);
+      const auto error =
+          expect_error<PeerLost>([&] { rank.run([&] { all_reduce(rank.comm, array, array, rank.stream); }); },
+                                 {"rank 1 left", "all_reduce", "collective 1"});
+      EXPECT_EQ(error.rank(), 1);
     }
     rank.meet();
   });

@@ -37,13 +37,17 @@ const auto name = testing::PrintToStringParamName();
 INSTANTIATE_TEST_SUITE_P(, Conformance, configs([](const Config&) { return true; }), name);
 INSTANTIATE_TEST_SUITE_P(, WithPeers, configs([](const Config& config) { return config.ranks > 1; }), name);
 INSTANTIATE_TEST_SUITE_P(, ThreeRanks, configs([](const Config& config) { return config.ranks == 3; }), name);
-INSTANTIATE_TEST_SUITE_P(, OnGpu, configs([](const Config& config) { return config.ranks == 2 && config.memory != Memory::host; }), name);
+INSTANTIATE_TEST_SUITE_P(, OnGpu, configs([](const Config& config) {
+                           return config.ranks == 2 && config.memory != Memory::host;
+                         }),
+                         name);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(ThreeRanks);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(OnGpu);
 
 std::ostream& operator<<(std::ostream& out, const Config& config) {
   constexpr std::array modes{"eager", "graph", "lanes"};
-  return out << to_string(config.memory) << '_' << config.ranks << '_' << modes.at(static_cast<std::size_t>(config.mode));
+  return out << to_string(config.memory) << '_' << config.ranks << '_'
+             << modes.at(static_cast<std::size_t>(config.mode));
 }
 
 Rank::Rank(const Config& config, Communicator communicator, Communicator hosts, support::Processor& rank_processor)
@@ -132,13 +136,15 @@ int Conformance::ranks_here() { return launched_ranks() ? 1 : GetParam().ranks; 
 
 void Conformance::on_ranks(const std::function<void(Rank&)>& test) {
   const Config& config = GetParam();
-  const CommunicatorOptions for_hosts{.timeout = 60s, .memory = Memory::host, .workspace_bytes = mib, .on_error = [](const Error&) {}};
+  const CommunicatorOptions for_hosts{
+      .timeout = 60s, .memory = Memory::host, .workspace_bytes = mib, .on_error = [](const Error&) {}};
   std::vector<std::unique_ptr<support::Processor>> processors(static_cast<std::size_t>(config.ranks));
 
   const auto be_rank = [&](const std::function<Communicator(bool hosts, const CommunicatorOptions&)>& join) {
     try {
       Communicator hosts = join(true, for_hosts);
-      if (config.memory != Memory::host) (void)exec::open_gpu(std::nullopt, hosts.rank());  // short timeouts must not cover this
+      if (config.memory != Memory::host)
+        (void)exec::open_gpu(std::nullopt, hosts.rank());  // short timeouts must not cover this
       barrier(hosts);
       Communicator comm = join(false, options);
       SCOPED_TRACE(text("rank ", comm.rank()));
@@ -152,7 +158,8 @@ void Conformance::on_ranks(const std::function<void(Rank&)>& test) {
     }
   };
 
-  if (launched_ranks()) return be_rank([](bool /*hosts*/, const auto& settings) { return Communicator::from_env(settings); });
+  if (launched_ranks())
+    return be_rank([](bool /*hosts*/, const auto& settings) { return Communicator::from_env(settings); });
   const ThreadRanks host_ranks(config.ranks);
   const ThreadRanks ranks(config.ranks);
   std::vector<std::jthread> threads;

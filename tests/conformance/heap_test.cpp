@@ -17,10 +17,12 @@ void expect_symmetric(Rank& rank, const std::vector<Buffer<int>>& buffers) {
   const auto last = [&](std::size_t i) { return buffers[i].slice(buffers[i].size() - 1, 1); };
   rank.run([&] {
     barrier(rank.comm, rank.stream);
-    for (std::size_t i = 0; i < buffers.size(); ++i) put(rank.comm, last(i), marks.subspan(i, 1), rank.next, rank.stream);
+    for (std::size_t i = 0; i < buffers.size(); ++i)
+      put(rank.comm, last(i), marks.subspan(i, 1), rank.next, rank.stream);
     barrier(rank.comm, rank.stream);
   });
-  for (std::size_t i = 0; i < buffers.size(); ++i) EXPECT_EQ(rank.read(last(i)).front(), values[i] - rank.me + rank.previous);
+  for (std::size_t i = 0; i < buffers.size(); ++i)
+    EXPECT_EQ(rank.read(last(i)).front(), values[i] - rank.me + rank.previous);
 }
 
 TEST_P(Conformance, GrowsWithoutMovingWhatItHolds) {
@@ -29,7 +31,8 @@ TEST_P(Conformance, GrowsWithoutMovingWhatItHolds) {
     buffers.push_back(rank.comm.allocate<int>(1000));
     rank.fill(buffers.front(), 42);
     const std::size_t before = reserved(rank);
-    for (const std::size_t count : {std::size_t{1}, 600 * kib, std::size_t{77}}) buffers.push_back(rank.comm.allocate<int>(count));
+    for (const std::size_t count : {std::size_t{1}, 600 * kib, std::size_t{77}})
+      buffers.push_back(rank.comm.allocate<int>(count));
     EXPECT_GT(reserved(rank), before);
     EXPECT_THAT(rank.read(buffers.front()), testing::Each(42));
     for (const auto& buffer : buffers) EXPECT_EQ(reinterpret_cast<std::uintptr_t>(buffer.data()) % 256, 0);
@@ -110,11 +113,15 @@ TEST_P(WithPeers, FailsAnAllocationOnAllRanksAndGoesOn) {
   on_ranks([](Rank& rank) {
     std::vector<Buffer<int>> buffers;
     buffers.push_back(rank.comm.allocate<int>(10));
-    expect_error<OutOfMemory>([&] { (void)rank.comm.allocate<std::byte>(byte_limit - (4 * mib)); }, {"allocate failed on rank 0"});
-    expect_error<Mismatch>([&] { (void)rank.comm.allocate<int>(rank.me == 1 ? 11 : 10); }, {"10 elements", "11 elements"});
-    const auto error = expect_error<InvalidArgument>([&] { (void)rank.comm.allocate<int>(rank.me == 1 ? (SIZE_MAX / 4) + 2 : 1); }, {"over the limit"});
+    expect_error<OutOfMemory>([&] { (void)rank.comm.allocate<std::byte>(byte_limit - (4 * mib)); },
+                              {"allocate failed on rank 0"});
+    expect_error<Mismatch>([&] { (void)rank.comm.allocate<int>(rank.me == 1 ? 11 : 10); },
+                           {"10 elements", "11 elements"});
+    const auto error = expect_error<InvalidArgument>(
+        [&] { (void)rank.comm.allocate<int>(rank.me == 1 ? (SIZE_MAX / 4) + 2 : 1); }, {"over the limit"});
     EXPECT_EQ(error.rank(), 1);
-    expect_error<Mismatch>([&] { rank.me == 0 ? (void)rank.comm.split(0) : (void)rank.comm.allocate<int>(1); }, {"split", "allocate"});
+    expect_error<Mismatch>([&] { rank.me == 0 ? (void)rank.comm.split(0) : (void)rank.comm.allocate<int>(1); },
+                           {"split", "allocate"});
     buffers.push_back(rank.comm.allocate<int>(10));
     expect_symmetric(rank, buffers);
   });

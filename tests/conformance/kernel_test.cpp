@@ -24,12 +24,19 @@ class RingTest {
   }
 
   void run(GroupKind kind, int rounds, Blunder blunder = Blunder::none) {
-    const Ring ring{rank_.comm.device_view(), inbox_.device_view(), outbox_.device_view(), scratch_.data(),
-                    wrong_.data(),            width,                static_cast<unsigned>(rounds), blunder};
+    const Ring ring{rank_.comm.device_view(),
+                    inbox_.device_view(),
+                    outbox_.device_view(),
+                    scratch_.data(),
+                    wrong_.data(),
+                    width,
+                    static_cast<unsigned>(rounds),
+                    blunder};
     rank_.meet();
     rank_.run([&] { launch(ring, kind); });
     EXPECT_THAT(rank_.read(wrong_), testing::Each(0));
-    EXPECT_EQ(rank_.read(inbox_).front(), (static_cast<unsigned>(rounds - 1) * 1'000'003) + static_cast<unsigned>(rank_.previous));
+    EXPECT_EQ(rank_.read(inbox_).front(),
+              (static_cast<unsigned>(rounds - 1) * 1'000'003) + static_cast<unsigned>(rank_.previous));
   }
 
   [[nodiscard]] const Buffer<unsigned>& inbox() const { return inbox_; }
@@ -80,8 +87,9 @@ TEST_P(ThreeRanks, SharesSignalsBetweenKernelsAndStreams) {
 }
 
 TEST_P(ThreeRanks, ReportsAKernelsBadArguments) {
-  for (const auto& [blunder, phrase] : {std::pair(Blunder::peer, "put with peer 3"), std::pair(Blunder::channel, "channel 256"),
-                                        std::pair(Blunder::range, "a slice that does not fit")}) {
+  for (const auto& [blunder, phrase] :
+       {std::pair(Blunder::peer, "put with peer 3"), std::pair(Blunder::channel, "channel 256"),
+        std::pair(Blunder::range, "a slice that does not fit")}) {
     on_ranks([blunder = blunder, phrase = phrase](Rank& rank) {
       RingTest ring(rank);
       expect_error<InvalidArgument>([&] { ring.run(GroupKind::block, 2, blunder); }, {phrase});

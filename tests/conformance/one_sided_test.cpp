@@ -15,7 +15,8 @@ TEST_P(Conformance, PutsAndGetsAnyBytesAtAnyOffset) {
     Arena symmetric(rank, 300 * kib, true);
     Arena ordinary(rank, 300 * kib, false);
     for (const std::size_t count : std::array<std::size_t, 5>{0, 1, 17, 4099, rank.size > 8 ? 9001U : 200'003U}) {
-      for (const auto& [there, here] : std::array<std::pair<std::size_t, std::size_t>, 5>{{{0, 0}, {3, 3}, {4, 8}, {2, 0}, {1, 6}}}) {
+      for (const auto& [there, here] :
+           std::array<std::pair<std::size_t, std::size_t>, 5>{{{0, 0}, {3, 3}, {4, 8}, {2, 0}, {1, 6}}}) {
         SCOPED_TRACE(text(count, " bytes at offsets ", there, " and ", here));
         const std::span remote(symmetric.place(Bytes(count), there), count);
         const std::span local(ordinary.place(bytes_of(rank.me, count), here), count);
@@ -84,7 +85,8 @@ TEST_P(WithPeers, LetsASenderRunAhead) {
     const auto mine = rank.ordinary<int>(1);
     rank.fill(mine, rank.me + 1);
     rank.run([&] {
-      for (std::size_t i = 0; i < ahead; ++i) put_signal(rank.comm, slots.slice(i, 1), mine, rank.next, channel_limit - 1, rank.stream);
+      for (std::size_t i = 0; i < ahead; ++i)
+        put_signal(rank.comm, slots.slice(i, 1), mine, rank.next, channel_limit - 1, rank.stream);
     });
     rank.run([&] {
       for (std::size_t i = 0; i < ahead; ++i) wait_signal(rank.comm, rank.previous, channel_limit - 1, rank.stream);
@@ -100,7 +102,8 @@ TEST_P(ThreeRanks, KeepsSignalsApartBySenderChannelAndCommunicator) {
     ASSERT_TRUE(other);
     rank.run([&] {
       if (rank.me != 2) signal(rank.comm, 2, 3, rank.stream);  // rank 2 takes both of these
-      if (rank.me == 0) signal(rank.comm, 2, 3, rank.stream);  // but none of these may stand in for a second of rank 1's
+      if (rank.me == 0)
+        signal(rank.comm, 2, 3, rank.stream);  // but none of these may stand in for a second of rank 1's
       if (rank.me == 1) signal(rank.comm, 2, 4, rank.stream);
       if (rank.me == 1) signal(*other, 2, 3, rank.stream);
       if (rank.me == 1) signal(rank.comm, 0, 3, rank.stream);

@@ -64,7 +64,9 @@ class Program {
   };
 
   [[nodiscard]] int value(std::size_t index) const { return static_cast<int>(index % 1009) + (round_ * 1013); }
-  [[nodiscard]] std::span<int> array(const Call& call) const { return call.symmetric ? symmetric_.slice(0, symmetric_.size()) : ordinary_; }
+  [[nodiscard]] std::span<int> array(const Call& call) const {
+    return call.symmetric ? symmetric_.slice(0, symmetric_.size()) : ordinary_;
+  }
 
   Rank& rank_;
   Communicator& comm_;
@@ -125,7 +127,9 @@ TEST_P(WithPeers, DoesNotTakeAPacketFromALapAgo) {
     const auto array = rank.ordinary<int>(300);
     const auto push = [&](std::size_t count, int value) {
       rank.fill(array, value);
-      rank.run([&] { all_reduce(rank.comm, array.first(count), array.first(count), rank.stream, {.algorithm = Algorithm::push}); });
+      rank.run([&] {
+        all_reduce(rank.comm, array.first(count), array.first(count), rank.stream, {.algorithm = Algorithm::push});
+      });
       EXPECT_THAT(rank.read(array.first(count)), testing::Each(value * rank.size));
     };
     for (const std::uint64_t step : {(2 * lap) + 100, (4 * lap) + 201}) {

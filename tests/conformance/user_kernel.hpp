@@ -30,7 +30,9 @@ PEERHEAP_HOST_DEVICE void run_ring(const G& group, const Ring& ring, int index, 
   const std::size_t start = static_cast<std::size_t>(index) * ring.width;
   const auto lane = static_cast<unsigned>(group.lane());
   const auto lanes = static_cast<unsigned>(group.size());
-  const auto word = [](int rank, unsigned round, unsigned i) { return (round * 1'000'003) + (i * 64) + static_cast<unsigned>(rank); };
+  const auto word = [](int rank, unsigned round, unsigned i) {
+    return (round * 1'000'003) + (i * 64) + static_cast<unsigned>(rank);
+  };
 
   for (unsigned round = 0; round < ring.rounds; ++round) {
     const std::size_t count = 1 + (std::size_t{round} * 37 % ring.width);
@@ -48,10 +50,12 @@ PEERHEAP_HOST_DEVICE void run_ring(const G& group, const Ring& ring, int index, 
     }
     if (!device::wait_signal(group, comm, previous, index)) return;
     // Each thread reads what others wrote or fetched.
-    for (unsigned i = lanes - 1 - lane; i < count; i += lanes) *wrong += inbox.data()[i] != word(previous, round, i) ? 1U : 0U;
+    for (unsigned i = lanes - 1 - lane; i < count; i += lanes)
+      *wrong += inbox.data()[i] != word(previous, round, i) ? 1U : 0U;
 
     if (!device::barrier(group, comm, index) || !device::get(group, comm, ring.scratch + start, outbox, next)) return;
-    for (unsigned i = lanes - 1 - lane; i < count; i += lanes) *wrong += ring.scratch[start + i] != word(next, round, i) ? 1U : 0U;
+    for (unsigned i = lanes - 1 - lane; i < count; i += lanes)
+      *wrong += ring.scratch[start + i] != word(next, round, i) ? 1U : 0U;
     if (!device::barrier(group, comm, index)) return;
   }
 }

@@ -34,7 +34,8 @@ struct Process {
   }
 
   Communicator join(const CommunicatorOptions& options) {
-    if (options.memory != Memory::host) (void)exec::open_gpu(std::nullopt, hosts.rank());  // short timeouts must not cover this
+    if (options.memory != Memory::host)
+      (void)exec::open_gpu(std::nullopt, hosts.rank());  // short timeouts must not cover this
     barrier(hosts);
     return Communicator::from_env(options);
   }
@@ -89,7 +90,8 @@ class Processes : public testing::TestWithParam<Memory> {
     const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
     Outcome outcome = shell(text("timeout -k 1 50 peerheap launch --keep-going -n ", ranks, " -- ", own_program(),
                                  " --gtest_color=no --gtest_filter=", test.test_suite_name(), '.', test.name()));
-    EXPECT_EQ(std::pair(outcome.count("[  PASSED  ] 1 test"), outcome.status), std::pair(passing, status)) << outcome.output;
+    EXPECT_EQ(std::pair(outcome.count("[  PASSED  ] 1 test"), outcome.status), std::pair(passing, status))
+        << outcome.output;
     if (const auto at = outcome.output.find("death reported"); at != std::string::npos) {
       std::cout << outcome.output.substr(at, outcome.output.find('\n', at) + 1 - at);
     }
@@ -100,10 +102,12 @@ class Processes : public testing::TestWithParam<Memory> {
   void kill_during(int victim, const std::string& operation, const std::function<void(Process&)>& wait) {
     const Outcome outcome = in_ranks(3, 2, 128 + SIGKILL, [&](Process& process) {
       if (process.comm.rank() == victim) process.die();
-      const auto error = expect_error<PeerLost>([&] {
-        wait(process);
-        process.comm.synchronize(process.stream);
-      }, {text("rank ", victim, " died"), operation});
+      const auto error = expect_error<PeerLost>(
+          [&] {
+            wait(process);
+            process.comm.synchronize(process.stream);
+          },
+          {text("rank ", victim, " died"), operation});
       process.expect_prompt_news_of(victim);
       EXPECT_EQ(error.rank(), victim);
       process.shrink_and_go_on(2);
@@ -131,7 +135,8 @@ TEST_P(Processes, ReportADeathInAnAllocation) {
 
 TEST_P(Processes, ReportADeathThatNobodyWaitsFor) {
   kill_during(1, "between operations", [](Process& process) {
-    for (const auto end = Clock::now() + 20s; Clock::now() < end; std::this_thread::sleep_for(1ms)) process.comm.synchronize();
+    for (const auto end = Clock::now() + 20s; Clock::now() < end; std::this_thread::sleep_for(1ms))
+      process.comm.synchronize();
   });
 }
 
@@ -142,16 +147,19 @@ TEST_P(Processes, ReportADeathInTheMiddleOfAReplay) {
     });
     barrier(process.hosts);
     if (process.comm.rank() == 1) std::thread([&] { process.die(); }).detach();
-    expect_error<PeerLost>([&] {
-      for (const auto end = Clock::now() + 20s; Clock::now() < end;) {
-        replay();
-        process.comm.synchronize(process.stream);
-      }
-    }, {"rank 1 died"});
+    expect_error<PeerLost>(
+        [&] {
+          for (const auto end = Clock::now() + 20s; Clock::now() < end;) {
+            replay();
+            process.comm.synchronize(process.stream);
+          }
+        },
+        {"rank 1 died"});
     process.expect_prompt_news_of(1);
     if (process.comm.gpu()) {
       replay();
-      EXPECT_TRUE(std::ranges::all_of(process.processor->read(process.array.data(), process.array.size()), [](float x) { return std::isnan(x); }));
+      EXPECT_TRUE(std::ranges::all_of(process.processor->read(process.array.data(), process.array.size()),
+                                      [](float x) { return std::isnan(x); }));
     }
     process.shrink_and_go_on(2);
   });
@@ -160,13 +168,18 @@ TEST_P(Processes, ReportADeathInTheMiddleOfAReplay) {
 TEST_P(Processes, ReportADeathThatAForkedChildOutlives) {
   in_ranks(2, 1, 128 + SIGKILL, [](Process& process) {
     if (process.comm.rank() == 1) {
-      if (fork() == 0) _exit(static_cast<int>(sleep(40)));
+      if (fork() == 0) {
+        std::this_thread::sleep_for(40s);
+        _exit(0);
+      }
       process.die();
     }
-    expect_error<PeerLost>([&] {
-      process.reduce();
-      process.comm.synchronize();
-    }, {"rank 1 died"});
+    expect_error<PeerLost>(
+        [&] {
+          process.reduce();
+          process.comm.synchronize();
+        },
+        {"rank 1 died"});
     process.expect_prompt_news_of(1);
   });
 }
@@ -178,7 +191,9 @@ TEST_P(Processes, AreNotDisturbedByAForkedChild) {
       expect_error<InvalidArgument>([&] { process.reduce(); }, {"forked"});
       process.array = {};
       process.comm.close();
-      { const Communicator dropped = std::move(process.hosts); }
+      {
+        const Communicator dropped = std::move(process.hosts);
+      }
       _exit(testing::Test::HasFailure() ? 1 : 0);
     }
     int status = -1;
@@ -219,10 +234,12 @@ TEST_P(Processes, TakeAnExitWithoutClosingForLeaving) {
     expect_error<PeerLost>([&] { barrier(process.hosts); }, {"rank 1 left"});
     std::this_thread::sleep_for(300ms);
     process.comm.synchronize();
-    expect_error<PeerLost>([&] {
-      process.reduce();
-      process.comm.synchronize();
-    }, {"rank 1 left", "collective 2"});
+    expect_error<PeerLost>(
+        [&] {
+          process.reduce();
+          process.comm.synchronize();
+        },
+        {"rank 1 left", "collective 2"});
   });
 }
 

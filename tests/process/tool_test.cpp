@@ -7,11 +7,13 @@
 namespace peerheap::test {
 namespace {
 
-const std::string small_bench = "peerheap bench all-reduce --memory host --sizes 64";  // NOLINT(*-static-initialization)
+const std::string small_bench =
+    "peerheap bench all-reduce --memory host --sizes 64";  // NOLINT(bugprone-throwing-static-initialization)
 
 TEST(Launch, GivesEachRankItsNumberAndTheArgumentsAsTheyAre) {
-  expect_outcome(R"(PEERHEAP_RANK=9 peerheap launch -n 3 -- sh -c 'echo "$PEERHEAP_RANK/$PEERHEAP_SIZE $0 $1 $2"' --help '[a,b]' --)", 0,
-                 {"0/3 --help [a,b] --", "1/3 --help", "2/3 --help"});
+  expect_outcome(
+      R"(PEERHEAP_RANK=9 peerheap launch -n 3 -- sh -c 'echo "$PEERHEAP_RANK/$PEERHEAP_SIZE $0 $1 $2"' --help '[a,b]' --)",
+      0, {"0/3 --help [a,b] --", "1/3 --help", "2/3 --help"});
 }
 
 TEST(Launch, RefusesBadArguments) {
@@ -28,7 +30,9 @@ TEST(Launch, GivesSurvivorsAGraceAndThenEndsThem) {
 }
 
 TEST(Launch, LetsSurvivorsLiveIfAsked) {
-  expect_outcome("peerheap launch -n 2 --grace 0 --keep-going -- sh -c '[ $PEERHEAP_RANK = 1 ] || exit 3; sleep 0.3; echo lived'", 3, {"lived"});
+  expect_outcome(
+      "peerheap launch -n 2 --grace 0 --keep-going -- sh -c '[ $PEERHEAP_RANK = 1 ] || exit 3; sleep 0.3; echo lived'",
+      3, {"lived"});
 }
 
 TEST(Launch, ForwardsSignals) {
@@ -41,13 +45,17 @@ TEST(Launch, ForwardsSignals) {
 
 // A process that was left behind would hold the pipe open, and then say so.
 TEST(Launch, LeavesNoOrphans) {
-  const Outcome grandchildren = shell(R"(peerheap launch -n 2 --grace 0.2 -- sh -c 'setsid sh -c "trap \"\" TERM; sleep 5; echo orphan" &')");
+  const Outcome grandchildren =
+      shell(R"(peerheap launch -n 2 --grace 0.2 -- sh -c 'setsid sh -c "trap \"\" TERM; sleep 5; echo orphan" &')");
   EXPECT_EQ(std::pair(grandchildren.status, grandchildren.count("orphan")), std::pair(0, 0));
-  const Outcome killed = shell("peerheap launch -n 1 -- sh -c 'kill -KILL $PPID; for i in $(seq 100); do sleep 0.05; done; echo orphan'");
+  const Outcome killed =
+      shell("peerheap launch -n 1 -- sh -c 'kill -KILL $PPID; for i in $(seq 100); do sleep 0.05; done; echo orphan'");
   EXPECT_EQ(std::pair(killed.status, killed.count("orphan")), std::pair(128 + SIGKILL, 0));
 }
 
-TEST(Info, SaysWhichMemoryWorks) { expect_outcome("peerheap info", 0, {"host    usable", "cuda  ", "pinned  ", "64 ranks"}); }
+TEST(Info, SaysWhichMemoryWorks) {
+  expect_outcome("peerheap info", 0, {"host    usable", "cuda  ", "pinned  ", "64 ranks"});
+}
 
 TEST(Bench, PrintsATableOrJson) {
   expect_outcome(small_bench + ",3K --ranks 3 --threads --dtype int64 --algorithm push,two_shot", 0,
@@ -68,7 +76,8 @@ TEST(Bench, RefusesBadArguments) {
 TEST(Jobs, JoinUnderTheVariablesOfTorchrunAndSlurm) {
   for (const char* variables : {"WORLD_SIZE=2 RANK=$r MASTER_ADDR=localhost MASTER_PORT=$$",
                                 "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$r SLURM_JOB_ID=$$ SLURM_STEP_ID=0"}) {
-    expect_outcome(text("for r in 0 1; do ", variables, ' ', small_bench, " & done; wait $! && wait"), 0, {"on 2 ranks"});
+    expect_outcome(text("for r in 0 1; do ", variables, ' ', small_bench, " & done; wait $! && wait"), 0,
+                   {"on 2 ranks"});
   }
 }
 
@@ -78,9 +87,11 @@ TEST(Jobs, JoinUnderMpirun) {
 }
 
 TEST(Jobs, JoinThroughADirectoryWithALongNameAndLeaveItEmpty) {
-  expect_outcome(text("d=$(mktemp -d)/", std::string(200, 'x'), "; mkdir $d; TMPDIR=$d PEERHEAP_SOCKET_DIR=$d ", small_bench,
-                      " && rmdir $d $(dirname $d)"), 0, {"on 2 ranks"});
-  expect_outcome("PEERHEAP_SOCKET_DIR=/no/such/place " + small_bench, 1, {"cannot open the socket directory /no/such/place"});
+  expect_outcome(text("d=$(mktemp -d)/", std::string(200, 'x'), "; mkdir $d; TMPDIR=$d PEERHEAP_SOCKET_DIR=$d ",
+                      small_bench, " && rmdir $d $(dirname $d)"),
+                 0, {"on 2 ranks"});
+  expect_outcome("PEERHEAP_SOCKET_DIR=/no/such/place " + small_bench, 1,
+                 {"cannot open the socket directory /no/such/place"});
 }
 
 TEST(Jobs, DoNotMeetEachOther) {
@@ -88,12 +99,14 @@ TEST(Jobs, DoNotMeetEachOther) {
 }
 
 TEST(Jobs, NameARankThatNeverJoins) {
-  const Outcome outcome = shell("PEERHEAP_TIMEOUT=1 peerheap launch -n 3 -- sh -c '[ $PEERHEAP_RANK = 1 ] || exec " + small_bench + "'");
+  const Outcome outcome =
+      shell("PEERHEAP_TIMEOUT=1 peerheap launch -n 3 -- sh -c '[ $PEERHEAP_RANK = 1 ] || exec " + small_bench + "'");
   EXPECT_EQ(outcome.count("rank 1 did not join within 1 s"), 2) << outcome.output;
 }
 
 TEST(Jobs, ReportARankThatRunsOutOfDescriptors) {
-  const Outcome outcome = shell("peerheap launch -n 6 -- sh -c '[ $PEERHEAP_RANK = 4 ] && ulimit -n 12; exec " + small_bench + "'");
+  const Outcome outcome =
+      shell("peerheap launch -n 6 -- sh -c '[ $PEERHEAP_RANK = 4 ] && ulimit -n 12; exec " + small_bench + "'");
   EXPECT_EQ(outcome.count("failed on rank 4"), 6) << outcome.output;
   EXPECT_EQ(outcome.count("ulimit -n"), 6);
 }

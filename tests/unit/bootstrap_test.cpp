@@ -64,7 +64,8 @@ TEST(Environment, MalformedVariablesAreNamed) {
   refuses({{"WORLD_SIZE", "2"}}, "RANK is not");
   refuses({{"WORLD_SIZE", "4"}, {"RANK", "0"}, {"LOCAL_WORLD_SIZE", "2"}}, "several machines");
   refuses({{"PEERHEAP_MEMORY", "gpu"}}, "PEERHEAP_MEMORY is \"gpu\"");
-  for (const char* timeout : {"10s", "0", "-1", "nan", "inf", "1e99", "1,5"}) refuses({{"PEERHEAP_TIMEOUT", timeout}}, "PEERHEAP_TIMEOUT");
+  for (const char* timeout : {"10s", "0", "-1", "nan", "inf", "1e99", "1,5"})
+    refuses({{"PEERHEAP_TIMEOUT", timeout}}, "PEERHEAP_TIMEOUT");
 }
 
 TEST(Environment, TheTimeoutIsTenMinutesUnlessSet) {
@@ -79,7 +80,8 @@ TEST(Environment, TheTimeoutIsTenMinutesUnlessSet) {
 TEST(Join, ReportsDifferentVersionsOnEveryRank) {
   const std::string id = os::random_token();
   on_threads(3, [&](int rank) {
-    expect_error<Mismatch>([&] { bootstrap::join({id, rank, 3}, rank == 1 ? "9.9.9" : "1.0.0", 10s); }, {"9.9.9", "1.0.0"});
+    expect_error<Mismatch>([&] { bootstrap::join({id, rank, 3}, rank == 1 ? "9.9.9" : "1.0.0", 10s); },
+                           {"9.9.9", "1.0.0"});
   });
 }
 
@@ -100,7 +102,8 @@ TEST(Join, TurnsAwayStrangersAndASecondClaimToARank) {
   };
   const os::Socket silent = call();
   for (const std::string& words : {std::string("GET /"), std::string(40'000, '\xFF'),
-                                   bootstrap::pack(std::string_view("peerheap hello"), std::string_view("another job"), std::string_view("1"), 1, 2)}) {
+                                   bootstrap::pack(std::string_view("peerheap hello"), std::string_view("another job"),
+                                                   std::string_view("1"), 1, 2)}) {
     const os::Socket stranger = call();
     ASSERT_EQ(stranger.send(words), os::Io::done);
     std::string answer;
@@ -119,7 +122,8 @@ TEST(Join, WorksThroughACallersAllGather) {
     auto carrier = Communicator::from_threads(ranks, rank, {.timeout = 10s, .memory = Memory::host});
     const AllGather gather = [&](std::span<const std::byte> mine, std::span<std::byte> all) {
       const auto board = carrier.allocate<std::byte>(all.size());
-      for (int peer = 0; peer < 3; ++peer) put(carrier, board.slice(static_cast<std::size_t>(rank) * mine.size(), mine.size()), mine, peer);
+      for (int peer = 0; peer < 3; ++peer)
+        put(carrier, board.slice(static_cast<std::size_t>(rank) * mine.size(), mine.size()), mine, peer);
       barrier(carrier);
       get(carrier, all, board, rank);
     };
@@ -128,18 +132,24 @@ TEST(Join, WorksThroughACallersAllGather) {
     all_reduce(comm, values, values);
     EXPECT_EQ(values.front(), 3);
   });
-  expect_error<InvalidArgument>([] { Communicator::from_all_gather(0, 2, [](auto, auto) {}); }, {"is not what rank 0 sent"});
-  expect_error<InvalidArgument>([] { Communicator::from_all_gather(2, 2, [](auto, auto) {}); }, {"rank 2 is out of range"});
+  expect_error<InvalidArgument>([] { Communicator::from_all_gather(0, 2, [](auto, auto) {}); },
+                                {"is not what rank 0 sent"});
+  expect_error<InvalidArgument>([] { Communicator::from_all_gather(2, 2, [](auto, auto) {}); },
+                                {"rank 2 is out of range"});
 }
 
 TEST(Join, ReportsOptionsThatDifferOrAreBadOnEveryRank) {
   const ThreadRanks differing(2);
   const ThreadRanks bad(2);
   on_threads(2, [&](int rank) {
-    expect_error<Mismatch>([&] { Communicator::from_threads(differing, rank, {.memory = Memory::host, .max_blocks = 1 + rank}); },
-                           {"max_blocks 1", "max_blocks 2"});
-    expect_error<InvalidArgument>([&] { Communicator::from_threads(bad, rank, {.memory = Memory::host, .workspace_bytes = rank == 1 ? 5U : 0U}); },
-                                  {"failed on rank 1", "workspace_bytes is 5"});
+    expect_error<Mismatch>(
+        [&] { Communicator::from_threads(differing, rank, {.memory = Memory::host, .max_blocks = 1 + rank}); },
+        {"max_blocks 1", "max_blocks 2"});
+    expect_error<InvalidArgument>(
+        [&] {
+          Communicator::from_threads(bad, rank, {.memory = Memory::host, .workspace_bytes = rank == 1 ? 5U : 0U});
+        },
+        {"failed on rank 1", "workspace_bytes is 5"});
   });
 }
 
@@ -152,15 +162,19 @@ TEST(Join, TimesOutOnAThreadThatNeverComes) {
 }
 
 TEST(Join, LeavesNoDescriptorOrThreadBehind) {
-  const auto entries = [](const char* folder) { return std::distance(std::filesystem::directory_iterator(folder), {}); };
+  const auto entries = [](const char* folder) {
+    return std::distance(std::filesystem::directory_iterator(folder), {});
+  };
   const auto cycle = [] {
     const ThreadRanks ranks(2);
-    on_threads(2, [&](int rank) { (void)Communicator::from_threads(ranks, rank, {.memory = Memory::host}).allocate<int>(1); });
+    on_threads(
+        2, [&](int rank) { (void)Communicator::from_threads(ranks, rank, {.memory = Memory::host}).allocate<int>(1); });
   };
   cycle();
   const std::pair before(entries("/proc/self/fd"), entries("/proc/self/task"));
   for (int round = 0; round < 20; ++round) cycle();
-  EXPECT_TRUE(os::poll_for(10s, [&] { return entries("/proc/self/fd") <= before.first && entries("/proc/self/task") <= before.second; }));
+  EXPECT_TRUE(os::poll_for(
+      10s, [&] { return entries("/proc/self/fd") <= before.first && entries("/proc/self/task") <= before.second; }));
 }
 
 }  // namespace

@@ -32,7 +32,9 @@ TYPED_TEST(Float16Formats, WidenEveryPattern) {
     const float positive = widen(TypeParam{static_cast<std::uint16_t>(bits)});
     const float negative = widen(TypeParam{static_cast<std::uint16_t>(bits | 0x8000)});
     if (bits > this->infinity) {
-      ASSERT_TRUE(std::isnan(positive) && std::isnan(negative) && (narrow<TypeParam>(negative) & 0x7FFF) > this->infinity) << bits;
+      ASSERT_TRUE(std::isnan(positive) && std::isnan(negative) &&
+                  (narrow<TypeParam>(negative) & 0x7FFF) > this->infinity)
+          << bits;
     } else {
       ASSERT_EQ(positive, bits == this->infinity ? INFINITY : this->value_of(bits)) << bits;
       ASSERT_TRUE(negative == -positive && std::signbit(negative)) << bits;

@@ -16,9 +16,11 @@ AllReduceProblem problem(std::size_t bytes, std::size_t ranks, Link link, bool d
 }
 
 TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
-  for (const std::size_t bytes : {std::size_t{0}, std::size_t{2}, 129 * kib, (33 * mib) + 2, (std::size_t{1} << 33) + 10, byte_limit}) {
+  for (const std::size_t bytes :
+       {std::size_t{0}, std::size_t{2}, 129 * kib, (33 * mib) + 2, (std::size_t{1} << 33) + 10, byte_limit}) {
     for (const std::size_t ranks : {1U, 2U, 3U, 8U, 64U}) {
-      for (const Algorithm algorithm : {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
+      for (const Algorithm algorithm :
+           {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
         AllReduceProblem asked = problem(bytes, ranks, Link::nvlink, algorithm == Algorithm::automatic);
         asked.algorithm = algorithm;
         const auto [plan, share, whole_shares, last_share, threads] = schedule_all_reduce(asked);
@@ -27,7 +29,8 @@ TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
         EXPECT_GE(slice * (two_shot ? ranks : 1) * plan.launches, bytes);
         EXPECT_EQ((std::size_t{share} * whole_shares) + last_share, bytes);
         EXPECT_TRUE(plan.blocks >= 1 && plan.blocks <= 32 && share % 16 == 0 && threads % 32 == 0 && threads <= 512);
-        const std::size_t room = plan.algorithm == Algorithm::push ? asked.inbox_slot / 2 : asked.staging_slot / (two_shot ? 2 : 1);
+        const std::size_t room =
+            plan.algorithm == Algorithm::push ? asked.inbox_slot / 2 : asked.staging_slot / (two_shot ? 2 : 1);
         EXPECT_TRUE(!plan.staged || slice <= room);
       }
     }
@@ -45,7 +48,8 @@ TEST(AllReducePlan, PushesSmallMessagesAndSendsLessOnSlowerLinks) {
 
 std::vector<RankProfile> ranks_on(std::initializer_list<std::pair<const char*, const char*>> processes_and_gpus) {
   std::vector<RankProfile> ranks;
-  for (const auto& [process, gpu] : processes_and_gpus) ranks.push_back({.process = process, .gpu = gpu, .multiprocessors = 132});
+  for (const auto& [process, gpu] : processes_and_gpus)
+    ranks.push_back({.process = process, .gpu = gpu, .multiprocessors = 132});
   return ranks;
 }
 
@@ -73,7 +77,8 @@ TEST(Layout, SaysWhatThreadsOnOneGpuNeed) {
   EXPECT_THAT(check_sharing(ranks, 0, good), ElementsAre());
   EXPECT_THAT(check_sharing(ranks, 0, {4, false, true}),
               ElementsAre(HasSubstr("CUDA_DEVICE_MAX_CONNECTIONS=32"), HasSubstr("CUDA_MODULE_LOADING=EAGER")));
-  expect_error<InvalidArgument>([&] { check_sharing(ranks, 1, {2, false, false}); }, {"CUDA_DEVICE_MAX_CONNECTIONS=32"});
+  expect_error<InvalidArgument>([&] { check_sharing(ranks, 1, {2, false, false}); },
+                                {"CUDA_DEVICE_MAX_CONNECTIONS=32"});
   expect_error<InvalidArgument>([&] { check_sharing(ranks, 1, {32, true, false}); }, {"unset CUDA_LAUNCH_BLOCKING"});
   EXPECT_THAT(check_sharing(ranks, 3, {1, true, true}), ElementsAre());
 }

@@ -42,9 +42,12 @@ TEST(Stopwatch, RefusesToTimeAWrongResult) {
   std::vector<float> output(100);
   std::size_t count = 100;
   const support::Workload workload{
-      DataType::float32, input.data(), output.data(),
+      DataType::float32,
+      input.data(),
+      output.data(),
       [](std::uint64_t seed) { return support::Sample::make(DataType::float32, ReduceOp::sum, 100, 0, 1, seed); },
-      [&] { all_reduce(comm, {input.data(), count}, {output.data(), count}); }, 0.001};
+      [&] { all_reduce(comm, {input.data(), count}, {output.data(), count}); },
+      0.001};
   EXPECT_GT(stopwatch.measure(workload), 0);
   count = 99;
   expect_error<std::runtime_error>([&] { stopwatch.measure(workload); }, {"element 99 is wrong"});

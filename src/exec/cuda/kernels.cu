@@ -5,11 +5,6 @@
 
 #include "protocol/catalog.hpp"
 
-#if defined(LAB)
-#define LAB_ID(id) (id < 3 || ((id - 3) % 6 == 1 && (id - 3) % 24 < 18) ? id : 0)
-#else
-#define LAB_ID(id) id
-#endif
 namespace peerheap::exec {
 namespace {
 
@@ -23,13 +18,13 @@ struct LinearBlock : device::Block {
 template <class Kernel>
 __global__ void __launch_bounds__(protocol::block_threads, 2)
     run(const __grid_constant__ typename Kernel::Args args, Piece piece) {
-Kernel::run(LinearBlock{}, {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), piece.index, piece.count},
+  Kernel::run(LinearBlock{}, {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), piece.index, piece.count},
               args);
 }
 
 template <std::size_t... id>
 std::array<const void*, sizeof...(id)> make_table(std::index_sequence<id...> /*ids*/) {
-  return {reinterpret_cast<const void*>(&run<protocol::KernelAt<LAB_ID(id)>>)...};
+  return {reinterpret_cast<const void*>(&run<protocol::KernelAt<id>>)...};
 }
 
 }  // namespace

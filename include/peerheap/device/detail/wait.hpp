@@ -11,8 +11,6 @@
 
 namespace peerheap::device::detail {
 
-
-
 PEERHEAP_HOST_DEVICE std::uint64_t nanoseconds() {
 #if defined(__CUDA_ARCH__)
   return ptx::nanoseconds();
@@ -102,7 +100,8 @@ PEERHEAP_HOST_DEVICE bool wait_for(const Handle& comm, const PackedCall& call, W
 /// Waits until `counter`, which `peer` releases, has got to `target`.
 PEERHEAP_HOST_DEVICE bool wait_for_counter(const Handle& comm, const PackedCall& call, Word sequence, int peer,
                                            const Word* counter, Word target) {
-return wait_for(comm, call, sequence, [&] { return reached(load<Order::synchronizing>(counter), target); }, [&] { return peer; });
+  return wait_for(
+      comm, call, sequence, [&] { return reached(load<Order::synchronizing>(counter), target); }, [&] { return peer; });
 }
 
 /// Whether an in-kernel call may go ahead. A bad argument fails the communicator, since a kernel cannot throw.

@@ -1,0 +1,85 @@
+"""Checks the PTX of the kernels for what no test on one GPU can show.
+
+    check_ptx.py FILE.ptx...
+
+All ranks on one GPU share its L2 cache, so a scope that is too narrow, or a missing release, passes every test there
+and fails between two GPUs. To show that each rule can fail, it is also run on a copy that breaks it.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+ORDERED = re.compile(r"\b(?:(?:ld|st)\.(?:relaxed|acquire|release|volatile)|atom|red|fence|membar)\.[\w.:]+")
+GLOBAL_ACCESS = re.compile(r"\b(?:ld|st|atom)\.(?:\w+\.)*global")
+
+# What a kernel needs beyond its failure path, which has one release (the fault) and two acquires (abort and left)
+# in every wait. Packets are the only 16-byte ordered accesses.
+PACKETS = ("st.relaxed.sys.global.v2.b64", "ld.relaxed.sys.global.v2.b64")
+CALLS = ("st.release.sys.global.v2.b64", "ld.acquire.sys.global.v2.b64")
+FLAGS = "flags"
+NEEDS: dict[str, tuple[str, ...]] = {
+    "AllReducePush": PACKETS,
+    "AllReduceOneShot": (FLAGS,),
+    "AllReduceTwoShotStaged": (FLAGS,),
+    "AllReduceTwoShotI": (FLAGS, *CALLS),
+    "Barrier": CALLS,
+    "ring_of_": (FLAGS,),
+}
+
+
+def kernels(ptx: str) -> Iterator[tuple[str, str]]:
+    for match in re.finditer(r"^(?:\.visible )?\.entry (\w+).*?^\}", ptx, re.MULTILINE | re.DOTALL):
+        yield match[1], match[0]
+
+
+def has_flags(body: str) -> bool:
+    """Whether there are more releases and acquires than the waits' failure paths account for."""
+    reports = body.count("atom.relaxed.sys.global.exch")
+    waits = len(re.findall(r"and\.b32\s+%r\d+, %r\d+, 1023;", body))
+    return body.count("st.release.sys.global.b64") > reports and body.count("ld.acquire.sys.global.b64") > 2 * waits
+
+
+def faults(ptx: str) -> Iterator[str]:
+    for instruction in sorted(set(ORDERED.findall(ptx))):
+        counts_locally = instruction.startswith(("atom.global.add", "red.global.add"))  # the tests' own tallies
+        if ".sys" not in instruction and not instruction.startswith("red.and") and not counts_locally:
+            yield f"{instruction} does not have system scope"
+    if "ld.global.nc" in ptx:
+        yield "ld.global.nc may read a peer's data from a stale cache"
+
+    for name, body in kernels(ptx):
+        for need in (need for part, needs in NEEDS.items() if part in name for need in needs):
+            if not (has_flags(body) if need == FLAGS else need in body):
+                yield f"{name} lacks {need}"
+        first_access = GLOBAL_ACCESS.search(body)
+        if "8protocol" in name and first_access and "griddepcontrol.wait" not in body[: first_access.start()]:
+            yield f"{name} touches memory before it has waited for the stream's earlier kernels"
+
+
+def swap(old: str, new: str) -> Callable[[str], str]:
+    return lambda ptx: ptx.replace(old, new)
+
+
+BREAKAGES = {
+    "a narrow scope": swap("st.relaxed.sys", "st.relaxed.gpu"),
+    "a weak release": swap("st.release.sys.global.b64", "st.relaxed.sys.global.b64"),
+    "a weak acquire": swap("ld.acquire.sys.global.b64", "ld.relaxed.sys.global.b64"),
+    "a cached load": swap("ld.global.", "ld.global.nc."),
+    "a missing wait": swap("griddepcontrol.wait", ""),
+}
+
+
+def main() -> int:
+    ptx = "\n".join(Path(path).read_text() for path in sys.argv[1:])
+    names = [name for name, _ in kernels(ptx)]
+    found = list(faults(ptx))
+    found += [f"there is no kernel {part}" for part in NEEDS if not any(part in name for name in names)]
+    found += [f"the check misses {what}" for what, damage in BREAKAGES.items() if not any(faults(damage(ptx)))]
+    print("\n".join(found) or f"{len(names)} kernels have the right scopes and orders")
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
