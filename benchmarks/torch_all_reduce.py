@@ -18,6 +18,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 
 MOST_BLOCKS = 24  # PyTorch's cap
+SMALL = 16 << 10  # takes two blocks at most
 RUNS = 5
 
 
@@ -63,26 +64,15 @@ def measure(call: Callable[[], object], source: torch.Tensor, result: torch.Tens
     return statistics.median(runs)
 
 
-def variants(size: int, ranks_on_gpu: int) -> dict[str, float]:
+def variants(size: int) -> dict[str, float]:
     group = dist.distributed_c10d._get_default_group().group_name
     source = symm_mem.empty(size // 2, dtype=torch.bfloat16, device="cuda")
     symm_mem.rendezvous(source, group)
     out = torch.empty(size // 2, dtype=torch.bfloat16, device="cuda")
-    ranks = dist.get_world_size()
-    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-
-    def fits(vectors: int, threads: int) -> bool:
-        return min(MOST_BLOCKS, -(-vectors // threads)) * ranks_on_gpu <= multiprocessors
-
     ops = torch.ops.symm_mem
-    found = {}
-    if fits(size // 16, 512):
-        found["one_shot_all_reduce_out"] = measure(
-            partial(ops.one_shot_all_reduce_out, source, "sum", group, out), source, out
-        )
-    if fits(size // 16 // ranks, 1024 if size <= 1 << 20 else 512):
-        found["two_shot_all_reduce_"] = measure(partial(ops.two_shot_all_reduce_, source, "sum", group), source, source)
-    return found
+    one_shot = partial(ops.one_shot_all_reduce_out, source, "sum", group, out)
+    two_shot = partial(ops.two_shot_all_reduce_, source, "sum", group)
+    return {"one_shot": measure(one_shot, source, out), "two_shot": measure(two_shot, source, source)}
 
 
 def main() -> None:
@@ -97,9 +87,11 @@ def main() -> None:
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     torch.cuda.set_device(dist.get_rank() % gpus)
 
+    full_grids_fit = MOST_BLOCKS * ranks_on_gpu <= torch.cuda.get_device_properties().multi_processor_count
+
     results = []
     for size in sizes:
-        found = variants(size, ranks_on_gpu)
+        found = variants(size) if full_grids_fit or size <= SMALL else {}
         results.append({"bytes": size, "microseconds": min(found.values(), default=None), "variants": found})
     if dist.get_rank() == 0:
         report = {

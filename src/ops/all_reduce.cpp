@@ -29,10 +29,11 @@ const ops::AllReduceSchedule& schedule(const ops::AllReduceProblem& problem) {
 struct Prepared {
   Checked input;
   Checked output;
-  ops::AllReduceSchedule schedule;
+  const ops::AllReduceSchedule& schedule;  // good until this thread plans another call
 };
 
-Prepared prepare(const Invocation& call, ConstArrayRef input, ArrayRef output, const AllReduceOptions& options) {
+[[gnu::always_inline]] inline Prepared prepare(const Invocation& call, const ConstArrayRef& input,
+                                               const ConstArrayRef& output, const AllReduceOptions& options) {
   if (options.op > ReduceOp::product) call.refuse("op is not one of ReduceOp");
   if (options.order > ReduceOrder::any) call.refuse("order is not one of ReduceOrder");
   if (options.algorithm > Algorithm::two_shot) call.refuse("algorithm is not one of Algorithm");
@@ -44,7 +45,7 @@ Prepared prepare(const Invocation& call, ConstArrayRef input, ArrayRef output, c
   call.check_no_partial_overlap(input.data(), output.data(), in.bytes);
 
   const detail::Context& context = call.context();
-  const auto direct = [](const Checked& array) { return array.symmetric && array.symmetric->offset % 16 == 0; };
+  const auto direct = [](const Checked& array) { return array.identity != 0 && array.identity % 16 == 0; };
   const ops::AllReduceSchedule& chosen =
       schedule({.bytes = in.bytes,
                 .ranks = static_cast<std::size_t>(context.size()),
@@ -68,7 +69,7 @@ AllReducePlan plan_all_reduce(const Communicator& comm, ConstArrayRef input, Arr
 void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
                 const AllReduceOptions& options) {
   const Invocation call("all_reduce", comm, stream);
-  const auto [in, out, schedule] = prepare(call, input, output, options);
+  const auto& [in, out, schedule] = prepare(call, input, output, options);
   const AllReducePlan& plan = schedule.plan;
   const ops::Call description{.operation = ops::Operation::all_reduce,
                               .type = input.type(),
@@ -76,15 +77,15 @@ void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, Stream
                               .algorithm = plan.algorithm,
                               .blocks = static_cast<std::uint16_t>(plan.blocks),
                               .count = input.count(),
-                              .input = ops::Call::identify(in.symmetric),
-                              .output = ops::Call::identify(out.symmetric)};
+                              .input = in.identity,
+                              .output = out.identity};
   const protocol::AllReduceArgs args{.collective = {.workspace = call.context().workspace(),
                                                     .call = description.pack(),
                                                     .output = static_cast<std::byte*>(output.data()),
                                                     .nan_bytes = ops::is_floating(output.type()) ? out.bytes : 0},
                                      .input = static_cast<const std::byte*>(input.data()),
-                                     .input_stride = in.symmetric ? in.symmetric->stride : 0,
-                                     .output_stride = out.symmetric ? out.symmetric->stride : 0,
+                                     .input_stride = in.stride,
+                                     .output_stride = out.stride,
                                      .share = schedule.share,
                                      .whole_shares = schedule.whole_shares,
                                      .last_share = schedule.last_share,

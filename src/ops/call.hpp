@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <optional>
 #include <string>
 
 #include "heap/heap.hpp"
@@ -25,12 +24,12 @@ struct Call {
   std::uint16_t blocks = 0;
   std::uint16_t channel = 0;
   std::uint64_t count = 0;
-  std::uint64_t input = 0;  // from `identify`
+  std::uint64_t input = 0;  // from `identify`, or 0 for ordinary memory
   std::uint64_t output = 0;
 
-  /// A number that is the same on all ranks for the same symmetric bytes, and 0 for ordinary memory.
-  static std::uint64_t identify(const std::optional<heap::Place>& place) {
-    return place ? ((((place->buffer - 1) % buffer_numbers) + 1) << offset_bits) | place->offset : 0;
+  /// A number that is the same on all ranks for the same symmetric bytes. It ends in the offset, and is never 0.
+  static std::uint64_t identify(const heap::Place& place) {
+    return ((((place.buffer - 1) % buffer_numbers) + 1) << offset_bits) | place.offset;
   }
 
   static Call unpack(const PackedCall& packed) { return std::bit_cast<Call>(packed); }

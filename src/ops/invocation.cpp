@@ -1,5 +1,6 @@
 #include "ops/invocation.hpp"
 
+#include "ops/call.hpp"
 #include "os/sizes.hpp"
 
 namespace peerheap {
@@ -18,24 +19,25 @@ void detail::check_slice(std::size_t offset, std::size_t count, std::size_t size
 
 namespace ops {
 
-Checked Invocation::check_array(const char* argument, ConstArrayRef array) const {
+Checked Invocation::check_array(const char* argument, const ConstArrayRef& array) const {
   if (array.type() > DataType::int64) refuse(argument, " has no valid data type");
   if (array.count() > byte_limit || array.count() * size_of(array.type()) > byte_limit) {
     refuse(argument, " has ", array.count(), " elements of ", to_string(array.type()), ", over the limit of ",
            byte_limit, " bytes");
   }
   const std::size_t bytes = array.count() * size_of(array.type());
-  if (bytes == 0) return {0, std::nullopt};
+  if (bytes == 0) return {0};
   if (array.data() == nullptr) refuse(argument, " is a null pointer");
 
   const auto place = context_.heap().find(name_, argument, array.data(), bytes);
   if (!place) context_.executor().check_reachable(name_, argument, array.data(), bytes, stream_);
   // A peer's copy can be read and written like any memory, but does not name the buffer.
-  return {bytes, place && place->owner == context_.rank() ? place : std::nullopt};
+  if (!place || place->owner != context_.rank()) return {bytes};
+  return {bytes, Call::identify(*place), place->stride};
 }
 
-void Invocation::check_same_shape(const char* first_name, ConstArrayRef first, const char* second_name,
-                                  ConstArrayRef second) const {
+void Invocation::check_same_shape(const char* first_name, const ConstArrayRef& first, const char* second_name,
+                                  const ConstArrayRef& second) const {
   if (first.count() != second.count() || first.type() != second.type()) {
     refuse(first_name, " has ", first.count(), " elements of ", to_string(first.type()), ", and ", second_name, " has ",
            second.count(), " of ", to_string(second.type()));

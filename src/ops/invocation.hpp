@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
+#include <cstdint>
 
 #include "ops/context.hpp"
 #include "os/text.hpp"
@@ -12,7 +12,8 @@ namespace peerheap::ops {
 /// An array that has passed its checks.
 struct Checked {
   std::size_t bytes;
-  std::optional<heap::Place> symmetric;
+  std::uint64_t identity = 0;  // as in Call; 0 unless the array is symmetric
+  std::size_t stride = 0;      // from one rank's copy to the next
 };
 
 constexpr bool is_floating(DataType type) { return type >= DataType::float16 && type <= DataType::float64; }
@@ -28,9 +29,9 @@ class Invocation {
 
   [[nodiscard]] detail::Context& context() const { return context_; }
 
-  [[nodiscard]] Checked check_array(const char* argument, ConstArrayRef array) const;
-  void check_same_shape(const char* first_name, ConstArrayRef first, const char* second_name,
-                        ConstArrayRef second) const;
+  [[nodiscard]] Checked check_array(const char* argument, const ConstArrayRef& array) const;
+  void check_same_shape(const char* first_name, const ConstArrayRef& first, const char* second_name,
+                        const ConstArrayRef& second) const;
 
   /// Two ranges of one size must be the same or apart.
   void check_no_partial_overlap(const void* first, const void* second, std::size_t bytes) const;

@@ -16,7 +16,7 @@ constexpr std::array<LinkCosts, 5> table{{
     {"NVLink", 1.0, 1.0, at_gigabytes_a_second(370), at_gigabytes_a_second(80), 0.0005, 2 * kib, 0},
     {"PCIe", 1.5, 1.5, at_gigabytes_a_second(25), at_gigabytes_a_second(80), 0.0005, 2 * kib, 0},
     {"pinned host memory", 1.5, 1.5, at_gigabytes_a_second(12), at_gigabytes_a_second(80), 0.002, 2 * kib, 200},
-    {"CPU", 0.1, 0.05, at_gigabytes_a_second(20), at_gigabytes_a_second(40), 0.004, 64 * kib, 0},
+    {"CPU", 0.15, 0.04, at_gigabytes_a_second(20), at_gigabytes_a_second(40), 0.02, 64 * kib, 0},
 }};
 
 }  // namespace

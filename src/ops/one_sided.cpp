@@ -27,10 +27,10 @@ std::pair<std::byte*, std::size_t> remote_side(const Invocation& call, const cha
   (void)call.check_array(local_name, local);
   call.check_same_shape(name, symmetric, local_name, local);
   if (checked.bytes == 0) return {nullptr, 0};
-  if (!checked.symmetric)
+  if (checked.identity == 0)
     call.refuse(name, " must lie in this rank's copy of a buffer that this communicator allocated");
   std::byte* remote = const_cast<std::byte*>(static_cast<const std::byte*>(symmetric.data())) +
-                      ((peer - call.context().rank()) * static_cast<std::ptrdiff_t>(checked.symmetric->stride));
+                      ((peer - call.context().rank()) * static_cast<std::ptrdiff_t>(checked.stride));
   call.check_no_partial_overlap(remote, local.data(), checked.bytes);
   return {remote, checked.bytes};
 }

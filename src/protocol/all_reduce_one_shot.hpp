@@ -26,13 +26,17 @@ struct AllReduceOneShot {
     const auto slot = [&](int owner, int sender) {
       return workspace.comm.at<std::byte>(owner, workspace.staging(step.parity(), sender) + args.offset_in_slot(grid));
     };
-    step.post_call();
+
     if (step.ok()) {
       for_each_other(group, workspace,
                      [&](Lanes lanes, int peer) { copy(lanes, slot(peer, self), input, part.bytes); });
     }
     step.arrive(0);
-    step.check_calls();
+    step.post_call();
+    step.check_calls([&](int peer) {
+      prefetch(&workspace.header()->flags[grid.block][peer], sizeof(Word));
+      prefetch(slot(self, peer), part.bytes);
+    });
     if (step.meet(0)) {
       admit_next_kernel();
       const Reducer<R> reducer{.workspace = workspace,

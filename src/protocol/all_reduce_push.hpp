@@ -38,12 +38,13 @@ struct AllReducePush {
       return workspace.inbox(step.parity(), sender) + (2 * (args.offset_in_slot(grid) + at));
     };
 
-    step.post_call();
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; step.ok() && at < part.bytes; at += stride)
       send(comm, slot(comm.rank, at), packet(at));
 
-    if (grid.block == 0) step.check_calls();
+    step.post_call();
+    if (grid.block == 0)
+      step.check_calls([&](int peer) { prefetch(comm.here<WordPair>(slot(peer, 0)), 2 * part.bytes); });
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; at < part.bytes; at += stride) {
       Accumulator<R, width> total(args.op);

@@ -74,6 +74,14 @@ PEERHEAP_HOST_DEVICE void admit_next_kernel() {
 #endif
 }
 
+/// On the CPU, asks for the first few cache lines of a range.
+PEERHEAP_HOST_DEVICE void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] std::size_t bytes) {
+#if !defined(__CUDA_ARCH__)
+  for (std::size_t at = 0; at < bytes && at < 2048; at += 64)
+    __builtin_prefetch(static_cast<const std::byte*>(data) + at);
+#endif
+}
+
 /// A value with every bit set is a NaN in all four floating-point formats.
 PEERHEAP_HOST_DEVICE void fill_with_nan(Lanes lanes, std::byte* data, std::size_t bytes) {
   const auto lane = static_cast<std::size_t>(lanes.lane);

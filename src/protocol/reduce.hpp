@@ -35,6 +35,26 @@ struct Reducer {
   int copies;
 
   PEERHEAP_HOST_DEVICE void run(Lanes lanes, std::uint32_t bytes) const {
+#if !defined(__CUDA_ARCH__)
+    if (lanes.size == 1 && copies != 0) return reduce_then_copy(bytes);
+#endif
+    reduce(lanes, bytes);
+  }
+
+ private:
+  /// A CPU fills another core's cache lines much faster by memcpy than by small stores, which fetch them first.
+  void reduce_then_copy(std::uint32_t bytes) const {
+    constexpr std::uint32_t tile = 32 * 1024;
+    for (std::uint32_t at = 0; at < bytes; at += tile) {
+      const std::uint32_t part = bytes - at < tile ? bytes - at : tile;
+      const PerRank<const std::byte> from{sources.first + at, sources.stride, sources.own + at};
+      Reducer{workspace, op, from, {nullptr, 0, destinations.own + at}, 0}.reduce({0, 1}, part);
+      for (int i = 0; i < copies; ++i)
+        std::memcpy(destinations.remote(workspace.other(i)) + at, destinations.own + at, part);
+    }
+  }
+
+  PEERHEAP_HOST_DEVICE void reduce(Lanes lanes, std::uint32_t bytes) const {
     const std::uint32_t first = static_cast<std::uint32_t>(lanes.lane) * width;
     const std::uint32_t step = static_cast<std::uint32_t>(lanes.size) * width;
     const bool aligned = Vector::is_aligned(sources.own) && Vector::is_aligned(destinations.own);
@@ -49,7 +69,6 @@ struct Reducer {
     ragged(whole + first, step, bytes);
   }
 
- private:
   [[nodiscard]] PEERHEAP_HOST_DEVICE int self() const { return workspace.comm.rank; }
   [[nodiscard]] PEERHEAP_HOST_DEVICE int size() const { return workspace.comm.size; }
 

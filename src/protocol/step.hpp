@@ -62,11 +62,17 @@ class Step {
   /// touches a peer's own buffers. The outcome reaches the whole block with the next `sync`.
   template <Order order = Order::cpu_only>
   PEERHEAP_HOST_DEVICE void check_calls() {
+    check_calls<order>([](int /*peer*/) {});
+  }
+
+  /// `fetch_ahead(peer)` runs with each poll, so that a CPU's misses on what the peer sent before its call overlap.
+  template <Order order = Order::cpu_only, class FetchAhead>
+  PEERHEAP_HOST_DEVICE void check_calls(FetchAhead fetch_ahead) {
     PEERHEAP_NO_UNROLL
     for (int i = lane_from_top(); ok_ && i < call_packets(); i += group_.size()) {
       const int peer = peer_of(i);
       const int word = word_of(i);
-      if (receive_call<order>(peer, word) != collective_.call.word[word] && ok_) {
+      if (receive_call<order>(peer, word, fetch_ahead) != collective_.call.word[word] && ok_) {
         report_mismatch(collective_, peer, progress_);
         ok_ = false;
       }
@@ -147,12 +153,13 @@ class Step {
   /// Calls are handled by the block's last warp, so that their latency hides behind that of the data and the flags.
   [[nodiscard]] PEERHEAP_HOST_DEVICE int lane_from_top() const { return group_.size() - 1 - group_.lane(); }
 
-  template <Order order>
-  PEERHEAP_HOST_DEVICE Word receive_call(int peer, int word) {
+  template <Order order, class FetchAhead>
+  PEERHEAP_HOST_DEVICE Word receive_call(int peer, int word, FetchAhead fetch_ahead) {
     const WordPair* slot = &workspace().header()->calls[parity()][peer][word];
     WordPair packet{};
     wait_for(
         [&] {
+          if (word == 0) fetch_ahead(peer);
           packet = load<order>(slot);
           return flag().lack(packet) == 0;
         },

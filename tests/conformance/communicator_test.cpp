@@ -49,7 +49,7 @@ TEST_P(ThreeRanks, KeepsAFailureInsideItsCommunicator) {
 TEST_P(WithPeers, ShrinksAroundRankZero) {
   on_ranks([](Rank& rank) {
     if (rank.me == 0) return;
-    expect_error<PeerLost>([&] { rank.run([&] { barrier(rank.comm, rank.stream); }); }, {"rank 0 left"});
+    expect_error<PeerLost>([&] { rank.run_alone([&] { barrier(rank.comm, rank.stream); }); }, {"rank 0 left"});
     Communicator survivors = rank.comm.shrink();
     EXPECT_EQ(survivors.rank(), rank.me - 1);
     EXPECT_EQ(sum_over(rank, survivors, 1), rank.size - 1);
@@ -75,7 +75,7 @@ TEST_P(ThreeRanks, TimesOutOnARankThatDoesNotAllocate) {
     if (rank.me != 2)
       expect_error<Timeout>([&] { (void)rank.comm.allocate<int>(1); }, {"waiting for rank 2 in allocate"});
     rank.meet();
-    expect_error<Timeout>([&] { rank.run([&] { barrier(rank.comm, rank.stream); }); },
+    expect_error<Timeout>([&] { rank.run_alone([&] { barrier(rank.comm, rank.stream); }); },
                           {"waiting for rank 2 in allocate"});
   });
 }

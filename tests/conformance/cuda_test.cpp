@@ -50,6 +50,7 @@ TEST_P(OnGpu, OrdersTwoStreamsInsideOneCapture) {
       for (std::size_t i = 0; i < 20; ++i) all_reduce(rank.comm, array, array, streams.at(i % 2));
       follow(streams[0], streams[1]);
     });
+    rank.meet();
     for (int round = 1; round < 20; ++round) {
       rank.fill(array, round);
       graph();

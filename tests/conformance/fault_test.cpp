@@ -124,13 +124,14 @@ TEST_P(ThreeRanks, TimesOutFillsOutputsWithNanAndStaysUsable) {
     const StreamRef stream = rank.comm.gpu() ? rank.stream : rank.processor.new_stream();
     rank.run([&] { barrier(rank.comm, rank.stream); });
 
+    const Work enqueue = rank.prepare([&] {
+      all_reduce(rank.comm, failed, failed, stream);
+      all_reduce(rank.comm, pieces, pieces, stream);
+      all_reduce(rank.comm, integers, integers, stream);
+      get(rank.comm, fetched, failed, 1, stream);
+    });
     if (rank.me != 1) {
-      rank.prepare([&] {
-        all_reduce(rank.comm, failed, failed, stream);
-        all_reduce(rank.comm, pieces, pieces, stream);
-        all_reduce(rank.comm, integers, integers, stream);
-        get(rank.comm, fetched, failed, 1, stream);
-      })();
+      enqueue();
       const auto error = expect_error<Timeout>([&] { rank.comm.synchronize(stream); },
                                                {"after 1 s waiting for rank 1 in all_reduce", "collective 2"});
       EXPECT_EQ(std::tuple(error.rank(), error.operation(), error.sequence()), std::tuple(1, "all_reduce", 2));
@@ -139,7 +140,7 @@ TEST_P(ThreeRanks, TimesOutFillsOutputsWithNanAndStaysUsable) {
       EXPECT_THAT(rank.read(integers), testing::Each(1));
     }
     rank.meet();
-    expect_error<Timeout>([&] { rank.run([&] { all_reduce(rank.comm, failed, failed, rank.stream); }); },
+    expect_error<Timeout>([&] { rank.run_alone([&] { all_reduce(rank.comm, failed, failed, rank.stream); }); },
                           {"waiting for rank 1"});
 
     Communicator again = rank.comm.shrink();
@@ -176,8 +177,9 @@ TEST_P(ThreeRanks, WaitsForALateRankWithinTheDeadline) {
   on_ranks([](Rank& rank) {
     const auto array = rank.ordinary<int>(100);
     rank.fill(array, 1);
+    const Work reduce = rank.prepare([&] { all_reduce(rank.comm, array, array, rank.stream); });
     if (rank.me == 1) std::this_thread::sleep_for(300ms);
-    rank.run([&] { all_reduce(rank.comm, array, array, rank.stream); });
+    rank.run_alone(reduce);
     EXPECT_THAT(rank.read(array), testing::Each(3));
   });
 }
@@ -206,16 +208,16 @@ TEST_P(WithPeers, MindsARankThatLeftOnlyWhenWaitingForIt) {
   on_ranks([](Rank& rank) {
     const auto array = rank.comm.allocate<float>(100);
     if (rank.me == 1) {
-      rank.run([&] { signal(rank.comm, 0, 0, rank.stream); });
+      rank.run_alone([&] { signal(rank.comm, 0, 0, rank.stream); });
       rank.comm.close();
     }
     rank.meet();
-    if (rank.me == 0) rank.run([&] { wait_signal(rank.comm, 1, 0, rank.stream); });
+    if (rank.me == 0) rank.run_alone([&] { wait_signal(rank.comm, 1, 0, rank.stream); });
     if (rank.me != 1) rank.comm.synchronize();
     rank.meet();
     if (rank.me != 1) {
       const auto error =
-          expect_error<PeerLost>([&] { rank.run([&] { all_reduce(rank.comm, array, array, rank.stream); }); },
+          expect_error<PeerLost>([&] { rank.run_alone([&] { all_reduce(rank.comm, array, array, rank.stream); }); },
                                  {"rank 1 left", "all_reduce", "collective 1"});
       EXPECT_EQ(error.rank(), 1);
     }

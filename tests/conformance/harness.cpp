@@ -63,10 +63,17 @@ Rank::Rank(const Config& config, Communicator communicator, Communicator hosts, 
   if (mode_ == Mode::lanes) dynamic_cast<exec::HostExecutor&>(detail::context_of(comm).executor()).set_lanes(2);
 }
 
-Work Rank::prepare(const Work& work) { return mode_ == Mode::graph ? processor.capture(work) : work; }
+Work Rank::prepare(const Work& work) {
+  if (mode_ != Mode::graph) return work;
+  Work graph = processor.capture(work);
+  meet();
+  return graph;
+}
 
-void Rank::run(const Work& work) {
-  prepare(work)();
+void Rank::run(const Work& work) { run_alone(prepare(work)); }
+
+void Rank::run_alone(const Work& work) {
+  work();
   comm.synchronize(stream);
 }
 

@@ -50,11 +50,15 @@ class Rank {
   const int next;
   const int previous;
 
-  /// Something that enqueues `work`: in graph mode, its graph.
+  /// Something that enqueues `work`: in graph mode, its graph. Collective, because building a graph can wait for the
+  /// kernels of all threads on the GPU, so none may start on its own graph until all have theirs.
   Work prepare(const Work& work);
 
-  /// Enqueues `work` and waits for it.
+  /// Enqueues `work` and waits for it. Collective, like `prepare`.
   void run(const Work& work);
+
+  /// The same for work that not all ranks have, which is never captured.
+  void run_alone(const Work& work);
 
   /// A barrier of the hosts, which works whatever has become of `comm`.
   void meet();

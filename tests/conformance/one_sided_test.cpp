@@ -110,12 +110,13 @@ TEST_P(ThreeRanks, KeepsSignalsApartBySenderChannelAndCommunicator) {
     });
     rank.meet();
     if (rank.me == 2) {
-      rank.run([&] {
+      rank.run_alone([&] {
         wait_signal(rank.comm, 0, 3, rank.stream);
         wait_signal(rank.comm, 1, 3, rank.stream);
       });
-      const auto error = expect_error<Timeout>([&] { rank.run([&] { wait_signal(rank.comm, 1, 3, rank.stream); }); },
-                                               {"waiting for rank 1 in wait_signal(channel 3), number 2"});
+      const auto error =
+          expect_error<Timeout>([&] { rank.run_alone([&] { wait_signal(rank.comm, 1, 3, rank.stream); }); },
+                                {"waiting for rank 1 in wait_signal(channel 3), number 2"});
       EXPECT_EQ(error.sequence(), 2);
     }
     rank.meet();

@@ -125,11 +125,13 @@ TEST_P(WithPeers, DoesNotTakeAPacketFromALapAgo) {
   on_ranks([](Rank& rank) {
     constexpr std::uint64_t lap = protocol::PacketFlag::lap;
     const auto array = rank.ordinary<int>(300);
-    const auto push = [&](std::size_t count, int value) {
+    const auto push = [&](std::size_t count, int value, bool late = false) {
       rank.fill(array, value);
-      rank.run([&] {
+      const Work call = rank.prepare([&] {
         all_reduce(rank.comm, array.first(count), array.first(count), rank.stream, {.algorithm = Algorithm::push});
       });
+      if (late) std::this_thread::sleep_for(20ms);
+      rank.run_alone(call);
       EXPECT_THAT(rank.read(array.first(count)), testing::Each(value * rank.size));
     };
     for (const std::uint64_t step : {(2 * lap) + 100, (4 * lap) + 201}) {
@@ -138,8 +140,7 @@ TEST_P(WithPeers, DoesNotTakeAPacketFromALapAgo) {
       rank.skip_to(round_up(step, lap / 2) - 2);  // the small calls of a whole lap, cut short
       for (int i = 0; i < 6; ++i) push(1, i);
       rank.skip_to(step + lap);
-      if (rank.me == 1) std::this_thread::sleep_for(20ms);
-      push(array.size(), 2);
+      push(array.size(), 2, rank.me == 1);
       push(1, 3);
     }
   });

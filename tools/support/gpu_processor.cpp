@@ -46,7 +46,7 @@ class GpuProcessor final : public Processor {
     check_cuda(cudaStreamEndCapture(stream_, &graph));
     cudaGraphExec_t executable = nullptr;
     check_cuda(cudaGraphInstantiate(&executable, own(graph, &cudaGraphDestroy)));
-    own(executable, &cudaGraphExecDestroy);
+    check_cuda(cudaGraphUpload(own(executable, &cudaGraphExecDestroy), stream_));
     return [executable, stream = stream_] { check_cuda(cudaGraphLaunch(executable, stream)); };
   }
 

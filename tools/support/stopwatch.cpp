@@ -24,10 +24,13 @@ double Stopwatch::most(double value) {
 double Stopwatch::measure(const Workload& workload) {
   const double budget_us = 20'000;
   const double most_calls = comm_.gpu() ? 200 : 20'000;
-  const int count = static_cast<int>(std::clamp(budget_us / checked_run(workload, workload.call), 3.0, most_calls));
+  int count = 1;
   Work calls = [&] {
     for (int i = 0; i < count; ++i) workload.call();
   };
+  for (int guess = 0; guess < 2; ++guess) {  // the first is from a single cold call
+    count = static_cast<int>(std::clamp(budget_us * count / checked_run(workload, calls), 3.0, most_calls));
+  }
   if (in_graph_) calls = processor_.capture(calls);
 
   std::array<double, 5> runs{};

@@ -14,7 +14,7 @@ namespace peerheap::exec {
 class HostExecutor final : public Executor {
  public:
   /// The most blocks in a launch.
-  static constexpr int max_blocks = 16;
+  static constexpr int max_blocks = 8;
 
   /// For tests: gives each block several threads.
   void set_lanes(int lanes) { lanes_ = lanes; }

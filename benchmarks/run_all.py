@@ -1,0 +1,98 @@
+"""Runs the GPU races of docs/performance.md, saves every program's JSON, and prints the tables.
+
+    scripts/with-mps python3 benchmarks/run_all.py build/bin results/
+
+Leave out with-mps if each rank has a GPU. NCCL's column needs libnccl.so.2 on the library path, and PyTorch's needs
+torchrun; a peer that cannot run leaves its cells empty.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+KIB, MIB = 1 << 10, 1 << 20
+SMALL, LARGER, LARGEST = [KIB, 16 * KIB], [128 * KIB, MIB], 32 * MIB
+TORCH_BLOCKS = 24
+
+Results = list[dict[str, Any]]
+
+
+class Races:
+    def __init__(self, tool: Path, folder: Path, ranks: int) -> None:
+        self.tool, self.folder, self.ranks = tool, folder, ranks
+
+    def save(self, name: str, command: list[str]) -> Results:
+        output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        output = output[output.index("{") :]  # Gloo greets on standard output
+        (self.folder / f"{name}-{self.ranks}.json").write_text(output)
+        return json.loads(output)["results"]
+
+    def bench(self, name: str, sizes: list[int], *options: str) -> Results:
+        listed = ",".join(map(str, sizes))
+        command = [str(self.tool), "bench", "all-reduce", "--json", f"--ranks={self.ranks}", f"--sizes={listed}"]
+        return self.save(name, [*command, *options])
+
+    def torch(self) -> dict[int, float | None]:
+        if shutil.which("torchrun") is None:
+            return {}
+        script = Path(__file__).with_name("torch_all_reduce.py")
+        results = self.save("torch", ["torchrun", "--standalone", f"--nproc-per-node={self.ranks}", str(script)])
+        return {result["bytes"]: result["microseconds"] for result in results}
+
+    def rows(self) -> list[str]:
+        torch = self.torch()
+        # One launch of each kind, since loading NCCL takes longer than the races.
+        every = self.bench("all", [*SMALL, *LARGER, LARGEST], "--buffers=ordinary,symmetric", "--max-blocks=0,256")
+        by_case = {(result["bytes"], result["buffers"], i % 2 == 1): result for i, result in enumerate(every)}
+        independent = self.bench("independent", SMALL, "--buffers=ordinary", "--no-dependent-launch", "--no-nccl")
+        equal = min(TORCH_BLOCKS, by_case[LARGEST, "symmetric", True]["blocks"])
+
+        cases = [("ordinary", by_case[size, "ordinary", False]) for size in SMALL]
+        for result, (_, dependent) in zip(independent, list(cases), strict=True):
+            cases.append(("dependent launch off", {**result, "nccl_microseconds": dependent["nccl_microseconds"]}))
+        cases += [("symmetric", by_case[size, "symmetric", False]) for size in LARGER]
+        cases.append(
+            ("equal blocks", self.bench("equal", [LARGEST], f"--max-blocks={equal}", f"--nccl-blocks={equal}")[0])
+        )
+        cases.append(("cap lifted", by_case[LARGEST, "symmetric", True]))
+        cases.append(("ordinary", by_case[LARGEST, "ordinary", True]))
+        return [self.row(label, result, torch.get(result["bytes"])) for label, result in cases]
+
+    def row(self, label: str, result: dict[str, Any], torch: float | None) -> str:
+        size, ours = result["bytes"], result["microseconds"]
+        peers = [result["nccl_microseconds"], torch]
+        best = min((time for time in peers if time is not None), default=None)
+        cells = [
+            str(self.ranks),
+            f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB",
+            label,
+            f"{result['algorithm']}, {result['blocks']}",
+            *("" if time is None else f"{time:.2f}" for time in [ours, *peers]),
+            "" if best is None else f"{best / ours:.2f}",
+        ]
+        return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", type=Path, help="the folder that holds the peerheap tool")
+    parser.add_argument("results", type=Path, help="a folder for the JSON")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
+    arguments = parser.parse_args()
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    tool = arguments.programs / "peerheap"
+
+    print("| ranks | size | case | algorithm, blocks | peerheap | NCCL | PyTorch | speed-up |")
+    print("|---|---|---|---|---|---|---|---|")
+    for ranks in arguments.ranks:
+        print("\n".join(Races(tool, arguments.results, ranks).rows()), flush=True)
+    overheads = arguments.programs / "bench-overheads"
+    sys.exit(subprocess.run([tool, "launch", "-n", str(max(arguments.ranks)), "--", overheads], check=False).returncode)
+
+
+if __name__ == "__main__":
+    main()
