@@ -27,7 +27,8 @@ Counts count(const AllReduceProblem& problem, Algorithm algorithm) {
   if (algorithm == Algorithm::one_shot)
     return {algorithm, true, 1, problem.staging_slot, 1, 1, others, (2 * others) + ranks + 1};
   const double sent = 2 * others / ranks;
-  if (problem.direct) return {algorithm, false, problem.ranks, byte_limit, 3, 2, sent, 2};
+  const int opening_fences = problem.link == Link::pinned ? 1 : 0;
+  if (problem.direct) return {algorithm, false, problem.ranks, byte_limit, 3, 1 + opening_fences, sent, 2};
   return {algorithm, true, problem.ranks, problem.staging_slot / 2, 2, 2, sent, 2 + (2 * sent)};
 }
 
