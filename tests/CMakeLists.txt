@@ -36,14 +36,22 @@ add_test_program(process-test process/ranks_test.cpp process/tool_test.cpp)
 add_dependencies(process-test peerheap-tool example-all-reduce example-custom-kernel)
 
 add_test(NAME unit COMMAND unit-test --gtest_brief=1)
-foreach(ranks 1 2 3 4 5 8 64)
-  add_test(NAME conformance.threads.${ranks} COMMAND conformance-test --gtest_brief=1 --gtest_filter=*/host_${ranks}_*)
-endforeach()
-add_test(NAME conformance.processes.3
-  COMMAND peerheap-tool launch -n 3 -- $<TARGET_FILE:conformance-test> --gtest_brief=1 --gtest_filter=*/host_3_eager)
-add_test(NAME conformance.processes.64
-  COMMAND peerheap-tool launch -n 64 -- $<TARGET_FILE:conformance-test> --gtest_brief=1
-          --gtest_filter=*.GivesKnownAnswers/host*:*.GrowsWithoutMovingWhatItHolds/host*)
+if(PEERHEAP_SANITIZE)
+  # Many ranks and long arrays take minutes under a sanitizer, and run no other code.
+  add_test(NAME conformance.threads
+    COMMAND conformance-test --gtest_brief=1
+            --gtest_filter=*/host_2_*:*/host_3_*:*Replays*/host_5_*-*TenMillion*:*AnyBatch*:*DifferentAlgorithms*)
+else()
+  foreach(ranks 1 2 3 4 5 8 64)
+    add_test(NAME conformance.threads.${ranks}
+      COMMAND conformance-test --gtest_brief=1 --gtest_filter=*/host_${ranks}_*)
+  endforeach()
+  add_test(NAME conformance.processes.3
+    COMMAND peerheap-tool launch -n 3 -- $<TARGET_FILE:conformance-test> --gtest_brief=1 --gtest_filter=*/host_3_eager)
+  add_test(NAME conformance.processes.64
+    COMMAND peerheap-tool launch -n 64 -- $<TARGET_FILE:conformance-test> --gtest_brief=1
+            --gtest_filter=*.GivesKnownAnswers/host*:*.GrowsWithoutMovingWhatItHolds/host*)
+endif()
 add_test(NAME process COMMAND process-test --gtest_brief=1 --gtest_filter=-*/cuda:*/pinned)
 if(NOT PEERHEAP_SANITIZE)
   add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/run ${PROJECT_BINARY_DIR})

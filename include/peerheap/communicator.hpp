@@ -40,6 +40,7 @@ using AllGather = std::function<void(std::span<const std::byte> mine, std::span<
 ///
 /// Every rank must make the same collective calls in the same order. Any thread may make them, and one-sided calls may
 /// run beside them; only `close`, moving and destruction need the communicator to themselves.
+/// Making one, `allocate` and `close` must not run while a thread captures a graph on its GPU: CUDA would cancel that.
 /// After a failure every call but `shrink`, `close` and the getters throws that failure again.
 class Communicator {
  public:

@@ -42,7 +42,8 @@ struct CommunicatorOptions {
   /// Lets a kernel be set up while the one before it still runs, on sm_90 and later. Stream order holds either way.
   bool dependent_launch = true;
 
-  /// Called once, from any thread, when the communicator fails. The default prints to standard error.
+  /// Called once, from any thread, when the communicator fails. It must not use or destroy the communicator.
+  /// The default prints to standard error, and takes over for work that outlives the communicator.
   std::function<void(const Error&)> on_error{};
 
   /// Called during set-up about settings that will make the job crawl. The default prints to standard error.

@@ -20,7 +20,7 @@ void Mailbox::deliver(int sender, Message message) {
   if (message.kind == Message::Kind::goodbye) {
     inbox.left |= only(sender);
   } else if (message.kind == Message::Kind::failure) {
-    if (!inbox.failure) inbox.failure = Failure::decode(message.body);
+    inbox.failures.emplace_back(sender, Failure::decode(message.body));
   } else {
     const std::pair key(message.round, sender);
     inbox.data.emplace(key, std::move(message));

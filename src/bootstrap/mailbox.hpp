@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
-#include <optional>
+#include <vector>
 
 #include "bootstrap/failure.hpp"
 #include "bootstrap/message.hpp"
@@ -22,7 +22,7 @@ constexpr bool contains(RankSet set, int rank) { return (set & only(rank)) != 0;
 /// What has come in for one team. Senders are numbered as in the whole job.
 struct Inbox {
   std::map<std::pair<std::uint64_t, int>, Message> data;  // by round and sender
-  std::optional<Failure> failure;                         // the first
+  std::vector<std::pair<int, Failure>> failures;          // with their senders, as they came
   RankSet left = 0;
   RankSet disconnected = 0;
 };

@@ -8,6 +8,25 @@
 
 namespace peerheap::bootstrap {
 
+namespace {
+
+constexpr os::Duration time_to_read{50};
+
+/// What a rank says in a round of shrink.
+struct Count {
+  RankSet ranks;
+  bool settled;  // all of them have named this set, so the sender has stopped
+
+  [[nodiscard]] std::string encode() const { return pack(ranks, settled); }
+
+  static Count decode(const Message& message) {
+    Reader in(message.body);
+    return {in.get<RankSet>(), in.get<bool>()};
+  }
+};
+
+}  // namespace
+
 Team::Address::Address(std::shared_ptr<Transport> transport, std::uint64_t id)
     : transport_(std::move(transport)), id_(id) {
   transport_->mailbox().open(id_);
@@ -40,7 +59,7 @@ Team::Round Team::exchange(const Message& mine, RankSet ranks, os::Duration time
   for (int peer = 0; peer < size(); ++peer) {
     if (contains(round.missing, peer)) transport_->send(member(peer), mine, deadline);
   }
-  transport_->mailbox().wait(address_->id(), deadline, [&](Inbox& inbox) {
+  const auto collect = [&](Inbox& inbox) {
     for (int peer = 0; peer < size(); ++peer) {
       if (auto entry = inbox.data.extract({mine.round, member(peer)}); entry && contains(round.missing, peer)) {
         round.messages[static_cast<std::size_t>(peer)] = std::move(entry.mapped());
@@ -49,7 +68,11 @@ Team::Round Team::exchange(const Message& mine, RankSet ranks, os::Duration time
     }
     round.news = read_news(inbox);
     return round.missing == 0 || enough(round);
-  });
+  };
+  // If it was this process that stood still, the messages are in its sockets and need a moment to be read.
+  if (!transport_->mailbox().wait(address_->id(), deadline, collect)) {
+    transport_->mailbox().wait(address_->id(), os::Clock::now() + time_to_read, collect);
+  }
   return round;
 }
 
@@ -139,33 +162,54 @@ std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
   const std::uint64_t first_round = (std::uint64_t{1} << 63) | (++shrinks_ << 16);
   auto address = child_address(first_round);
   RankSet counted = first_ranks(size());
-  for (std::uint64_t number = first_round;; ++number) {
+  const auto too_late = [&](int peer) {
+    return Timeout(text("rank ", rank_, " came too late for shrink, and rank ", peer, " went on without it"), rank_,
+                   "shrink");
+  };
+  std::uint64_t number = first_round;
+  const auto tell = [&](RankSet listeners, Count count) {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank_ || !contains(listeners, peer)) continue;
+      transport_->send(member(peer), {.team = address_->id(), .round = number + 1, .body = count.encode()},
+                       os::Clock::now());
+    }
+  };
+
+  for (;; ++number) {
     // A rank that began just before this one's deadline may itself wait a whole timeout for a silent one.
     const os::Duration patience = number == first_round ? timeout : 2 * timeout;
     const Round round =
-        exchange({.team = address_->id(), .round = number, .body = pack(counted)}, counted, patience,
+        exchange({.team = address_->id(), .round = number, .body = Count{counted, false}.encode()}, counted, patience,
                  [](const Round& so_far) { return (so_far.missing & ~(so_far.news.dead | so_far.news.left)) == 0; });
     RankSet next = counted & ~round.missing;
+    RankSet settled = 0;
     bool unanimous = round.missing == 0 && number != first_round;
     for (int peer = 0; peer < size(); ++peer) {
       if (!contains(counted & ~round.missing, peer)) continue;
-      const auto theirs = Reader(round.messages[static_cast<std::size_t>(peer)].body).get<RankSet>();
-      if (!contains(theirs, rank_)) {
-        throw Timeout(text("rank ", rank_, " came too late for shrink, and rank ", peer, " went on without it"), rank_,
-                      "shrink");
-      }
-      unanimous = unanimous && theirs == counted;
-      next &= theirs;
+      const Count theirs = Count::decode(round.messages[static_cast<std::size_t>(peer)]);
+      if (!contains(theirs.ranks, rank_)) throw too_late(peer);
+      if (theirs.settled) settled = theirs.ranks;
+      unanimous = unanimous && theirs.ranks == counted;
+      next &= theirs.ranks;
     }
-    if (unanimous) break;
+    if (unanimous || settled != 0) {
+      if (settled != 0) counted = settled;
+      break;
+    }
     // Whoever is dropped is told, or it would take the silence for the others' deaths and go on alone.
-    for (int peer = 0; peer < size(); ++peer) {
-      if (!contains(counted & ~next, peer)) continue;
-      transport_->send(member(peer), {.team = address_->id(), .round = number + 1, .body = pack(next)},
-                       os::Clock::now());
-    }
+    tell(counted & ~next, {next, false});
     counted = next;
   }
+
+  // The last round may have been long ago for the others, if this rank stood still in it.
+  transport_->mailbox().wait(address_->id(), os::Clock::now(), [&](const Inbox& inbox) {
+    for (int peer = 0; peer < size(); ++peer) {
+      const auto notice = inbox.data.find({number + 1, member(peer)});
+      if (notice != inbox.data.end() && !contains(Count::decode(notice->second).ranks, rank_)) throw too_late(peer);
+    }
+    return true;
+  });
+  tell(counted, {counted, true});  // for a rank that missed the last word of one that then died
 
   std::vector<int> ranks;
   for (int peer = 0; peer < size(); ++peer) {
@@ -175,7 +219,11 @@ std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
 }
 
 News Team::read_news(const Inbox& inbox) const {
-  News news{.failure = inbox.failure};
+  News news;
+  // A rank that shrink has dropped may not know it, and still write to the new team.
+  const auto first = std::ranges::find_if(
+      inbox.failures, [this](const auto& entry) { return std::ranges::count(members_, entry.first) != 0; });
+  if (first != inbox.failures.end()) news.failure = first->second;
   for (int peer = 0; peer < size(); ++peer) {
     if (contains(inbox.left, member(peer))) {
       news.left |= only(peer);

@@ -57,7 +57,11 @@ AllReduceSchedule cut_up(const AllReduceProblem& problem, const Counts& counts) 
 double microseconds(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {
   const LinkCosts& link = costs_of(problem.link);
   const auto bytes = static_cast<double>(problem.bytes);
-  const double packets = counts.algorithm == Algorithm::push ? counts.sent * bytes / sizeof(protocol::WordPair) : 0;
+  // Each thread's first packet travels while other latencies pass. Later ones cost about three times as much.
+  const double overlapped =
+      std::min(bytes, static_cast<double>(protocol::packet_payload * protocol::block_threads) * plan.blocks);
+  const double weighted = counts.algorithm == Algorithm::push ? overlapped + (3 * (bytes - overlapped)) : 0;
+  const double packets = counts.sent * weighted / sizeof(protocol::WordPair);
   return (static_cast<double>(plan.launches) * ((counts.hops * link.hop_us) + (counts.fences * link.fence_us))) +
          (counts.sent * bytes * link.sent_us) +
          (((counts.moved * bytes * link.moved_us) + (packets * link.packet_us)) / plan.blocks);

@@ -26,10 +26,12 @@ std::unique_ptr<Context> open(std::shared_ptr<bootstrap::Transport> transport, i
   return std::make_unique<Context>(std::move(team), std::move(site), "init");
 }
 
-std::unique_ptr<Context> open(const bootstrap::Job& job, const CommunicatorOptions& options) {
+std::unique_ptr<Context> open(
+    const bootstrap::Job& job, const CommunicatorOptions& options, const std::function<void()>& on_joined = [] {}) {
   const os::Duration timeout = ops::resolve_timeout(options.timeout);
   auto transport = job.size == 1 ? std::make_shared<detail::ThreadHub>(1)->join(0)
                                  : bootstrap::make_socket_transport(bootstrap::join(job, version(), timeout));
+  on_joined();
   return open(std::move(transport), job.rank, job.size, timeout, options);
 }
 
@@ -49,6 +51,8 @@ std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
 
 void leave_without_waiting(std::unique_ptr<Context> context) noexcept {
   if (!context || context->executor().idle()) return;
+  // What the user's handler refers to may not outlive the communicator.
+  context->watchdog().replace_handler(ops::default_error_handler(context->rank()));
   Context* lingering = context.release();
   const auto finish = [lingering] {
     wait_until_idle(*lingering);
@@ -87,7 +91,13 @@ Communicator Communicator::from_env(const CommunicatorOptions& options) {
   const int number = ++os::per_process<Counts>().joins_from_env;  // the n-th call of each rank meets the others' n-th
   bootstrap::Job job = bootstrap::job_from_environment();
   job.id += text('#', number);
-  return Communicator(open(job, options));
+  bool joined = false;
+  try {
+    return Communicator(open(job, options, [&] { joined = true; }));
+  } catch (const Timeout&) {
+    if (!joined) --os::per_process<Counts>().joins_from_env;  // so that another try meets a rank that is still to come
+    throw;
+  }
 }
 
 Communicator Communicator::from_all_gather(int rank, int size, const AllGather& all_gather,

@@ -47,8 +47,8 @@ class Context {
   /// Runs a collective of the hosts. If it fails the communicator, the handler has been called when this throws.
   template <class Work>
   auto with_team(Work work) {
-    const std::scoped_lock lock(team_mutex_);
     try {
+      const std::scoped_lock lock(team_mutex_);
       return work(*team_);
     } catch (const Error&) {
       watchdog_->notice();

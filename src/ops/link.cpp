@@ -13,10 +13,10 @@ constexpr double at_gigabytes_a_second(double rate) { return 1e-3 / rate; }
 // hold published latencies and bandwidths, beside the first row's figures for a block. Bytes sent within one GPU are
 // nearly free, but are charged as on NVLink, so that nothing measured there leans on that.
 constexpr std::array<LinkCosts, 5> table{{
-    {"one GPU", 0.15, 2.4, at_gigabytes_a_second(370), at_gigabytes_a_second(80), 0.0013, 2 * kib, 0},
-    {"NVLink", 1.0, 1.0, at_gigabytes_a_second(370), at_gigabytes_a_second(80), 0.0013, 2 * kib, 0},
-    {"PCIe", 1.5, 1.5, at_gigabytes_a_second(25), at_gigabytes_a_second(80), 0.0013, 2 * kib, 0},
-    {"pinned host memory", 4.0, 20.0, at_gigabytes_a_second(10), at_gigabytes_a_second(80), 0.0013, 2 * kib, 200},
+    {"one GPU", 0.15, 2.4, at_gigabytes_a_second(370), at_gigabytes_a_second(80), 0.0005, 2 * kib, 0},
+    {"NVLink", 1.0, 1.0, at_gigabytes_a_second(370), at_gigabytes_a_second(80), 0.0005, 2 * kib, 0},
+    {"PCIe", 1.5, 1.5, at_gigabytes_a_second(25), at_gigabytes_a_second(80), 0.0005, 2 * kib, 0},
+    {"pinned host memory", 4.0, 20.0, at_gigabytes_a_second(10), at_gigabytes_a_second(80), 0.0005, 2 * kib, 200},
     {"CPU", 0.15, 0.04, at_gigabytes_a_second(20), at_gigabytes_a_second(40), 0.02, 64 * kib, 0},
 }};
 

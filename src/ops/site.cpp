@@ -51,7 +51,7 @@ CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
     throw InvalidArgument(text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ",
                                protocol::workspace_limit));
   }
-  if (!options.on_error) options.on_error = [rank](const Error& error) { print(rank, "error", error.what()); };
+  if (!options.on_error) options.on_error = default_error_handler(rank);
   if (!options.on_warning) options.on_warning = [rank](const std::string& message) { print(rank, "warning", message); };
   return options;
 }
@@ -78,6 +78,10 @@ CudaSettings cuda_settings() {
 }
 
 }  // namespace
+
+std::function<void(const Error&)> default_error_handler(int rank) {
+  return [rank](const Error& error) { print(rank, "error", error.what()); };
+}
 
 os::Duration resolve_timeout(std::optional<os::Duration> given) {
   const auto in_range = [](std::chrono::duration<double> value) {

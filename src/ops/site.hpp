@@ -23,6 +23,9 @@ struct Site {
   static Site survey(bootstrap::Team& team, const CommunicatorOptions& options);
 };
 
+/// Prints to standard error.
+std::function<void(const Error&)> default_error_handler(int rank);
+
 /// The given timeout, or the default. Throws InvalidArgument if it is out of range.
 os::Duration resolve_timeout(std::optional<os::Duration> given);
 

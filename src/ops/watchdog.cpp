@@ -33,10 +33,21 @@ struct Living {
   }
 };
 
+void hand_to(const std::function<void(const Error&)>& handler, const Failure& failure) noexcept {
+  try {
+    try {
+      failure.raise();
+    } catch (const Error& error) {
+      handler(error);
+    }
+  } catch (...) {  // NOLINT(bugprone-empty-catch): there is nobody to hand a handler's own exception to
+  }
+}
+
 Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::RankSet dead) {
   const Call call = Call::unpack(fault.mine);
   const char* operation = to_string(call.operation);
-  const bool counts_signals = call.operation == Operation::wait_signal || call.operation == Operation::kernel_barrier;
+  const bool counts_signals = call.operation < Operation::barrier;
   const std::string step = text(counts_signals ? "number " : "collective ", fault.sequence);
   const std::string where = text(call.describe(), ", ", step);
   const auto failure = [&](Failure::Kind kind, int rank, const auto&... parts) {
@@ -95,6 +106,11 @@ Watchdog::~Watchdog() {  // NOLINT(bugprone-exception-escape): only if the host 
   abort_kernels();
 }
 
+void Watchdog::replace_handler(std::function<void(const Error&)> handler) {
+  const std::scoped_lock lock(mutex_);
+  handler_.swap(handler);
+}
+
 void Watchdog::abandon() noexcept {
   abort_kernels();
   team_.leave();
@@ -107,7 +123,7 @@ void Watchdog::watch() {
   for (bool last = false; !last;) {
     last = stopping_;
     news = team_.news(news, period, &stopping_);
-    if (update(news)) return;
+    update(news);
   }
 }
 
@@ -134,8 +150,9 @@ std::optional<Failure> Watchdog::update(const News& news) {
   auto failure = failure_ = diagnose(latest);
   if (!failure) return std::nullopt;
   if (!latest.failure) team_.fail(*failure);
+  const auto handler = handler_;
   lock.unlock();
-  call_handler(*failure);
+  hand_to(handler, *failure);
   return failure;
 }
 
@@ -149,17 +166,6 @@ std::optional<Failure> Watchdog::diagnose(const News& news) {
   const int dead = std::countr_zero(news.dead);
   return Failure{Failure::Kind::peer_lost,
                  text("rank ", dead, " died while rank ", team_.rank(), " was between operations"), dead};
-}
-
-void Watchdog::call_handler(const Failure& failure) const noexcept {
-  try {
-    try {
-      failure.raise();
-    } catch (const Error& error) {
-      handler_(error);
-    }
-  } catch (...) {  // NOLINT(bugprone-empty-catch): there is nobody to hand a handler's own exception to
-  }
 }
 
 }  // namespace peerheap::ops

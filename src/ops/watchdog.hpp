@@ -30,6 +30,8 @@ class Watchdog {
   /// Takes in the team's latest news now, without waiting for the thread to.
   void notice() { update(team_.news()); }
 
+  void replace_handler(std::function<void(const Error&)> handler);
+
   /// For a process that exits with the communicator open.
   void abandon() noexcept;
 
@@ -45,7 +47,6 @@ class Watchdog {
   /// Acts on the news. Returns the failure once it is settled.
   std::optional<bootstrap::Failure> update(const bootstrap::News& news);
   std::optional<bootstrap::Failure> diagnose(const bootstrap::News& news);
-  void call_handler(const bootstrap::Failure& failure) const noexcept;
 
   bootstrap::Team& team_;
   device::detail::Status& status_;

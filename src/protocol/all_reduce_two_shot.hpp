@@ -34,10 +34,11 @@ struct AllReduceTwoShot {
 
     wait_for_stream(input, output, part.bytes, workspace.comm.counters, workspace.progress);
     Step step(group, grid, args.collective);
-    const Word failed_peer = group.lane() == 0 ? step.failed_peer() : 0;
+
     // Memory that is not the GPU's own has no single place where a finished kernel's writes are sure to be.
     workspace.in_host_memory ? step.template post_call<Order::synchronizing>() : step.post_call();
-    step.template check_calls<Order::synchronizing>();
+    Word failed_peer = 0;  // read with each poll: as late as the calls, and at no cost in time
+    step.template check_calls<Order::synchronizing>([&](int /*peer*/) { failed_peer = step.failed_peer(); });
     step.stop_if(failed_peer);
     if (step.sync()) {
       admit_next_kernel();

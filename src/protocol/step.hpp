@@ -65,7 +65,7 @@ class Step {
     check_calls<order>([](int /*peer*/) {});
   }
 
-  /// `fetch_ahead(peer)` runs with each poll, so that a CPU's misses on what the peer sent before its call overlap.
+  /// `fetch_ahead(peer)` runs with each poll of a peer, so that the latency of its loads overlaps with the poll's.
   template <Order order = Order::cpu_only, class FetchAhead>
   PEERHEAP_HOST_DEVICE void check_calls(FetchAhead fetch_ahead) {
     PEERHEAP_NO_UNROLL

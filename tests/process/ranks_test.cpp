@@ -226,6 +226,63 @@ TEST_P(Processes, DropAStoppedRankAndTellItWhenItWakes) {
   });
 }
 
+/// Stops this process a moment from now, wherever its main thread has got to.
+std::jthread stop_soon() {
+  return std::jthread([] {
+    std::this_thread::sleep_for(100ms);
+    kill(getpid(), SIGSTOP);
+  });
+}
+
+TEST_P(Processes, KeepARankThatStoodStillInAnAllReduceOutOfTheirBuffers) {
+  if (GetParam() != Memory::host) GTEST_SKIP() << "stopping a process does not stop its kernels";
+  options.timeout = 1s;
+  in_ranks(2, 2, 0, [](Process& process) {
+    *process.notes.data() = getpid();
+    barrier(process.hosts);
+    const std::jthread stopper = process.comm.rank() == 1 ? stop_soon() : std::jthread();
+    if (process.comm.rank() == 0) std::this_thread::sleep_for(600ms);
+    expect_error<Timeout>([&] { process.reduce(); });
+    if (process.comm.rank() == 0) {
+      std::fill_n(process.array.data(), process.array.size(), -5.0F);
+      kill(static_cast<pid_t>(*process.notes.peer(1)), SIGCONT);
+    }
+    barrier(process.hosts);
+    EXPECT_THAT(process.processor->read(process.array.peer(0), process.array.size()), testing::Each(-5.0F));
+  });
+}
+
+TEST_P(Processes, AreNotHarmedByARankThatStoodStillInShrink) {
+  options.timeout = 2s;
+  in_ranks(3, 3, 0, [](Process& process) {
+    *process.notes.data() = getpid();
+    barrier(process.hosts);
+    std::optional<Communicator> survivors;
+    if (process.comm.rank() == 2) {
+      const std::jthread stopper = stop_soon();
+      expect_error<Timeout>([&] { (void)process.comm.shrink(500ms); });
+    } else {
+      std::this_thread::sleep_for(400ms);
+      survivors = process.comm.shrink(500ms);
+      kill(static_cast<pid_t>(*process.notes.peer(2)), SIGCONT);
+    }
+    barrier(process.hosts);
+    if (!survivors) return;
+    EXPECT_EQ(survivors->size(), 2);
+    barrier(*survivors, process.stream);
+    survivors->synchronize();
+  });
+}
+
+TEST_P(Processes, CanTryAgainToJoinARankThatIsLate) {
+  in_ranks(2, 2, 0, [](Process& process) {
+    if (process.comm.rank() == 0)
+      expect_error<Timeout>([] { Communicator::from_env({.timeout = 50ms, .memory = Memory::host}); });
+    barrier(process.hosts);
+    EXPECT_EQ(Communicator::from_env({.timeout = 10s, .memory = Memory::host}).size(), 2);
+  });
+}
+
 TEST_P(Processes, TakeAnExitWithoutClosingForLeaving) {
   in_ranks(2, 1, 0, [](Process& process) {
     process.reduce();

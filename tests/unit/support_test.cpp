@@ -1,5 +1,7 @@
 // CPU streams, and the checks that the benchmarks rely on.
+#include <atomic>
 #include <future>
+#include <thread>
 
 #include "expect.hpp"
 #include "peerheap/peerheap.hpp"
@@ -32,6 +34,48 @@ TEST(CpuStream, FinishesItsQueueAfterItsDestructor) {
   });
   destroyed.set_value();
   EXPECT_EQ(done.wait_for(std::chrono::seconds(10)), std::future_status::ready);
+}
+
+TEST(CpuStream, KeepsABufferMappedForTheWorkThatItHolds) {
+  CpuStream stream;
+  std::promise<void> dropped;
+  int seen = 0;
+  {
+    const auto buffer = Communicator::from_threads(ThreadRanks(1), 0, {.memory = Memory::host}).allocate<int>(1);
+    *buffer.data() = 7;
+    stream.enqueue([&seen, data = buffer.data(), gate = dropped.get_future().share()] {
+      gate.wait();
+      seen = *data;
+    });
+  }
+  dropped.set_value();
+  stream.synchronize();
+  EXPECT_EQ(seen, 7);
+}
+
+TEST(CpuStream, RefusesACollectiveFromInsideATask) {
+  auto comm = Communicator::from_threads(ThreadRanks(1), 0, {.memory = Memory::host});
+  CpuStream stream;
+  stream.enqueue([&] { barrier(comm); });
+  expect_error<InvalidArgument>([&] { stream.synchronize(); }, {"pass the stream instead"});
+}
+
+TEST(CpuStream, DoesNotCallTheHandlerOfACommunicatorThatIsGone) {
+  CpuStream stream;
+  std::promise<void> gone;
+  std::atomic<int> reports = 0;
+  {
+    auto comm = Communicator::from_threads(ThreadRanks(1), 0,
+                                           {.timeout = std::chrono::milliseconds(20),
+                                            .memory = Memory::host,
+                                            .on_error = [&](const Error&) { ++reports; }});
+    stream.enqueue([gate = gone.get_future().share()] { gate.wait(); });
+    wait_signal(comm, 0, 0, stream);
+  }
+  gone.set_value();
+  stream.synchronize();
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  EXPECT_EQ(reports, 0);
 }
 
 TEST(Stopwatch, RefusesToTimeAWrongResult) {

@@ -34,6 +34,10 @@ PEERHEAP_HOST_DEVICE bool signal(const G& group, const CommunicatorView& view, i
   if (group.lane() == 0) {
     const Word count = increment(&comm.counters->sent[peer][channel]);
     store<Order::synchronizing>(&comm.at<Signals>(peer)->count[comm.rank][channel], count);
+    // A producer that never waits must hear of a failure too.
+    if (count % 256 == 0 && load<Order::relaxed>(&comm.status->abort) != 0) {
+      report(comm, {Reason::aborted, peer, count, pack_call(Operation::signal, channel), {}});
+    }
   }
   group.sync();  // whichever thread signals next must find the count stored
   return true;

@@ -12,6 +12,8 @@ namespace peerheap {
 namespace detail {
 namespace {
 
+thread_local bool serving = false;
+
 struct Registry {
   std::mutex mutex;
   std::vector<std::weak_ptr<CpuQueue>> queues;
@@ -73,7 +75,10 @@ void CpuQueue::stop() {
   changed_.notify_one();
 }
 
+bool CpuQueue::inside_task() { return serving; }
+
 void CpuQueue::serve() {
+  serving = true;
   std::unique_lock lock(mutex_);
   for (;;) {
     changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });

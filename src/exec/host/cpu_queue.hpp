@@ -21,6 +21,9 @@ class CpuQueue {
   /// Marks the tasks that all queues of the process hold now.
   static std::shared_ptr<const exec::Marker> mark_all();
 
+  /// Whether the caller is one of the tasks of any queue.
+  [[nodiscard]] static bool inside_task();
+
   void push(std::function<void()> task);
   void wait_for_queued();
   std::exception_ptr take_exception();

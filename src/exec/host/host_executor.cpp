@@ -24,6 +24,11 @@ void check_stream(const char* operation, StreamRef stream) {
 
 void HostExecutor::launch(const char* operation, const Launch& launch, StreamRef stream) {
   check_stream(operation, stream);
+  if (launch.ordering == Ordering::collective && stream.cpu() == nullptr && detail::CpuQueue::inside_task()) {
+    throw InvalidArgument(text(
+        operation,
+        ": a CpuStream's task could wait for ever for a collective that is queued behind it; pass the stream instead"));
+  }
   std::unique_lock lock(issue_mutex_);
   const std::uint64_t ticket = tickets_;
   ++pending_;

@@ -59,7 +59,13 @@ class Backoff {
   std::uint64_t start_ = 0;
 };
 
-PEERHEAP_HOST_DEVICE bool has_failed(const Handle& comm) { return load<Order::relaxed>(&comm.counters->failed) != 0; }
+/// On a GPU this knows only of kernels that have given up. The host's word lies across PCIe, and waits look at it.
+PEERHEAP_HOST_DEVICE bool has_failed(const Handle& comm) {
+#if !defined(__CUDA_ARCH__)
+  if (load<Order::synchronizing>(&comm.status->abort) != 0) return true;
+#endif
+  return load<Order::relaxed>(&comm.counters->failed) != 0;
+}
 
 /// Fails the communicator. Of all the threads that try, the first tells the host why.
 PEERHEAP_HOST_DEVICE void report(const Handle& comm, const Fault& fault) {
