@@ -7,8 +7,7 @@
 namespace peerheap::test {
 namespace {
 
-const std::string small_bench =
-    "peerheap bench all-reduce --memory host --sizes 64";  // NOLINT(bugprone-throwing-static-initialization)
+std::string small_bench() { return "peerheap bench all-reduce --memory host --sizes 64"; }
 
 TEST(Launch, GivesEachRankItsNumberAndTheArgumentsAsTheyAre) {
   expect_outcome(
@@ -58,55 +57,55 @@ TEST(Info, SaysWhichMemoryWorks) {
 }
 
 TEST(Bench, PrintsATableOrJson) {
-  expect_outcome(small_bench + ",3K --ranks 3 --threads --dtype int64 --algorithm push,two_shot", 0,
+  expect_outcome(small_bench() + ",3K --ranks 3 --threads --dtype int64 --algorithm push,two_shot", 0,
                  {"int64 on 3 ranks (threads)", "3 KiB", "push", "two_shot"});
-  expect_outcome(small_bench + " --json --algorithm push", 0,
+  expect_outcome(small_bench() + " --json --algorithm push", 0,
                  {R"("version": 1)", R"("ranks_are": "processes")", R"("shared_gpu": false)", R"("bytes_sent": 128)"});
   expect_outcome("peerheap bench put --memory host --sizes 1K", 0, {"put_signal"});
 }
 
 TEST(Bench, RefusesBadArguments) {
-  expect_outcome(small_bench + ",6", 1, {"6 bytes are not a whole number of float32"});
-  expect_outcome("peerheap launch -n 1 -- " + small_bench + " --ranks 2", 1, {"leave out --ranks"});
+  expect_outcome(small_bench() + ",6", 1, {"6 bytes are not a whole number of float32"});
+  expect_outcome("peerheap launch -n 1 -- " + small_bench() + " --ranks 2", 1, {"leave out --ranks"});
   for (const char* arguments : {",1Q", ",-4", " --dtype byte", " --algorithm 1", " --max-blocks -1"}) {
-    EXPECT_NE(shell(small_bench + arguments).status, 0) << arguments;
+    EXPECT_NE(shell(small_bench() + arguments).status, 0) << arguments;
   }
 }
 
 TEST(Jobs, JoinUnderTheVariablesOfTorchrunAndSlurm) {
   for (const char* variables : {"WORLD_SIZE=2 RANK=$r MASTER_ADDR=localhost MASTER_PORT=$$",
                                 "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$r SLURM_JOB_ID=$$ SLURM_STEP_ID=0"}) {
-    expect_outcome(text("for r in 0 1; do ", variables, ' ', small_bench, " & done; wait $! && wait"), 0,
+    expect_outcome(text("for r in 0 1; do ", variables, ' ', small_bench(), " & done; wait $! && wait"), 0,
                    {"on 2 ranks"});
   }
 }
 
 TEST(Jobs, JoinUnderMpirun) {
   if (shell("mpirun --version | grep -q 'Open MPI'").status != 0) GTEST_SKIP() << "Open MPI is not installed";
-  expect_outcome("mpirun --allow-run-as-root --oversubscribe -n 3 " + small_bench, 0, {"on 3 ranks"});
+  expect_outcome("mpirun --allow-run-as-root --oversubscribe -n 3 " + small_bench(), 0, {"on 3 ranks"});
 }
 
 TEST(Jobs, JoinThroughADirectoryWithALongNameAndLeaveItEmpty) {
   expect_outcome(text("d=$(mktemp -d)/", std::string(200, 'x'), "; mkdir $d; TMPDIR=$d PEERHEAP_SOCKET_DIR=$d ",
-                      small_bench, " && rmdir $d $(dirname $d)"),
+                      small_bench(), " && rmdir $d $(dirname $d)"),
                  0, {"on 2 ranks"});
-  expect_outcome("PEERHEAP_SOCKET_DIR=/no/such/place " + small_bench, 1,
+  expect_outcome("PEERHEAP_SOCKET_DIR=/no/such/place " + small_bench(), 1,
                  {"cannot open the socket directory /no/such/place"});
 }
 
 TEST(Jobs, DoNotMeetEachOther) {
-  EXPECT_EQ(shell(text(small_bench, " & ", small_bench, " -n 3; wait")).count("Every run's result was checked"), 2);
+  EXPECT_EQ(shell(text(small_bench(), " & ", small_bench(), " -n 3; wait")).count("Every run's result was checked"), 2);
 }
 
 TEST(Jobs, NameARankThatNeverJoins) {
   const Outcome outcome =
-      shell("PEERHEAP_TIMEOUT=1 peerheap launch -n 3 -- sh -c '[ $PEERHEAP_RANK = 1 ] || exec " + small_bench + "'");
+      shell("PEERHEAP_TIMEOUT=1 peerheap launch -n 3 -- sh -c '[ $PEERHEAP_RANK = 1 ] || exec " + small_bench() + "'");
   EXPECT_EQ(outcome.count("rank 1 did not join within 1 s"), 2) << outcome.output;
 }
 
 TEST(Jobs, ReportARankThatRunsOutOfDescriptors) {
   const Outcome outcome =
-      shell("peerheap launch -n 6 -- sh -c '[ $PEERHEAP_RANK = 4 ] && ulimit -n 12; exec " + small_bench + "'");
+      shell("peerheap launch -n 6 -- sh -c '[ $PEERHEAP_RANK = 4 ] && ulimit -n 12; exec " + small_bench() + "'");
   EXPECT_EQ(outcome.count("failed on rank 4"), 6) << outcome.output;
   EXPECT_EQ(outcome.count("ulimit -n"), 6);
 }

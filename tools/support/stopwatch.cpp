@@ -14,7 +14,11 @@ Stopwatch::Stopwatch(Communicator& comm, Communicator& hosts, Processor& process
       hosts_(hosts),
       processor_(processor),
       in_graph_(in_graph),
-      seed_(static_cast<std::uint64_t>(most(std::random_device()()))) {}
+      seed_(static_cast<std::uint64_t>(most(std::random_device()()))) {
+  // Threads on one GPU: a stream's first kernel can get stuck behind what other ranks queue after one that waits.
+  barrier(comm_, processor_.stream());
+  comm_.synchronize(processor_.stream());
+}
 
 double Stopwatch::most(double value) {
   all_reduce(hosts_, {&value, 1}, {&value, 1}, {}, {.op = ReduceOp::max});

@@ -2,8 +2,6 @@
 
 #include <array>
 #include <cstring>
-#include <mutex>
-#include <set>
 #include <vector>
 
 #include "exec/cuda/driver.hpp"
@@ -12,7 +10,6 @@
 #include "exec/cuda/retired.hpp"
 #include "exec/cuda/stream_order.hpp"
 #include "os/fd.hpp"
-#include "os/process.hpp"
 #include "os/text.hpp"
 #include "protocol/catalog.hpp"
 
@@ -43,24 +40,6 @@ OwnedStream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cannot create a stream");
   return {stream, &cudaStreamDestroy};
-}
-
-/// The first kernel on one of a context's work queues can wait for all that run. So each gets one before ranks do.
-void start_work_queues(int gpu) {
-  struct Started {
-    std::mutex mutex;
-    std::set<int> gpus;
-  };
-  auto& started = os::per_process<Started>();
-  const std::scoped_lock lock(started.mutex);
-  if (!started.gpus.insert(gpu).second) return;
-  constexpr int most_queues = 32;
-  std::vector<OwnedStream> streams;
-  for (int queue = 0; queue < most_queues; ++queue) {
-    check(cudaLaunchKernel(empty_kernel(), 1, 1, nullptr, 0, streams.emplace_back(make_stream()).get()),
-          "cannot launch a kernel");
-  }
-  for (const auto& stream : streams) check(cudaStreamSynchronize(stream.get()), "cannot launch a kernel");
 }
 
 class CudaExecutor final : public Executor {
@@ -219,7 +198,7 @@ class CudaExecutor final : public Executor {
 
 std::unique_ptr<Executor> make_cuda_executor(const Gpu& gpu, CudaExecutorOptions options) {
   const GpuScope scope(gpu.ordinal);
-  if (options.shares_context) start_work_queues(gpu.ordinal);
+
   return std::make_unique<CudaExecutor>(gpu, options);
 }
 

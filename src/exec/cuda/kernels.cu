@@ -22,16 +22,12 @@ __global__ void __launch_bounds__(protocol::block_threads, 2)
               args);
 }
 
-__global__ void empty() {}
-
 template <std::size_t... id>
 std::array<const void*, sizeof...(id)> make_table(std::index_sequence<id...> /*ids*/) {
   return {reinterpret_cast<const void*>(&run<protocol::KernelAt<id>>)...};
 }
 
 }  // namespace
-
-const void* empty_kernel() { return reinterpret_cast<const void*>(&empty); }
 
 const void* cuda_kernel(std::size_t id) {
   static const auto table = make_table(std::make_index_sequence<protocol::kernel_count>{});
