@@ -72,7 +72,8 @@ class Launcher {
       take_signal();
       reap();
       if (Clock::now() < deadline_ || ranks_.empty()) continue;
-      say(text(next_signal_ == SIGTERM ? "ending " : "killing ", ranks_.size(), " remaining rank(s)"));
+      say(text(next_signal_ == SIGTERM ? "ending " : "killing ", ranks_.size(),
+               " remaining rank(s); --keep-going lets survivors live"));
       tell_ranks(SIGCONT);
       tell_ranks(std::exchange(next_signal_, SIGKILL));
       deadline_ = after_grace();

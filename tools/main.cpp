@@ -69,14 +69,14 @@ CLI::App* add_bench(CLI::App& app, BenchOptions& options) {
       ->transform(one_of({Algorithm::automatic, Algorithm::push, Algorithm::one_shot, Algorithm::two_shot}));
   list("--max-blocks", options.max_blocks, "Caps the blocks; 0 is the default cap")
       ->check(CLI::Range(0, 1 << 16).description(""));
-  command->add_flag("--threads", options.threads,
-                    "Make ranks threads, as they are anyway if they would share a GPU without MPS");
+  command->add_flag("--threads", options.threads, "Run ranks as threads; the default if they share a GPU without MPS");
   command->add_flag("--eager", options.eager, "Time eager calls instead of a graph's replay");
-  command->add_flag("--no-dependent-launch", options.no_dependent_launch);
+  command->add_flag("--no-dependent-launch", options.no_dependent_launch,
+                    "Start each kernel only once the last has ended");
   command->add_flag("--no-nccl", options.no_nccl, "Leave out NCCL's column");
   command->add_option("--nccl-blocks", options.nccl_blocks, "Caps NCCL's blocks")
       ->check(CLI::Range(1, 1 << 16).description(""));
-  command->add_flag("--json", options.json);
+  command->add_flag("--json", options.json, "Print JSON instead of a table");
   return command;
 }
 
