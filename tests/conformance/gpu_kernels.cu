@@ -18,7 +18,8 @@ __global__ void ring_of_warps(Ring ring) {
 __global__ void ring_of_blocks(Ring ring) {
   const device::Block block;
   const int index = static_cast<int>(blockIdx.x);
-  run_ring(block, ring, index, ring.wrong + (index * block.size()) + block.lane());
+  const int thread = (index * block.size()) + block.lane();
+  run_ring(block, ring, index, ring.wrong + thread);
 }
 
 __global__ void count_nans(std::uint16_t* values, int count, unsigned* found) {
