@@ -191,14 +191,12 @@ TEST_P(ThreeRanks, CallsTheHandlerWithoutBeingAsked) {
     const auto array = rank.ordinary<int>(3);
     const auto part = array.first(static_cast<std::size_t>(rank.me));
     const StreamRef stream = rank.processor.new_stream();
-    wait_signal(rank.comm, rank.me, 0, stream);
+    // The gate holds each rank's call until all have queued theirs. After that nothing touches the communicator.
+    Communicator gate = rank.comm.split(rank.me).value();  // NOLINT(bugprone-unchecked-optional-access)
+    wait_signal(gate, 0, 0, stream);
     all_reduce(rank.comm, part, part, stream);
     rank.meet();
-    if (rank.me != 2) signal(rank.comm, rank.me, 0, rank.stream);
-    try {
-      if (rank.me == 2) signal(rank.comm, rank.me, 0, rank.stream);
-    } catch (const Mismatch&) {  // NOLINT(bugprone-empty-catch): the other two may have found it out by now
-    }
+    signal(gate, 0, 0, rank.stream);
     EXPECT_TRUE(os::poll_for(10s, [&] { return reports == ranks_here(); }));
   });
 }
