@@ -10,6 +10,7 @@ add_library(peerheap SHARED
   exec/host/crew.cpp
   exec/host/host_executor.cpp
   exec/host/kernels.cpp
+  heap/guests.cpp
   heap/heap.cpp
   heap/offset_allocator.cpp
   memory/host.cpp
@@ -26,6 +27,7 @@ add_library(peerheap SHARED
   ops/one_sided.cpp
   ops/site.cpp
   ops/watchdog.cpp
+  os/interrupt.cpp
   os/process.cpp
   os/socket.cpp)
 add_library(peerheap::peerheap ALIAS peerheap)
@@ -41,6 +43,7 @@ if(peerheap_has_cuda)
     memory/cuda.cpp
     memory/pinned.cpp)
   target_link_libraries(peerheap PRIVATE CUDA::cudart_static)
+  target_compile_definitions(peerheap PRIVATE PEERHEAP_HAS_NVTX)
 else()
   target_sources(peerheap PRIVATE exec/cuda/absent.cpp)
 endif()

@@ -20,7 +20,8 @@ add_test_program(conformance-test
   conformance/heap_test.cpp
   conformance/kernel_test.cpp
   conformance/one_sided_test.cpp
-  conformance/ordering_test.cpp)
+  conformance/ordering_test.cpp
+  conformance/pool_test.cpp)
 if(peerheap_has_cuda)
   target_sources(conformance-test PRIVATE conformance/cuda_test.cpp conformance/gpu_kernels.cu)
 endif()
@@ -28,6 +29,7 @@ endif()
 add_test_program(unit-test
   unit/bootstrap_test.cpp
   unit/float16_test.cpp
+  unit/interrupt_test.cpp
   unit/offset_allocator_test.cpp
   unit/plan_test.cpp
   unit/support_test.cpp)

@@ -1,6 +1,3 @@
-find_package(CLI11 2.1 REQUIRED)
-find_package(nlohmann_json 3.10 REQUIRED)
-
 add_library(peerheap-support STATIC support/cpu_processor.cpp support/reference.cpp support/stopwatch.cpp)
 if(peerheap_has_cuda)
   target_sources(peerheap-support PRIVATE support/gpu_processor.cpp)
@@ -13,8 +10,9 @@ add_executable(peerheap-tool
   bench/measure.cpp
   bench/nccl.cpp
   bench/report.cpp
+  command_line.cpp
   info.cpp
   launch.cpp
   main.cpp)
-target_link_libraries(peerheap-tool PRIVATE peerheap-support CLI11::CLI11 nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+target_link_libraries(peerheap-tool PRIVATE peerheap-support ${CMAKE_DL_LIBS})
 set_target_properties(peerheap-tool PROPERTIES OUTPUT_NAME peerheap)

@@ -10,16 +10,15 @@
 
 namespace peerheap {
 
-/// Copies `source` into `peer`'s copy of `destination`, which is a symmetric buffer or a slice of one.
+/// Copies `src` into `peer`'s copy of `dst`, which is a symmetric buffer or a slice of one.
 /// The peer may read the data after a signal or a barrier that follows in the stream.
-void put(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, StreamRef stream = {});
+void put(Communicator& comm, ArrayRef dst, ConstArrayRef src, int peer, StreamRef stream = {});
 
-/// Copies `peer`'s copy of the symmetric `source` into `destination`.
-void get(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, StreamRef stream = {});
+/// Copies `peer`'s copy of the symmetric `src` into `dst`.
+void get(Communicator& comm, ArrayRef dst, ConstArrayRef src, int peer, StreamRef stream = {});
 
 /// `put`, then `signal`.
-void put_signal(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, int channel = 0,
-                StreamRef stream = {});
+void put_signal(Communicator& comm, ArrayRef dst, ConstArrayRef src, int peer, int channel = 0, StreamRef stream = {});
 
 /// Adds one to this rank's counter on `peer`, once all earlier writes of the stream are visible there. It never waits,
 /// so a sender may run any distance ahead. Signals to one peer on one channel must not run at the same time.

@@ -3,7 +3,6 @@
 #include <new>
 
 #include "bootstrap/bytes.hpp"
-#include "peerheap/errors.hpp"
 
 namespace peerheap::bootstrap {
 namespace {
@@ -19,11 +18,15 @@ Failure::Kind kind_of(const Error& error) {
 
 }  // namespace
 
+Failure Failure::of(const Error& error) {
+  return {kind_of(error), error.what(), error.rank(), error.operation(), error.sequence()};
+}
+
 Failure Failure::current() {
   try {
     throw;
   } catch (const Error& error) {
-    return {kind_of(error), error.what(), error.rank(), error.operation(), error.sequence()};
+    return of(error);
   } catch (const std::bad_alloc&) {
     return {Kind::out_of_memory, "out of host memory"};
   } catch (const std::exception& error) {

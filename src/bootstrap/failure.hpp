@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "peerheap/errors.hpp"
+
 namespace peerheap::bootstrap {
 
 /// An error as data, which can be kept, sent to peers, and thrown any number of times.
@@ -15,6 +17,8 @@ struct Failure {
   int rank = -1;
   std::string operation{};
   std::uint64_t sequence = 0;
+
+  static Failure of(const Error& error);
 
   /// The exception that is being handled.
   static Failure current();

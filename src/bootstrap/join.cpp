@@ -54,6 +54,9 @@ class Joiner {
     if (!listener)
       throw InvalidArgument(text("another process is rank ", job_.rank, " of this job already"), job_.rank);
     while (missing_ != 0 && os::Clock::now() < deadline_) {
+      if (os::interrupted()) {
+        fail({Failure::Kind::peer_lost, text("rank ", job_.rank, " was interrupted in init"), job_.rank, "init"});
+      }
       call_lower_ranks();
       sleep_until_news(*listener);
       if (auto socket = listener->accept()) greeting_.push_back({std::move(*socket), stranger});

@@ -69,10 +69,14 @@ Team::Round Team::exchange(const Message& mine, RankSet ranks, os::Duration time
     round.news = read_news(inbox);
     return round.missing == 0 || enough(round);
   };
-  // If it was this process that stood still, the messages are in its sockets and need a moment to be read.
-  if (!transport_->mailbox().wait(address_->id(), deadline, collect)) {
-    transport_->mailbox().wait(address_->id(), os::Clock::now() + time_to_read, collect);
+  const auto wait = [&](os::Clock::time_point until) {
+    return transport_->mailbox().wait(address_->id(), until, collect);
+  };
+  for (auto now = os::Clock::now(); now < deadline; now = os::Clock::now()) {
+    if (wait(std::min(deadline, now + os::interrupt_period)) || os::interrupted()) return round;
   }
+  // If it was this process that stood still, the messages are in its sockets and need a moment to be read.
+  wait(os::Clock::now() + time_to_read);
   return round;
 }
 
@@ -120,8 +124,13 @@ void Team::together(const char* operation, const std::function<void()>& step) {
   });
 }
 
+Failure Team::interruption(const char* operation) const {
+  return {Failure::Kind::peer_lost, text("rank ", rank_, " was interrupted in ", operation), rank_, operation};
+}
+
 Failure Team::why_incomplete(const Round& round, const char* operation) const {
   if (round.news.failure) return *round.news.failure;
+  if (os::interrupted()) return interruption(operation);
   const RankSet gone = round.news.dead != 0 ? round.news.dead : round.news.left & round.missing;
   const int peer = std::countr_zero(gone != 0 ? gone : round.missing);
   if (gone != 0) {
@@ -181,6 +190,7 @@ std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
     const Round round =
         exchange({.team = address_->id(), .round = number, .body = Count{counted, false}.encode()}, counted, patience,
                  [](const Round& so_far) { return (so_far.missing & ~(so_far.news.dead | so_far.news.left)) == 0; });
+    if (round.missing != 0 && os::interrupted()) interruption("shrink").raise();
     RankSet next = counted & ~round.missing;
     RankSet settled = 0;
     bool unanimous = round.missing == 0 && number != first_round;

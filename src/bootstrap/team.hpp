@@ -40,7 +40,7 @@ class Team {
   /// Runs `step` on every rank, and gives each the parts that all returned.
   ///
   /// If a step throws, or the ranks name different operations, all throw the same error and the team goes on.
-  /// If a rank is late or lost, the team fails.
+  /// If a rank is late, lost or interrupted, the team fails.
   std::vector<Part> agree(const char* operation, const std::function<Part()>& step);
 
   /// The same for a step that has nothing to tell.
@@ -55,6 +55,9 @@ class Team {
 
   /// Tells all ranks, this one too.
   void fail(const Failure& failure);
+
+  /// What to tell them if this rank's thread was interrupted halfway through a call.
+  [[nodiscard]] Failure interruption(const char* operation) const;
 
   /// Says goodbye, as the destructor does.
   void leave() noexcept;
@@ -82,7 +85,8 @@ class Team {
 
   Team(const Team& parent, std::unique_ptr<Address> address, const std::vector<int>& ranks);
 
-  /// Sends to `ranks` and collects their messages, until all have come, the deadline passes or `enough` says so.
+  /// Sends to `ranks` and collects their messages, until all have come, the deadline passes, `enough` says so or the
+  /// thread is interrupted.
   Round exchange(const Message& mine, RankSet ranks, os::Duration timeout,
                  const std::function<bool(const Round&)>& enough);
   void tell_others(const Message& message) noexcept;

@@ -44,7 +44,7 @@ class Executor {
   virtual void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
                                StreamRef stream) const = 0;
 
-  /// Waits for all work in the stream, whoever queued it.
+  /// Waits for all work in the stream, whoever queued it, or until the thread is interrupted.
   virtual void synchronize(StreamRef stream) = 0;
 
   /// Whether everything that `launch` queued outside graphs has run.

@@ -26,8 +26,9 @@ struct Owned : detail::Allocation {
 
 }  // namespace
 
-std::shared_ptr<const detail::Allocation> Heap::allocate(std::size_t count, std::size_t element_bytes) {
-  agree_on_request(count, element_bytes);
+std::shared_ptr<const detail::Allocation> Heap::allocate(std::size_t count, std::size_t element_bytes,
+                                                         const std::string& request) {
+  agree_on_request(count, element_bytes, request);
   reclaim(a_moment);
   const std::size_t bytes = count * element_bytes;
   const std::size_t offset = find_room(footprint(bytes));
@@ -45,13 +46,33 @@ std::shared_ptr<const detail::Allocation> Heap::allocate(std::size_t count, std:
   return allocation;
 }
 
-void Heap::agree_on_request(std::size_t count, std::size_t element_bytes) {
+void Heap::rendezvous(const void* data, std::size_t bytes) {
+  constexpr const char* meeting = "rendezvous";
+  std::optional<Place> place;
+  std::string mine;
+  const auto parts = team_.agree(meeting, [&] {
+    place = find(meeting, "the array", data, bytes);
+    if (place && place->owner != team_.rank()) throw InvalidArgument("the array is a peer's copy");
+    mine = text(bytes, " bytes from byte ", place ? place->offset : Guests::offset_in_block(kind_, data, bytes), " of ",
+                place ? text("symmetric buffer ", place->buffer) : "a new block");
+    return Part{mine};
+  });
+  const auto other = std::ranges::find_if(parts, [&](const Part& part) { return part.bytes != mine; });
+  if (other != parts.end()) {
+    const auto peer = static_cast<int>(other - parts.begin());
+    throw Mismatch(text("rendezvous: rank ", team_.rank(), " has ", mine, ", and rank ", peer, " has ", other->bytes,
+                        "; all ranks must allocate and free the same arrays of a pool in the same order"),
+                   peer, meeting);
+  }
+  if (!place) guests_->admit(team_, backend_, data, ++allocations_);
+}
+
+void Heap::agree_on_request(std::size_t count, std::size_t element_bytes, const std::string& request) {
   const auto parts = team_.agree(allocating, [&] {
     if (count > byte_limit / element_bytes) {
-      throw InvalidArgument(
-          text(count, " elements of ", element_bytes, " bytes are over the limit of ", byte_limit, " bytes"));
+      throw InvalidArgument(text(request, " are over the limit of ", byte_limit, " bytes"));
     }
-    std::string said = pack(count, element_bytes);
+    std::string said = pack(request);
     std::size_t releases = 0;
     for (const auto& [offset, entry] : entries_) {
       if (!entry.announced && entry.user.expired() && ++releases <= releases_a_message) said += pack(offset);
@@ -63,12 +84,10 @@ void Heap::agree_on_request(std::size_t count, std::size_t element_bytes) {
   std::optional<Mismatch> mismatch;
   for (int peer = 0; peer < team_.size(); ++peer) {
     Reader in(parts[static_cast<std::size_t>(peer)].bytes);
-    const auto their_count = in.get<std::size_t>();
-    const auto their_bytes = in.get<std::size_t>();
-    if (!mismatch && (their_count != count || their_bytes != element_bytes)) {
-      mismatch.emplace(text("rank ", team_.rank(), " called allocate for ", count, " elements of ", element_bytes,
-                            " bytes, and rank ", peer, " for ", their_count, " elements of ", their_bytes, " bytes"),
-                       peer, allocating);
+    if (const auto theirs = in.get<std::string>(); !mismatch && theirs != request) {
+      mismatch.emplace(
+          text("rank ", team_.rank(), " called allocate for ", request, ", and rank ", peer, " for ", theirs), peer,
+          allocating);
     }
     while (!in.at_end()) {
       const auto offset = in.get<std::size_t>();
@@ -153,20 +172,22 @@ std::shared_ptr<const detail::Allocation> Heap::hand_out(std::size_t offset, std
   return allocation;
 }
 
-std::optional<Place> Heap::find(const char* operation, const char* argument, const void* data,
-                                std::size_t bytes) const {
+std::optional<Place> Heap::find(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                                std::shared_ptr<const void>* keep) const {
+  if (const auto place = guests_->find(operation, argument, data, bytes, keep)) return place;
   const std::scoped_lock lock(mutex_);
   for (const auto& [start, window] : segments_) {
-    const std::size_t distance =
-        reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(window.first.get());
-    if (distance >= window.stride * static_cast<std::size_t>(team_.size())) continue;
+    const std::size_t in_window = bytes_between(window.first.get(), data);
+    if (in_window >= window.stride * static_cast<std::size_t>(team_.size())) continue;
 
-    const std::size_t offset = start + (distance % window.stride);
+    const std::size_t offset = start + (in_window % window.stride);
     if (const auto after = entries_.upper_bound(offset); after != entries_.begin()) {
       const auto& [begin, entry] = *std::prev(after);
       if (offset - begin <= entry.bytes && !entry.user.expired()) {
         if (bytes <= entry.bytes - (offset - begin)) {
-          return Place{entry.number, offset - begin, window.stride, static_cast<int>(distance / window.stride)};
+          if (keep != nullptr) *keep = entry.user.lock();
+          return Place{entry.number, offset - begin, window.stride, static_cast<int>(in_window / window.stride),
+                       window.first.get() + in_window};
         }
         throw InvalidArgument(text(operation, ": ", argument, " covers bytes ", offset - begin, " to ",
                                    offset - begin + bytes, " of a symmetric buffer that has ", entry.bytes));

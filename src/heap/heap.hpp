@@ -11,39 +11,39 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "bootstrap/team.hpp"
 #include "exec/executor.hpp"
+#include "heap/guests.hpp"
 #include "heap/offset_allocator.hpp"
 #include "memory/backend.hpp"
 #include "peerheap/buffer.hpp"
 
 namespace peerheap::heap {
 
-/// Where an address lies in the heap.
-struct Place {
-  std::uint64_t buffer;  // which allocation, counting from 1
-  std::size_t offset;    // within it
-  std::size_t stride;    // from one rank's copy to the next
-  int owner;             // the rank whose copy it is
-};
-
 class Heap {
  public:
   static constexpr std::size_t alignment = 256;
 
   /// `tidy` frees the memory that has been dropped, waiting at most the given time for a chance to.
-  Heap(bootstrap::Team& team, memory::Backend& backend, exec::Executor& executor,
+  Heap(bootstrap::Team& team, memory::Kind kind, memory::Backend& backend, exec::Executor& executor,
        std::function<void(os::Duration)> tidy)
-      : team_(team), backend_(backend), executor_(executor), tidy_(std::move(tidy)) {}
+      : team_(team), kind_(kind), backend_(backend), executor_(executor), tidy_(std::move(tidy)) {}
 
-  /// Collective, and one at a time.
-  std::shared_ptr<const detail::Allocation> allocate(std::size_t count, std::size_t element_bytes);
+  /// Collective, and one at a time. Ranks must agree on the sizes and on `request`, which says them in words.
+  std::shared_ptr<const detail::Allocation> allocate(std::size_t count, std::size_t element_bytes,
+                                                     const std::string& request);
 
-  /// Gives nothing for memory outside the heap. Throws InvalidArgument, naming the argument, for a range in the heap
-  /// that does not lie within one live buffer. Thread-safe.
-  std::optional<Place> find(const char* operation, const char* argument, const void* data, std::size_t bytes) const;
+  /// Checks that all ranks name the same bytes of symmetric memory, or of blocks that it then makes symmetric (see
+  /// guests.hpp). Collective, like `allocate`.
+  void rendezvous(const void* data, std::size_t bytes);
+
+  /// Gives nothing for ordinary memory. Throws InvalidArgument, naming the argument, for a range in the heap that does
+  /// not lie within one live buffer. `keep` gets an owner of all ranks' copies. Thread-safe.
+  std::optional<Place> find(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                            std::shared_ptr<const void>* keep = nullptr) const;
 
   /// The bytes that this rank's segments take.
   [[nodiscard]] std::size_t reserved() const;
@@ -63,7 +63,7 @@ class Heap {
     std::shared_ptr<const exec::Marker> uses{};
   };
 
-  void agree_on_request(std::size_t count, std::size_t element_bytes);
+  void agree_on_request(std::size_t count, std::size_t element_bytes, const std::string& request);
   void reclaim(os::Duration patience);
   std::size_t find_room(std::size_t bytes);
   void grow(std::size_t bytes);
@@ -72,6 +72,7 @@ class Heap {
   [[nodiscard]] std::size_t footprint(std::size_t bytes) const;
 
   bootstrap::Team& team_;
+  memory::Kind kind_;
   memory::Backend& backend_;
   exec::Executor& executor_;
   std::function<void(os::Duration)> tidy_;
@@ -81,6 +82,7 @@ class Heap {
   std::size_t next_offset_ = 0;
   std::uint64_t allocations_ = 0;
   std::deque<Batch> batches_;
+  std::shared_ptr<Guests> guests_ = std::make_shared<Guests>();
 
   mutable std::mutex mutex_;  // lets `find` read these two while `allocate` changes them
   std::map<std::size_t, memory::Window> segments_;

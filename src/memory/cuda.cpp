@@ -62,6 +62,7 @@ class CudaBackend final : public Backend {
 
   os::Fd create(std::size_t bytes) override {
     const exec::GpuScope scope(gpu_);
+    const exec::CaptureExemption exemption;
     CUmemGenericAllocationHandle handle{};
     check(driver().cuMemCreate(&handle, bytes, &properties_, 0),
           text("cannot allocate ", bytes, " bytes on the GPU").c_str());
@@ -75,6 +76,7 @@ class CudaBackend final : public Backend {
 
   std::shared_ptr<std::byte> map(std::span<const int> fds, std::size_t bytes) override {
     const exec::GpuScope scope(gpu_);
+    const exec::CaptureExemption exemption;
     const auto mapping = std::make_shared<Mapping>(bytes, fds.size());
     for (const int fd : fds) mapping->append(fd);
     const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "exec/host/cpu_queue.hpp"
 #include "os/process.hpp"
@@ -19,7 +20,7 @@ namespace {
 
 struct Mappings {
   std::mutex mutex;
-  std::map<ino_t, std::weak_ptr<std::byte>> by_first_file;
+  std::map<std::vector<ino_t>, std::weak_ptr<std::byte>> by_files;
 };
 
 std::size_t available_bytes() {
@@ -84,12 +85,16 @@ os::Fd HostBackend::create(std::size_t bytes) {
 }
 
 std::shared_ptr<std::byte> HostBackend::map(std::span<const int> fds, std::size_t bytes) {
-  struct stat first_file{};
-  if (::fstat(fds.front(), &first_file) != 0) os::throw_system_error("cannot examine a peer's memory");
+  std::vector<ino_t> files;
+  for (const int fd : fds) {
+    struct stat file{};
+    if (::fstat(fd, &file) != 0) os::throw_system_error("cannot examine a peer's memory");
+    files.push_back(file.st_ino);
+  }
   auto& mappings = os::per_process<Mappings>();
   const std::scoped_lock lock(mappings.mutex);
-  std::erase_if(mappings.by_first_file, [](const auto& entry) { return entry.second.expired(); });
-  auto& known = mappings.by_first_file[first_file.st_ino];
+  std::erase_if(mappings.by_files, [](const auto& entry) { return entry.second.expired(); });
+  auto& known = mappings.by_files[files];
   auto mapping = known.lock();
   if (!mapping) known = mapping = prepare(map_side_by_side(fds, bytes), bytes * fds.size());
   return mapping;

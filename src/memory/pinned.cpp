@@ -21,6 +21,7 @@ class PinnedBackend final : public HostBackend {
  protected:
   std::shared_ptr<std::byte> prepare(std::shared_ptr<std::byte> mapping, std::size_t bytes) override {
     const exec::GpuScope scope(gpu_);
+    const exec::CaptureExemption exemption;
     exec::check(cudaHostRegister(mapping.get(), bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
                 "cannot pin host memory");
     return {mapping.get(), [mapping](std::byte* data) mutable {

@@ -1,8 +1,9 @@
-#include "peerheap/all_reduce.hpp"
+#include "ops/all_reduce.hpp"
 
 #include "ops/all_reduce_plan.hpp"
 #include "ops/call.hpp"
 #include "ops/invocation.hpp"
+#include "ops/range.hpp"
 #include "protocol/catalog.hpp"
 
 namespace peerheap {
@@ -42,7 +43,7 @@ struct Prepared {
   call.check_same_shape("input", input, "output", output);
   const Checked in = call.check_array("input", input);
   const Checked out = output.data() == input.data() ? in : call.check_array("output", output);
-  call.check_no_partial_overlap(input.data(), output.data(), in.bytes);
+  call.check_no_partial_overlap(in.data, out.data, in.bytes);
 
   const detail::Context& context = call.context();
   const auto direct = [](const Checked& array) { return array.identity != 0 && array.identity % 16 == 0; };
@@ -68,6 +69,12 @@ AllReducePlan plan_all_reduce(const Communicator& comm, ConstArrayRef input, Arr
 
 void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
                 const AllReduceOptions& options) {
+  ops::all_reduce(comm, input, output, stream, options, 0);
+}
+
+void ops::all_reduce(Communicator& comm, const ConstArrayRef& input, const ArrayRef& output, StreamRef stream,
+                     const AllReduceOptions& options, std::uint32_t layout) {
+  const ProfilerRange range("all_reduce");
   const Invocation call("all_reduce", comm, stream);
   const auto& [in, out, schedule] = prepare(call, input, output, options);
   const AllReducePlan& plan = schedule.plan;
@@ -76,14 +83,15 @@ void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, Stream
                               .op = options.op,
                               .algorithm = plan.algorithm,
                               .blocks = static_cast<std::uint16_t>(plan.blocks),
-                              .count = input.count(),
+                              .count = input.count() & Call::count_mask,
+                              .layout = layout & Call::layout_mask,
                               .input = in.identity,
                               .output = out.identity};
   const protocol::AllReduceArgs args{.collective = {.workspace = call.context().workspace(),
                                                     .call = description.pack(),
-                                                    .output = static_cast<std::byte*>(output.data()),
+                                                    .output = out.data,
                                                     .nan_bytes = ops::is_floating(output.type()) ? out.bytes : 0},
-                                     .input = static_cast<const std::byte*>(input.data()),
+                                     .input = in.data,
                                      .input_stride = in.stride,
                                      .output_stride = out.stride,
                                      .share = schedule.share,

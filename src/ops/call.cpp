@@ -33,8 +33,9 @@ std::string Call::describe() const {
     case Operation::wait_signal:
     case Operation::kernel_barrier: return text(to_string(operation), "(channel ", channel, ')');
     case Operation::all_reduce:
-      return text("all_reduce(", to_string(op), " of ", count, ' ', to_string(type), " from ", describe_array(input),
-                  " to ", describe_array(output), ", ", to_string(algorithm), " on ", blocks,
+      return text("all_reduce(", to_string(op), " of ", count, ' ', to_string(type),
+                  layout == 0 ? "" : text(" with permuted strides (layout ", layout, ')'), " from ",
+                  describe_array(input), " to ", describe_array(output), ", ", to_string(algorithm), " on ", blocks,
                   blocks == 1 ? " block)" : " blocks)");
     default: return text(to_string(operation), "()");
   }

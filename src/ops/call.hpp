@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "heap/heap.hpp"
+#include "heap/place.hpp"
 #include "peerheap/all_reduce.hpp"
 #include "peerheap/device/detail/state.hpp"
 
@@ -23,8 +23,9 @@ struct Call {
   Algorithm algorithm = Algorithm::automatic;
   std::uint16_t blocks = 0;
   std::uint16_t channel = 0;
-  std::uint64_t count = 0;
-  std::uint64_t input = 0;  // from `identify`, or 0 for ordinary memory
+  std::uint64_t count : 41 = 0;
+  std::uint64_t layout : 23 = 0;  // 0 if the elements lie in row-major order, else a fingerprint of their order
+  std::uint64_t input = 0;        // from `identify`, or 0 for ordinary memory
   std::uint64_t output = 0;
 
   /// A number that is the same on all ranks for the same symmetric bytes. It ends in the offset, and is never 0.
@@ -38,6 +39,8 @@ struct Call {
   /// Such as "wait_signal(channel 3)".
   [[nodiscard]] std::string describe() const;
 
+  static constexpr std::uint64_t count_mask = (std::uint64_t{1} << 41) - 1;
+  static constexpr std::uint32_t layout_mask = (1U << 23) - 1;
   static constexpr int offset_bits = 40;
   static constexpr std::uint64_t buffer_numbers = (std::uint64_t{1} << (64 - offset_bits)) - 1;
 };

@@ -4,6 +4,7 @@
 
 #include "bootstrap/join.hpp"
 #include "ops/context.hpp"
+#include "ops/range.hpp"
 #include "os/process.hpp"
 #include "os/text.hpp"
 #include "peerheap/version.hpp"
@@ -21,6 +22,7 @@ struct Counts {
 
 std::unique_ptr<Context> open(std::shared_ptr<bootstrap::Transport> transport, int rank, int size, os::Duration timeout,
                               const CommunicatorOptions& options) {
+  const ops::ProfilerRange range("init");
   auto team = std::make_unique<Team>(std::move(transport), rank, size, timeout);
   ops::Site site = ops::Site::survey(*team, options);
   return std::make_unique<Context>(std::move(team), std::move(site), "init");
@@ -35,8 +37,9 @@ std::unique_ptr<Context> open(
   return open(std::move(transport), job.rank, job.size, timeout, options);
 }
 
-void wait_until_idle(const Context& context) {
-  os::poll_until([&] { return context.executor().idle(); });
+/// Returns false if the thread was interrupted.
+bool wait_until_idle(const Context& context) {
+  return os::poll_unless_interrupted([&] { return context.executor().idle(); });
 }
 
 /// Takes a context out of use. Gives nothing if there is none, or if it is a forked parent's, which must be left alone.
@@ -94,8 +97,10 @@ Communicator Communicator::from_env(const CommunicatorOptions& options) {
   bool joined = false;
   try {
     return Communicator(open(job, options, [&] { joined = true; }));
-  } catch (const Timeout&) {
-    if (!joined) --os::per_process<Counts>().joins_from_env;  // so that another try meets a rank that is still to come
+  } catch (const Error& error) {
+    const bool gave_up = dynamic_cast<const Timeout*>(&error) != nullptr || os::interrupted();
+    if (gave_up && !joined)
+      --os::per_process<Counts>().joins_from_env;  // another try meets a rank that is still to come
     throw;
   }
 }
@@ -141,7 +146,11 @@ Communicator::~Communicator() { leave_without_waiting(withdraw(context_)); }
 void Communicator::close() noexcept {
   auto context = withdraw(context_);
   if (!context) return;
-  wait_until_idle(*context);
+  const ops::ProfilerRange range("close");
+  if (!wait_until_idle(*context)) {
+    context->give_up("close");
+    return leave_without_waiting(std::move(context));
+  }
   const bool only_rank_here = context->site().neighbours.in_process == 1;
   context.reset();
   // Other ranks of this process may have kernels that wait, or be capturing: see exec/cuda/retired.hpp.
@@ -151,8 +160,8 @@ void Communicator::close() noexcept {
 
 std::shared_ptr<const detail::Allocation> Communicator::allocate_elements(std::size_t count,
                                                                           std::size_t element_bytes) {
-  Context& context = healthy(*this);
-  return context.with_team([&](Team& /*team*/) { return context.heap().allocate(count, element_bytes); });
+  return detail::context_of(*this).allocate(count, element_bytes,
+                                            text(count, " elements of ", element_bytes, " bytes"));
 }
 
 device::CommunicatorView Communicator::device_view() const {
@@ -160,6 +169,7 @@ device::CommunicatorView Communicator::device_view() const {
 }
 
 void Communicator::synchronize(StreamRef stream) {
+  const ops::ProfilerRange range("synchronize");
   Context& context = detail::context_of(*this);
   context.executor().synchronize(stream);
   context.watchdog().notice();
@@ -167,6 +177,7 @@ void Communicator::synchronize(StreamRef stream) {
 }
 
 void Communicator::synchronize() {
+  const ops::ProfilerRange range("synchronize");
   Context& context = detail::context_of(*this);
   wait_until_idle(context);
   context.watchdog().notice();
@@ -174,6 +185,7 @@ void Communicator::synchronize() {
 }
 
 std::optional<Communicator> Communicator::split(std::optional<int> color, int key) {
+  const ops::ProfilerRange range("split");
   Context& context = healthy(*this);
   auto child = context.with_team([&](Team& team) { return team.split(color, key); });
   if (!child) return std::nullopt;
@@ -181,6 +193,7 @@ std::optional<Communicator> Communicator::split(std::optional<int> color, int ke
 }
 
 Communicator Communicator::shrink(std::optional<std::chrono::milliseconds> timeout) {
+  const ops::ProfilerRange range("shrink");
   Context& context = detail::context_of(*this);
   auto child = context.with_team(
       [&](Team& team) { return team.shrink(ops::resolve_timeout(timeout.value_or(team.timeout()))); });

@@ -1,8 +1,11 @@
 #include "ops/context.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "exec/host/host_executor.hpp"
+#include "ops/range.hpp"
+#include "os/interrupt.hpp"
 #include "os/process.hpp"
 #include "os/sizes.hpp"
 
@@ -20,26 +23,47 @@ Context::Context(std::unique_ptr<bootstrap::Team> team, ops::Site site, const ch
   window_ = memory::make_window(*team_, operation, *backend_, site_.options.workspace_bytes);
   team_->together(operation, [this] {
     lay_out_workspace();
-    heap_ =
-        std::make_unique<heap::Heap>(*team_, *backend_, *executor_, [this](os::Duration patience) { tidy(patience); });
+    heap_ = std::make_unique<heap::Heap>(*team_, site_.memory_kind(), *backend_, *executor_,
+                                         [this](os::Duration patience) { tidy(patience); });
     watchdog_ = std::make_unique<ops::Watchdog>(*team_, *workspace_.comm.status, site_.options.on_error);
   });
 }
 
 bool Context::belongs_to_this_process() const { return fork_generation_ == os::fork_generation(); }
 
+std::shared_ptr<const Allocation> Context::allocate(std::size_t count, std::size_t element_bytes,
+                                                    const std::string& request) {
+  const ops::ProfilerRange range("allocate");
+  watchdog_->check();
+  return with_team([&](bootstrap::Team& /*team*/) { return heap_->allocate(count, element_bytes, request); });
+}
+
+void Context::rendezvous(const void* data, std::size_t bytes) {
+  const ops::ProfilerRange range("rendezvous");
+  watchdog_->check();
+  with_team([&](bootstrap::Team& /*team*/) { heap_->rendezvous(data, bytes); });
+}
+
+void Context::give_up(const char* operation) {
+  team_->fail(team_->interruption(operation));
+  watchdog_->notice();
+}
+
+std::shared_ptr<const void> Context::keep_handle_valid() const {
+  return std::make_shared<const std::array<std::shared_ptr<std::byte>, 3>>(
+      std::array{private_state_, status_, window_.first});
+}
+
 void Context::prepare() {
   if (site_.gpu) {
-    const int gpu = site_.gpu->ordinal;
     tidy(os::Duration(2));
     executor_ = exec::make_cuda_executor(*site_.gpu, {.dependent_launch = site_.options.dependent_launch,
                                                       .shares_context = site_.neighbours.in_context > 1});
-    backend_ = site_.options.memory == Memory::cuda ? memory::make_cuda_backend(gpu) : memory::make_pinned_backend(gpu);
   } else {
     exec::notice_driver();
     executor_ = std::make_unique<exec::HostExecutor>();
-    backend_ = memory::make_host_backend();
   }
+  backend_ = memory::make_backend(site_.memory_kind());
   private_state_ = executor_->allocate_private(sizeof(protocol::PrivateState));
   status_ = executor_->allocate_mailbox(sizeof(device::detail::Status));
 }
@@ -63,6 +87,7 @@ void Context::lay_out_workspace() {
                 .staging_slot = static_cast<std::uint32_t>(round_down((room / slots) - inbox_slot, 256)),
                 .progress_copies = site_.block_budget,
                 .in_host_memory = site_.options.memory != Memory::cuda};
+  workspace_.comm.status->while_waiting = &os::interrupted;
   executor_->clear(window_.of(team_->rank()), sizeof(protocol::Header) + (slots * inbox_slot));
 }
 

@@ -44,6 +44,12 @@ class Context {
         std::clamp<std::size_t>(divide_up(bytes, 64 * kib), 1, static_cast<std::size_t>(block_cap(0))));
   }
 
+  /// Fails the communicator on all ranks, which ends its waits, because this one was interrupted.
+  void give_up(const char* operation);
+
+  /// An owner of what `workspace().comm` points to. A kernel that outlives the communicator finds it failed.
+  [[nodiscard]] std::shared_ptr<const void> keep_handle_valid() const;
+
   /// Runs a collective of the hosts. If it fails the communicator, the handler has been called when this throws.
   template <class Work>
   auto with_team(Work work) {
@@ -55,6 +61,10 @@ class Context {
       throw;
     }
   }
+
+  /// The collectives of the heap. They throw the communicator's failure, if there is one.
+  std::shared_ptr<const Allocation> allocate(std::size_t count, std::size_t element_bytes, const std::string& request);
+  void rendezvous(const void* data, std::size_t bytes);
 
  private:
   void prepare();

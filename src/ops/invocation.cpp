@@ -26,14 +26,18 @@ Checked Invocation::check_array(const char* argument, const ConstArrayRef& array
            byte_limit, " bytes");
   }
   const std::size_t bytes = array.count() * size_of(array.type());
-  if (bytes == 0) return {0};
+  auto* data = const_cast<std::byte*>(static_cast<const std::byte*>(array.data()));
+  if (bytes == 0) return {data, 0};
   if (array.data() == nullptr) refuse(argument, " is a null pointer");
 
   const auto place = context_.heap().find(name_, argument, array.data(), bytes);
-  if (!place) context_.executor().check_reachable(name_, argument, array.data(), bytes, stream_);
+  if (!place) {
+    context_.executor().check_reachable(name_, argument, data, bytes, stream_);
+    return {data, bytes};
+  }
   // A peer's copy can be read and written like any memory, but does not name the buffer.
-  if (!place || place->owner != context_.rank()) return {bytes};
-  return {bytes, Call::identify(*place), place->stride};
+  if (place->owner != context_.rank()) return {place->address, bytes};
+  return {place->address, bytes, Call::identify(*place), place->stride};
 }
 
 void Invocation::check_same_shape(const char* first_name, const ConstArrayRef& first, const char* second_name,

@@ -11,6 +11,7 @@ namespace peerheap::ops {
 
 /// An array that has passed its checks.
 struct Checked {
+  std::byte* data;  // where kernels are to reach it
   std::size_t bytes;
   std::uint64_t identity = 0;  // as in Call; 0 unless the array is symmetric
   std::size_t stride = 0;      // from one rank's copy to the next

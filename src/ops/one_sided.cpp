@@ -4,6 +4,7 @@
 
 #include "ops/call.hpp"
 #include "ops/invocation.hpp"
+#include "ops/range.hpp"
 #include "os/sizes.hpp"
 #include "protocol/catalog.hpp"
 
@@ -20,19 +21,24 @@ void check_channel(const Invocation& call, int channel) {
   }
 }
 
-/// `peer`'s copy of the symmetric argument, and the size of both arguments.
-std::pair<std::byte*, std::size_t> remote_side(const Invocation& call, const char* name, ConstArrayRef symmetric,
-                                               const char* local_name, ConstArrayRef local, int peer) {
+struct Sides {
+  std::byte* remote;
+  std::byte* local;
+  std::size_t bytes;
+};
+
+/// The remote side is `peer`'s copy of the symmetric argument.
+Sides check_sides(const Invocation& call, const char* name, ConstArrayRef symmetric, const char* local_name,
+                  ConstArrayRef local, int peer) {
   const ops::Checked checked = call.check_array(name, symmetric);
-  (void)call.check_array(local_name, local);
+  std::byte* here = call.check_array(local_name, local).data;
   call.check_same_shape(name, symmetric, local_name, local);
-  if (checked.bytes == 0) return {nullptr, 0};
+  if (checked.bytes == 0) return {};
   if (checked.identity == 0)
-    call.refuse(name, " must lie in this rank's copy of a buffer that this communicator allocated");
-  std::byte* remote = const_cast<std::byte*>(static_cast<const std::byte*>(symmetric.data())) +
-                      ((peer - call.context().rank()) * static_cast<std::ptrdiff_t>(checked.stride));
-  call.check_no_partial_overlap(remote, local.data(), checked.bytes);
-  return {remote, checked.bytes};
+    call.refuse(name, " must lie in this rank's copy of a symmetric buffer of this communicator");
+  std::byte* remote = checked.data + ((peer - call.context().rank()) * static_cast<std::ptrdiff_t>(checked.stride));
+  call.check_no_partial_overlap(remote, here, checked.bytes);
+  return {remote, here, checked.bytes};
 }
 
 void launch_transfer(const Invocation& call, Transfer::Args args) {
@@ -57,14 +63,15 @@ void launch_transfer(const Invocation& call, Transfer::Args args) {
   }
 }
 
-void put_and_maybe_signal(const char* name, Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer,
+void put_and_maybe_signal(const char* name, Communicator& comm, ArrayRef dst, ConstArrayRef src, int peer,
                           std::optional<int> channel, StreamRef stream) {
+  const ops::ProfilerRange range(name);
   const Invocation call(name, comm, stream);
   detail::check_peer(name, peer, comm.size());
   check_channel(call, channel.value_or(0));
-  const auto [remote, bytes] = remote_side(call, "destination", destination, "source", source, peer);
+  const auto [remote, local, bytes] = check_sides(call, "dst", dst, "src", src, peer);
   launch_transfer(call, {.destination = remote,
-                         .source = static_cast<const std::byte*>(source.data()),
+                         .source = local,
                          .bytes = bytes,
                          .signals = channel.has_value(),
                          .peer = peer,
@@ -73,13 +80,12 @@ void put_and_maybe_signal(const char* name, Communicator& comm, ArrayRef destina
 
 }  // namespace
 
-void put(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, StreamRef stream) {
-  put_and_maybe_signal("put", comm, destination, source, peer, std::nullopt, stream);
+void put(Communicator& comm, ArrayRef dst, ConstArrayRef src, int peer, StreamRef stream) {
+  put_and_maybe_signal("put", comm, dst, src, peer, std::nullopt, stream);
 }
 
-void put_signal(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, int channel,
-                StreamRef stream) {
-  put_and_maybe_signal("put_signal", comm, destination, source, peer, channel, stream);
+void put_signal(Communicator& comm, ArrayRef dst, ConstArrayRef src, int peer, int channel, StreamRef stream) {
+  put_and_maybe_signal("put_signal", comm, dst, src, peer, channel, stream);
 }
 
 void signal(Communicator& comm, int peer, int channel, StreamRef stream) {
@@ -87,17 +93,17 @@ void signal(Communicator& comm, int peer, int channel, StreamRef stream) {
   put_and_maybe_signal("signal", comm, nothing, nothing, peer, channel, stream);
 }
 
-void get(Communicator& comm, ArrayRef destination, ConstArrayRef source, int peer, StreamRef stream) {
+void get(Communicator& comm, ArrayRef dst, ConstArrayRef src, int peer, StreamRef stream) {
+  const ops::ProfilerRange range("get");
   const Invocation call("get", comm, stream);
   detail::check_peer("get", peer, comm.size());
-  const auto [remote, bytes] = remote_side(call, "source", source, "destination", destination, peer);
-  launch_transfer(call, {.destination = static_cast<std::byte*>(destination.data()),
-                         .source = remote,
-                         .bytes = bytes,
-                         .nan_on_failure = ops::is_floating(destination.type())});
+  const auto [remote, local, bytes] = check_sides(call, "src", src, "dst", dst, peer);
+  launch_transfer(
+      call, {.destination = local, .source = remote, .bytes = bytes, .nan_on_failure = ops::is_floating(dst.type())});
 }
 
 void wait_signal(Communicator& comm, int peer, int channel, StreamRef stream) {
+  const ops::ProfilerRange range("wait_signal");
   const Invocation call("wait_signal", comm, stream);
   detail::check_peer("wait_signal", peer, comm.size());
   check_channel(call, channel);
@@ -106,6 +112,7 @@ void wait_signal(Communicator& comm, int peer, int channel, StreamRef stream) {
 }
 
 void barrier(Communicator& comm, StreamRef stream) {
+  const ops::ProfilerRange range("barrier");
   const Invocation call("barrier", comm, stream);
   const protocol::Barrier::Args args{call.context().workspace(), ops::Call{ops::Operation::barrier}.pack(), nullptr, 0};
   const std::size_t threads =

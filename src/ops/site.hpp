@@ -4,6 +4,7 @@
 
 #include "bootstrap/team.hpp"
 #include "exec/cuda/gpu.hpp"
+#include "memory/backend.hpp"
 #include "ops/layout.hpp"
 #include "ops/link.hpp"
 #include "peerheap/options.hpp"
@@ -18,6 +19,8 @@ struct Site {
   Neighbours neighbours{};
   Link link = Link::cpu;
   int block_budget = 1;
+
+  [[nodiscard]] memory::Kind memory_kind() const { return {options.memory, gpu ? gpu->ordinal : 0}; }
 
   /// Collective. Fails on all ranks or none.
   static Site survey(bootstrap::Team& team, const CommunicatorOptions& options);

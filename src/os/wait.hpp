@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "os/interrupt.hpp"
 #include "peerheap/device/detail/wait.hpp"
 
 namespace peerheap::os {
@@ -14,6 +15,21 @@ using Duration = std::chrono::milliseconds;
 template <class Done>
 void poll_until(Done done) {
   for (device::detail::Backoff backoff; !done();) backoff.pause();
+}
+
+/// Whether `done` came true before the thread was interrupted.
+template <class Done>
+bool poll_unless_interrupted(Done done) {
+  for (device::detail::Backoff backoff; !done();) {
+    if (backoff.pause() && interrupted()) return false;
+  }
+  return true;
+}
+
+/// For a wait that cannot be left. Whoever interrupts it must bring `done` about, by failing the communicator.
+template <class Done>
+void poll_to_the_end(Done done) {
+  if (!poll_unless_interrupted(done)) poll_until(done);
 }
 
 /// Whether `done` came true within `patience`.

@@ -124,12 +124,12 @@ TEST_P(ThreeRanks, RefusesBadArgumentsAndWritesNothing) {
     }
     refuses([&] { (void)buffer.slice(99, 2); }, "do not fit");
     refuses([&] { (void)buffer.slice(1, SIZE_MAX); }, "do not fit");
-    refuses([&] { put(comm, {buffer.data() + 1, 100}, hundred, 0, stream); }, "destination covers bytes 4 to 404");
-    refuses([&] { put(comm, hundred, buffer, 0, stream); }, "destination must lie in");
-    refuses([&] { put(comm, {buffer.peer(rank.next), 100}, hundred, 0, stream); }, "destination must lie in");
-    refuses([&] { get(comm, buffer, hundred, 0, stream); }, "source must lie in");
+    refuses([&] { put(comm, {buffer.data() + 1, 100}, hundred, 0, stream); }, "dst covers bytes 4 to 404");
+    refuses([&] { put(comm, hundred, buffer, 0, stream); }, "dst must lie in");
+    refuses([&] { put(comm, {buffer.peer(rank.next), 100}, hundred, 0, stream); }, "dst must lie in");
+    refuses([&] { get(comm, buffer, hundred, 0, stream); }, "src must lie in");
     refuses([&] { get(comm, hundred, {released, 100}, 0, stream); }, "released");
-    refuses([&] { put(comm, buffer, local, 0, stream); }, "destination has 100 elements of int32, and source has 200");
+    refuses([&] { put(comm, buffer, local, 0, stream); }, "dst has 100 elements of int32, and src has 200");
     refuses([&] { put(comm, buffer.slice(0, 50), buffer.slice(1, 50), rank.me, stream); }, "overlap");
 
     refuses([&] { all_reduce(comm, local.first(100), local.subspan(1, 100), stream); }, "overlap");

@@ -101,7 +101,7 @@ TEST_P(OnGpu, RefusesMemoryThatItsProcessorCannotReach) {
       expect_error<InvalidArgument>([&] { rank.run(call); }, {phrase});
     };
     refuses([&] { all_reduce(rank.comm, on_gpu, on_host, rank.stream); }, "output is host memory");
-    refuses([&] { put(rank.comm, buffer, on_host, 0, rank.stream); }, "source is host memory");
+    refuses([&] { put(rank.comm, buffer, on_host, 0, rank.stream); }, "src is host memory");
     refuses([&] { all_reduce(rank.comm, {on_gpu.data(), 1000}, {on_gpu.data(), 1000}, rank.stream); },
             "past the end of its allocation");
     expect_error<InvalidArgument>([&] { (void)rank.processor.capture([&] { rank.comm.synchronize(rank.stream); }); },

@@ -17,9 +17,31 @@ TEST(Launch, GivesEachRankItsNumberAndTheArgumentsAsTheyAre) {
 
 TEST(Launch, RefusesBadArguments) {
   expect_outcome("peerheap launch -n 2 -- no-such-program", 127, {"cannot run no-such-program"});
-  for (const char* arguments : {"-n 0 -- true", "-n 65 -- true", "-n two -- true", "-n 2", "-n 2 --", "-- true"}) {
-    EXPECT_NE(shell(text("peerheap launch ", arguments)).status, 0) << arguments;
+  for (const auto& [arguments, phrase] : {std::pair("-n 0 -- true", "-n: \"0\" is not a number from 1 to 64"),
+                                          {"--ranks=65 true", "--ranks: \"65\""},
+                                          {"-n two -- true", "\"two\""},
+                                          {"-n 2", "name the program"},
+                                          {"-n 2 --", "name the program"},
+                                          {"-- true", "with -n"},
+                                          {"-n", "-n needs a value"},
+                                          {"-n2 --grace nan true", "--grace: \"nan\""},
+                                          {"-n 2 --keep true", "no option --keep"},
+                                          {"-n 2 --keep-going=no true", "--keep-going takes no value"}}) {
+    expect_outcome(text("peerheap launch ", arguments), 2, {phrase});
   }
+}
+
+TEST(Launch, EndsItsOptionsAtTheProgram) {
+  expect_outcome("peerheap launch -n1 sh -c 'echo got $0 $1' -n --help", 0, {"got -n --help"});
+}
+
+TEST(Command, ShowsItsUsage) {
+  expect_outcome("peerheap --help", 0, {"launch", "info", "bench"});
+  expect_outcome("peerheap launch -h", 0, {"-n, --ranks N", "--keep-going"});
+  expect_outcome("peerheap bench --help", 0, {"--memory cuda|pinned|host", "--json"});
+  expect_outcome("peerheap", 2, {"name a command"});
+  expect_outcome("peerheap lunch", 2, {"there is no command lunch"});
+  expect_outcome("peerheap info now", 2, {"takes no arguments"});
 }
 
 TEST(Launch, GivesSurvivorsAGraceAndThenEndsThem) {
@@ -57,8 +79,8 @@ TEST(Info, SaysWhichMemoryWorks) {
 }
 
 TEST(Bench, PrintsATableOrJson) {
-  expect_outcome(small_bench() + ",3K --ranks 3 --threads --dtype int64 --algorithm push,two_shot", 0,
-                 {"int64 on 3 ranks (threads)", "3 KiB", "push", "two_shot"});
+  expect_outcome(small_bench() + ",3K --sizes=8kib,2KB --ranks 3 --threads --dtype int64 --algorithm push,two_shot", 0,
+                 {"int64 on 3 ranks (threads)", "64 B", "3 KiB", "8 KiB", "2 KiB", "push", "two_shot"});
   expect_outcome(small_bench() + " --json --algorithm push", 0,
                  {R"("version": 1)", R"("ranks_are": "processes")", R"("shared_gpu": false)", R"("bytes_sent": 128)"});
   expect_outcome("peerheap bench put --memory host --sizes 1K", 0, {"put_signal"});
@@ -67,8 +89,9 @@ TEST(Bench, PrintsATableOrJson) {
 TEST(Bench, RefusesBadArguments) {
   expect_outcome(small_bench() + ",6", 1, {"6 bytes are not a whole number of float32"});
   expect_outcome("peerheap launch -n 1 -- " + small_bench() + " --ranks 2", 1, {"leave out --ranks"});
-  for (const char* arguments : {",1Q", ",-4", " --dtype byte", " --algorithm 1", " --max-blocks -1"}) {
-    EXPECT_NE(shell(small_bench() + arguments).status, 0) << arguments;
+  for (const char* arguments : {",1Q", ",-4", ",", ",K", ",1iB", ",2000G", ",99999999999999999999", " --dtype byte",
+                                " --algorithm 1", " --max-blocks -1", " put"}) {
+    expect_outcome(small_bench() + arguments, 2, {"Add --help"});
   }
 }
 

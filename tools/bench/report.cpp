@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <iomanip>
-#include <nlohmann/json.hpp>
 
+#include "bench/json.hpp"
 #include "os/sizes.hpp"
 #include "os/text.hpp"
 #include "peerheap/version.hpp"
@@ -49,33 +49,33 @@ void print_table(std::ostream& out, const Report& report) {
 }
 
 void print_json(std::ostream& out, const Report& report) {
-  using Json = nlohmann::ordered_json;
-  Json results = Json::array();
+  std::vector<Json> results;
+  results.reserve(report.rows.size());
   for (const Row& row : report.rows) {
-    results.push_back({{"bytes", row.bytes},
-                       {"buffers", row.buffers},
-                       {"algorithm", row.algorithm},
-                       {"blocks", row.blocks},
-                       {"bytes_sent", row.bytes_sent},
-                       {"microseconds", row.microseconds},
-                       {"gigabytes_per_second", gigabytes_a_second(row)},
-                       {"nccl_microseconds", row.nccl_microseconds ? Json(*row.nccl_microseconds) : Json()}});
+    results.push_back(Json::object({{"bytes", row.bytes},
+                                    {"buffers", row.buffers},
+                                    {"algorithm", row.algorithm},
+                                    {"blocks", row.blocks},
+                                    {"bytes_sent", row.bytes_sent},
+                                    {"microseconds", row.microseconds},
+                                    {"gigabytes_per_second", gigabytes_a_second(row)},
+                                    {"nccl_microseconds", row.nccl_microseconds}}));
   }
-  const Json whole{{"version", json_version},
-                   {"peerheap", version()},
-                   {"operation", report.operation},
-                   {"hardware", report.hardware},
-                   {"memory", report.memory},
-                   {"dtype", report.type},
-                   {"ranks", report.ranks},
-                   {"ranks_are", report.threads ? "threads" : "processes"},
-                   {"shared_gpu", report.ranks_on_gpu > 1},
-                   {"mps", report.under_mps},
-                   {"graph", report.in_graph},
-                   {"dependent_launch", report.dependent_launch},
-                   {"nccl", report.nccl},
-                   {"results", results}};
-  out << whole.dump(2) << '\n';
+  const Json whole = Json::object({{"version", json_version},
+                                   {"peerheap", version()},
+                                   {"operation", report.operation},
+                                   {"hardware", report.hardware},
+                                   {"memory", report.memory},
+                                   {"dtype", report.type},
+                                   {"ranks", report.ranks},
+                                   {"ranks_are", report.threads ? "threads" : "processes"},
+                                   {"shared_gpu", report.ranks_on_gpu > 1},
+                                   {"mps", report.under_mps},
+                                   {"graph", report.in_graph},
+                                   {"dependent_launch", report.dependent_launch},
+                                   {"nccl", report.nccl},
+                                   {"results", Json::array(results)}});
+  out << whole.str() << '\n';
 }
 
 }  // namespace peerheap::tool

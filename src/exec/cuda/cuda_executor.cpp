@@ -60,6 +60,7 @@ class CudaExecutor final : public Executor {
   void launch(const char* operation, const Launch& launch, StreamRef stream) override {
     const GpuScope scope(context_);
     const StreamState state = StreamState::of(unwrap(operation, stream));
+    check_not_shared(operation, state.stream);
     if (launch.ordering == Ordering::collective) {
       order_.collective(state, [&] { launch_pieces(operation, launch, state.stream); });
     } else {
@@ -105,11 +106,11 @@ class CudaExecutor final : public Executor {
     if (StreamState::of(handle).capture) throw InvalidArgument("synchronize cannot be captured in a CUDA graph");
     const CaptureExemption exemption;
     cudaError_t result = cudaSuccess;
-    os::poll_until([&] {
+    const bool finished = os::poll_unless_interrupted([&] {
       result = cudaStreamQuery(handle);
       return result != cudaErrorNotReady;
     });
-    check(result, "synchronize");
+    if (finished) check(result, "synchronize");
   }
 
   bool idle() noexcept override {
@@ -152,16 +153,19 @@ class CudaExecutor final : public Executor {
   }
 
  private:
-  [[nodiscard]] cudaStream_t unwrap(const char* operation, StreamRef stream) const {
+  [[nodiscard]] static cudaStream_t unwrap(const char* operation, StreamRef stream) {
     if (stream.cpu() != nullptr) {
       throw InvalidArgument(text(operation, ": this communicator runs on a GPU, and was given a CpuStream"));
     }
-    if (options_.shares_context && (stream.cuda() == nullptr || stream.cuda() == cudaStreamLegacy)) {
+    return stream.cuda();
+  }
+
+  void check_not_shared(const char* operation, cudaStream_t stream) const {
+    if (options_.shares_context && (stream == nullptr || stream == cudaStreamLegacy)) {
       throw InvalidArgument(text(operation,
                                  ": ranks that are threads on one GPU would deadlock on the default stream; "
                                  "give each its own, made with cudaStreamNonBlocking"));
     }
-    return stream.cuda();
   }
 
   void launch_pieces(const char* operation, const Launch& launch, cudaStream_t stream) const {

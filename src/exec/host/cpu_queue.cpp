@@ -61,7 +61,7 @@ void CpuQueue::push(std::function<void()> task) {
 }
 
 void CpuQueue::wait_for_queued() {
-  os::poll_until([this, target = pushed()] { return finished() >= target; });
+  os::poll_unless_interrupted([this, target = pushed()] { return finished() >= target; });
 }
 
 std::exception_ptr CpuQueue::take_exception() {

@@ -1,5 +1,6 @@
 #include "exec/host/crew.hpp"
 
+#include "os/interrupt.hpp"
 #include "os/process.hpp"
 
 namespace peerheap::exec {
@@ -27,7 +28,11 @@ void Crew::run(int count, const std::function<void(int)>& job) {
 
   job(0);
   lock.lock();
-  finished_.wait(lock, [this] { return running_ == 0; });
+  while (!finished_.wait_for(lock, os::interrupt_period, [this] { return running_ == 0; })) {
+    lock.unlock();
+    os::interrupted();  // as in os::poll_to_the_end
+    lock.lock();
+  }
 }
 
 void Crew::serve(int index, std::uint64_t seen) {

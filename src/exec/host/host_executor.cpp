@@ -52,7 +52,7 @@ void HostExecutor::launch(const char* operation, const Launch& launch, StreamRef
 // NOLINTNEXTLINE(bugprone-exception-escape): a rank that cannot start a thread cannot keep its place in the order
 void HostExecutor::run_in_turn(const Launch& launch, std::uint64_t ticket) noexcept {
   const bool collective = launch.ordering == Ordering::collective;
-  if (collective) os::poll_until([&] { return turn_.load(std::memory_order_acquire) == ticket; });
+  if (collective) os::poll_to_the_end([&] { return turn_.load(std::memory_order_acquire) == ticket; });
   if (launch.blocks * lanes_ == 1) {
     for (std::uint32_t piece = 0; piece < launch.pieces; ++piece) {
       host_kernel(launch.kernel)(LaneGroup(), {0, 1, piece, launch.pieces}, launch.args);

@@ -38,6 +38,7 @@ struct Fault {
 struct Status {
   Word abort;                     // host to kernels: stop waiting
   Word left;                      // host to kernels: a bit for each rank that has gone in good order
+  bool (*while_waiting)();        // for kernels on the CPU to call: it may set `abort`, if their thread is interrupted
   alignas(64) Word fault_posted;  // kernel to host: released after `fault` is written
   Fault fault;
 };

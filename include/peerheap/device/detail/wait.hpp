@@ -84,6 +84,9 @@ PEERHEAP_HOST_DEVICE bool wait_for(const Handle& comm, const PackedCall& call, W
   PEERHEAP_NO_UNROLL
   while (!ready()) {
     if (!backoff.pause(comm.poll_pause_ns)) continue;
+#if !defined(__CUDA_ARCH__)
+    comm.status->while_waiting();
+#endif
     const int peer = awaited();
     // `left` was read before this poll, so the poll has seen everything that those ranks ever wrote.
     Reason reason = Reason::peer_left;

@@ -1,0 +1,66 @@
+// Plain arguments, with errors that name them. nanobind's own would only list the signature.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "os/text.hpp"
+#include "peerheap/errors.hpp"
+
+namespace peerheap::python {
+
+namespace nb = nanobind;
+
+template <class... Parts>
+[[noreturn]] void refuse(const char* operation, const Parts&... parts) {
+  throw InvalidArgument(text(operation, ": ", parts...), -1, operation);
+}
+
+[[noreturn]] inline void refuse_type(const char* operation, const char* name, nb::handle value, const char* wanted) {
+  throw nb::type_error(
+      text(operation, ": ", name, " must be ", wanted, ", not ", nb::inst_name(value).c_str()).c_str());
+}
+
+template <class Integer = int>
+Integer to_integer(const char* operation, const char* name, nb::handle value) {
+  const auto index = nb::steal(PyNumber_Index(value.ptr()));
+  if (!index.is_valid()) {
+    if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
+    PyErr_Clear();
+    refuse_type(operation, name, value, "an integer");
+  }
+  int overflow = 0;
+  const long long number = PyLong_AsLongLongAndOverflow(index.ptr(), &overflow);
+  if (overflow != 0 || !std::in_range<Integer>(number))
+    refuse(operation, name, " is out of range: ", nb::repr(index).c_str());
+  return static_cast<Integer>(number);
+}
+
+/// The value whose `to_string` is given.
+template <class Enum>
+Enum to_choice(const char* operation, const char* name, nb::handle value, std::initializer_list<Enum> choices) {
+  std::string_view given;
+  if (nb::try_cast(value, given)) {
+    for (const Enum choice : choices) {
+      if (given == to_string(choice)) return choice;
+    }
+  }
+  std::string names;
+  for (const Enum choice : choices) names += text(names.empty() ? "'" : ", '", to_string(choice), '\'');
+  refuse(operation, name, " is ", nb::repr(value).c_str(), ", and must be one of ", names);
+}
+
+/// As Python prints a tuple.
+inline std::string tuple_text(std::span<const std::int64_t> values) {
+  std::string inner;
+  for (const std::int64_t value : values) inner += text(inner.empty() ? "" : ", ", value);
+  return text('(', inner, values.size() == 1 ? ",)" : ")");
+}
+
+}  // namespace peerheap::python

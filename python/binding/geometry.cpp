@@ -1,0 +1,78 @@
+#include "geometry.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "bootstrap/bytes.hpp"
+#include "ops/call.hpp"
+
+namespace peerheap::python {
+namespace {
+
+/// Wraps around, as the shape of an empty array may.
+std::size_t product(std::span<const std::int64_t> lengths) {
+  return std::accumulate(lengths.begin(), lengths.end(), std::size_t{1}, std::multiplies<std::size_t>());
+}
+
+}  // namespace
+
+std::int64_t Geometry::stride(std::size_t axis) const {
+  return strides_ != nullptr ? strides_[axis] : static_cast<std::int64_t>(product(shape_.subspan(axis + 1)));
+}
+
+std::vector<std::int64_t> Geometry::strides() const {
+  std::vector<std::int64_t> all(shape_.size());
+  for (std::size_t axis = 0; axis < all.size(); ++axis) all[axis] = stride(axis);
+  return all;
+}
+
+bool Geometry::empty() const { return std::ranges::count(shape_, 0) != 0; }
+
+std::size_t Geometry::count() const { return product(shape_); }
+
+// From the innermost axis outwards, each must step over exactly what those before it cover.
+bool Geometry::dense() const {
+  if (empty()) return true;
+  std::int64_t covered = 1;
+  for (auto left = std::ranges::count_if(shape_, [](std::int64_t length) { return length != 1; }); left > 0; --left) {
+    std::size_t axis = 0;
+    while (axis < shape_.size() && (shape_[axis] <= 1 || stride(axis) != covered)) ++axis;
+    if (axis == shape_.size() || __builtin_mul_overflow(covered, shape_[axis], &covered)) return false;
+  }
+  return true;
+}
+
+std::uint32_t Geometry::layout() const {
+  if (empty()) return 0;
+  // Neighbouring axes that count as one are merged. A single run that is left is row-major.
+  std::string runs;
+  std::int64_t length = 1;
+  std::int64_t step = 0;
+  for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
+    if (shape_[axis] == 1) continue;
+    if (length != 1 && step != shape_[axis] * stride(axis)) runs += bootstrap::pack(std::exchange(length, 1), step);
+    length *= shape_[axis];
+    step = stride(axis);
+  }
+  if (runs.empty()) return 0;
+  return 1 + static_cast<std::uint32_t>(bootstrap::fingerprint(runs + bootstrap::pack(length, step)) %
+                                        ops::Call::layout_mask);
+}
+
+bool Geometry::same_order(const Geometry& other) const {
+  for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
+    if (shape_[axis] != 1 && stride(axis) != other.stride(axis)) return empty();
+  }
+  return true;
+}
+
+std::pair<std::int64_t, std::int64_t> Geometry::extent() const {
+  std::pair<std::int64_t, std::int64_t> ends{0, 0};
+  for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
+    (stride(axis) < 0 ? ends.first : ends.second) += (shape_[axis] - 1) * stride(axis);
+  }
+  return ends;
+}
+
+}  // namespace peerheap::python

@@ -1,0 +1,43 @@
+// What a shape and its strides mean for the memory behind them. Strides count elements.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "dlpack.hpp"
+
+namespace peerheap::python {
+
+class Geometry {
+ public:
+  /// Borrows both. No strides means row-major.
+  explicit Geometry(const dlpack::Tensor& tensor)
+      : shape_(tensor.shape, static_cast<std::size_t>(tensor.ndim)), strides_(tensor.strides) {}
+
+  [[nodiscard]] std::span<const std::int64_t> shape() const { return shape_; }
+  [[nodiscard]] std::vector<std::int64_t> strides() const;
+  [[nodiscard]] bool empty() const;
+
+  /// Whether the elements fill a range of memory, in any order of the axes. Only then are the next two defined.
+  [[nodiscard]] bool dense() const;
+  [[nodiscard]] std::size_t count() const;
+
+  /// As ops::Call::layout. Shapes that differ only by a reshape which needs no copy have the same.
+  [[nodiscard]] std::uint32_t layout() const;
+
+  /// For the same shape: whether each element lies at the same offset.
+  [[nodiscard]] bool same_order(const Geometry& other) const;
+
+  /// The offsets of the lowest element and the highest, of an array that is not empty.
+  [[nodiscard]] std::pair<std::int64_t, std::int64_t> extent() const;
+
+ private:
+  [[nodiscard]] std::int64_t stride(std::size_t axis) const;
+
+  std::span<const std::int64_t> shape_;
+  const std::int64_t* strides_;
+};
+
+}  // namespace peerheap::python

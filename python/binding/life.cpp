@@ -1,0 +1,144 @@
+// Joining, splitting and leaving.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "failures.hpp"
+#include "rank.hpp"
+
+namespace peerheap::python {
+namespace {
+
+using namespace nb::literals;
+
+constexpr const char* joining = "init";
+
+std::optional<os::Duration> to_timeout(const char* operation, nb::handle given) {
+  if (given.is_none()) return std::nullopt;
+  double value = 0;
+  if (!nb::try_cast(given, value)) refuse_type(operation, "timeout", given, "a number of seconds");
+  // The library checks the range. This only keeps the conversion defined.
+  if (!(std::abs(value) < 1e15)) refuse(operation, "timeout is ", value, ", and must be from 0.001 to 1e+09 seconds");
+  return std::chrono::round<os::Duration>(std::chrono::duration<double>(value));
+}
+
+/// The options of one rank, and the warnings that it has had while joining.
+class Settings {
+ public:
+  Settings(nb::handle timeout, nb::handle memory, nb::handle gpu, nb::handle max_blocks, nb::handle workspace_bytes,
+           bool dependent_launch)
+      : options_{.timeout = to_timeout(joining, timeout),
+                 .memory = to_choice(joining, "memory", memory,
+                                     {Memory::automatic, Memory::cuda, Memory::pinned, Memory::host}),
+                 .gpu = gpu.is_none() ? std::nullopt : std::optional(to_integer(joining, "device", gpu)),
+                 .max_blocks = to_integer(joining, "max_blocks", max_blocks),
+                 .workspace_bytes = to_integer<std::size_t>(joining, "workspace_bytes", workspace_bytes),
+                 .dependent_launch = dependent_launch} {}
+
+  template <class Join>
+  std::pair<Rank, std::vector<std::string>> join(const Failures* failures, const Join& join) const {
+    const auto warnings = std::make_shared<std::vector<std::string>>();
+    CommunicatorOptions options = options_;
+    options.on_warning = [warnings](const std::string& warning) { warnings->push_back(warning); };
+    if (failures != nullptr) options.on_error = failures->handler();
+    std::optional<Rank> rank;
+    run_unlocked([&] { rank.emplace(join(options)); });
+    return {std::move(rank).value(), *warnings};  // NOLINT(bugprone-unchecked-optional-access)
+  }
+
+ private:
+  CommunicatorOptions options_;
+};
+
+void gather_through(nb::handle all_gather, std::span<const std::byte> mine, std::span<std::byte> all) {
+  const nb::gil_scoped_acquire locked;
+  const nb::object result = all_gather(nb::bytes(mine.data(), mine.size()));
+  const auto parts = nb::cast<nb::bytes>(result);
+  if (parts.size() != all.size()) refuse(joining, "all_gather must return each rank's bytes, in rank order");
+  std::memcpy(all.data(), parts.data(), all.size());
+}
+
+void bind_joining(nb::module_& module) {
+  nb::class_<ThreadRanks>(module, "ThreadRanks")
+      .def(
+          "__init__",
+          [](ThreadRanks* self, nb::handle size) { new (self) ThreadRanks(to_integer("init_threads", "size", size)); },
+          "size"_a.none());
+  nb::class_<Settings>(module, "Settings")
+      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, nb::handle, bool>(), "timeout"_a.none(),
+           "memory"_a.none(), "gpu"_a.none(), "max_blocks"_a.none(), "workspace_bytes"_a.none(), "dependent_launch"_a)
+      .def(
+          "from_env",
+          [](const Settings& settings, const Failures* failures) {
+            return settings.join(failures, &Communicator::from_env);
+          },
+          "failures"_a.none())
+      .def(
+          "from_threads",
+          [](const Settings& settings, const ThreadRanks& ranks, int rank, const Failures* failures) {
+            return settings.join(failures,
+                                 [&](const auto& options) { return Communicator::from_threads(ranks, rank, options); });
+          },
+          "ranks"_a, "rank"_a, "failures"_a.none())
+      .def(
+          "from_all_gather",
+          [](const Settings& settings, nb::handle rank, nb::handle size, nb::handle all_gather,
+             const Failures* failures) {
+            const int number = to_integer(joining, "rank", rank);
+            const int ranks = to_integer(joining, "size", size);
+            const AllGather gather = [&](auto mine, auto all) { gather_through(all_gather, mine, all); };
+            return settings.join(failures, [&](const auto& options) {
+              return Communicator::from_all_gather(number, ranks, gather, options);
+            });
+          },
+          "rank"_a.none(), "size"_a.none(), "all_gather"_a, "failures"_a.none());
+}
+
+std::optional<Rank> split(Rank& rank, nb::handle color, nb::handle key) {
+  const auto group = color.is_none() ? std::nullopt : std::optional(to_integer("split", "color", color));
+  const int place = to_integer("split", "key", key);
+  std::optional<Rank> child;
+  rank.use("split", Interrupted::stays_usable, [&](Communicator& comm) {
+    if (auto made = comm.split(group, place)) child.emplace(std::move(*made));
+  });
+  return child;
+}
+
+Rank shrink(Rank& rank, nb::handle timeout) {
+  const auto patience = to_timeout("shrink", timeout);
+  std::optional<Rank> child;
+  rank.use("shrink", Interrupted::stays_usable, [&](Communicator& comm) { child.emplace(comm.shrink(patience)); });
+  return std::move(child).value();  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+}  // namespace
+
+void Rank::close() {
+  const auto comm = std::exchange(comm_, nullptr);
+  // The call that a signal handler has interrupted goes on, and lets go last. A parent's calls never end in its child.
+  if (!comm || inside_own_handler() || fork_generation_ != os::fork_generation()) return;
+  run_unlocked([&] {
+    if (!os::poll_unless_interrupted([&] { return comm.use_count() == 1; }))
+      return detail::context_of(*comm).give_up("close");
+    std::atomic_thread_fence(std::memory_order_acquire);
+    comm->close();
+  });
+}
+
+void bind_life(nb::module_& module, RankClass& rank) {
+  bind_joining(module);
+  rank.def_prop_ro("rank", [](const Rank& self) { return self.open("rank")->rank(); })
+      .def_prop_ro("size", [](const Rank& self) { return self.open("size")->size(); })
+      .def_prop_ro("gpu", [](const Rank& self) { return self.open("gpu")->gpu(); })
+      .def_prop_ro("memory", [](const Rank& self) { return to_string(self.open("memory")->memory()); })
+      .def_prop_ro("closed", &Rank::closed)
+      .def("split", &split, "color"_a.none(), "key"_a.none())
+      .def("shrink", &shrink, "timeout"_a.none())
+      .def("close", &Rank::close);
+}
+
+}  // namespace peerheap::python

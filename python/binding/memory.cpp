@@ -1,0 +1,114 @@
+// Symmetric buffers, and views of their copies on other ranks.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "array.hpp"
+#include "dtype.hpp"
+#include "os/sizes.hpp"
+#include "rank.hpp"
+#include "view.hpp"
+
+namespace peerheap::python {
+namespace {
+
+using namespace nb::literals;
+
+/// Saturates just above the limit, for the heap to refuse on all ranks.
+std::size_t count_of(std::span<const std::int64_t> shape) {
+  std::size_t count = 1;
+  for (const std::int64_t length : shape) {
+    if (length < 0) refuse("empty", "shape ", tuple_text(shape), " has a negative length");
+    if (__builtin_mul_overflow(count, length, &count) || count > byte_limit) count = byte_limit + 1;
+  }
+  return count;
+}
+
+View empty(Rank& rank, const std::vector<nb::handle>& lengths, std::string_view dtype) {
+  std::vector<std::int64_t> shape;
+  shape.reserve(lengths.size());
+  for (const nb::handle length : lengths) shape.push_back(to_integer<std::int64_t>("empty", "shape", length));
+  if (shape.size() > 64) refuse("empty", "shape has ", shape.size(), " axes, over the limit of 64");
+  const std::size_t count = count_of(shape);
+  const auto gpu = rank.open("empty")->gpu();
+  const bool on_host = rank.open("empty")->memory() != Memory::cuda;
+  dlpack::Tensor tensor{.device = {gpu ? dlpack::cuda : dlpack::cpu, gpu.value_or(0)},
+                        .ndim = static_cast<std::int32_t>(shape.size()),
+                        .dtype = dtype_named("empty", dtype),
+                        .shape = shape.data()};
+
+  std::shared_ptr<const detail::Allocation> allocation;
+  rank.use("empty", Interrupted::stays_usable, [&](Communicator& comm) {
+    allocation = detail::context_of(comm).allocate(count, item_bytes(tensor.dtype),
+                                                   text(tuple_text(shape), " elements of ", dtype));
+  });
+  tensor.data = allocation->first + (static_cast<std::size_t>(allocation->rank) * allocation->stride);
+  return {tensor, allocation, on_host};
+}
+
+/// Where all ranks' copies of a symmetric array lie.
+struct Copies {
+  Copies(const char* operation, const Communicator& comm, const Array& array) : own(array.data()) {
+    const auto extent = array.extent();
+    if (extent.empty()) return;
+    const auto place = detail::context_of(comm).heap().find(operation, "x", extent.data(), extent.size(), &owner);
+    if (!place) refuse(operation, "x must lie in a symmetric buffer of this communicator");
+    stride = static_cast<std::ptrdiff_t>(place->stride);
+    rank = place->owner;
+    in_window = place->address + (own - extent.data());
+  }
+
+  /// A tensor from a pool keeps the address that PyTorch knows, so that a kernel never reaches it through two.
+  [[nodiscard]] std::byte* of(int wanted) const {
+    return stride == 0 || wanted == rank ? own : in_window + ((wanted - rank) * stride);
+  }
+
+  std::byte* own;
+  std::byte* in_window = nullptr;
+  std::ptrdiff_t stride = 0;
+  int rank = 0;
+  std::shared_ptr<const void> owner;
+};
+
+View peer(Rank& rank, nb::handle x, nb::handle wanted) {
+  const auto comm = rank.open("peer");
+  const int number = to_integer("peer", "rank", wanted);
+  if (number < 0 || number >= comm->size())
+    refuse("peer", "rank ", number, " is out of range for ", comm->size(), " ranks");
+  const Array array({"peer", comm->gpu()}, "x", x, Use::address);
+  const Copies copies("peer", *comm, array);
+  dlpack::Tensor tensor = array.tensor();
+  tensor.data = copies.of(number);
+  tensor.byte_offset = 0;
+  return {tensor, copies.owner, comm->memory() != Memory::cuda};
+}
+
+std::pair<std::vector<std::int64_t>, nb::capsule> peer_offsets(Rank& rank, nb::handle x) {
+  const auto comm = rank.open("peer_offsets");
+  const Copies copies("peer_offsets", *comm, Array({"peer_offsets", comm->gpu()}, "x", x, Use::address));
+  std::vector<std::int64_t> offsets(static_cast<std::size_t>(comm->size()));
+  for (std::size_t peer = 0; peer < offsets.size(); ++peer) {
+    offsets[peer] = static_cast<std::int64_t>(bytes_between(copies.own, copies.of(static_cast<int>(peer))));
+  }
+  return {offsets, keeper(copies.owner)};
+}
+
+void rendezvous(Rank& rank, nb::handle x) {
+  const Array array({"rendezvous", rank.open("rendezvous")->gpu()}, "x", x, Use::address);
+  const auto extent = array.extent();
+  if (extent.empty()) refuse("rendezvous", "x is empty, and so lies in no block of a pool");
+  rank.use("rendezvous", Interrupted::stays_usable,
+           [&](Communicator& comm) { detail::context_of(comm).rendezvous(extent.data(), extent.size()); });
+}
+
+}  // namespace
+
+void bind_memory(RankClass& rank) {
+  rank.def("empty", &empty, "shape"_a, "dtype"_a)
+      .def("peer", &peer, "x"_a.none(), "rank"_a.none())
+      .def("peer_offsets", &peer_offsets, "x"_a.none())
+      .def("rendezvous", &rendezvous, "x"_a.none());
+}
+
+}  // namespace peerheap::python

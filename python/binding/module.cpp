@@ -1,0 +1,26 @@
+// peerheap._core. It is private: the package's Python code gives it its names, defaults and documentation.
+#include "failures.hpp"
+#include "helpers.hpp"
+#include "peerheap/version.hpp"
+#include "rank.hpp"
+#include "view.hpp"
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace peerheap::python;
+  const auto fetch = [](const char* from, const char* name) {
+    return nb::object(nb::module_::import_(from).attr(name)).release();
+  };
+  helpers() = {.shortcuts = fetch("peerheap._arrays", "shortcuts"),
+               .export_array = fetch("peerheap._arrays", "export"),
+               .make_error = fetch("peerheap._errors", "make")};
+  nb::set_leak_warnings(false);  // objects that are alive at exit are no fault
+
+  module.def("version", &peerheap::version);
+  Failures::bind(module);
+  View::bind(module);
+  RankClass rank(module, "Rank");
+  bind_life(module, rank);
+  bind_memory(rank);
+  bind_operations(rank);
+  bind_kernel_handle(module, rank);
+}

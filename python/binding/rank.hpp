@@ -1,0 +1,61 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+#include "arguments.hpp"
+#include "ops/context.hpp"
+#include "os/process.hpp"
+#include "peerheap/communicator.hpp"
+#include "unlocked.hpp"
+
+namespace peerheap::python {
+
+/// What an interruption does to the communicator, beyond what the library's own waits see to.
+enum class Interrupted : std::uint8_t { stays_usable, fails };
+
+/// A Communicator as Python needs it: any thread may close or drop it while others are inside a call.
+/// The GIL guards its members.
+class Rank {
+ public:
+  explicit Rank(Communicator comm) : comm_(std::make_shared<Communicator>(std::move(comm))) {}
+
+  /// Throws InvalidArgument if the communicator cannot be used now.
+  [[nodiscard]] std::shared_ptr<Communicator> open(const char* operation) const {
+    if (!comm_) refuse(operation, "the communicator is closed");
+    if (inside_own_handler())
+      refuse(operation, "a signal handler cannot use the communicator whose wait it has interrupted");
+    return comm_;
+  }
+
+  /// Runs `work(communicator)` without the GIL.
+  template <class Work>
+  void use(const char* operation, Interrupted interrupted, const Work& work) {
+    const auto comm = open(operation);
+    run_unlocked([&] { work(*comm); }, in_handler_,
+                 [&] {
+                   if (interrupted == Interrupted::fails) detail::context_of(*comm).give_up(operation);
+                 });
+  }
+
+  [[nodiscard]] bool closed() const { return !comm_; }
+  void close();
+
+ private:
+  [[nodiscard]] bool inside_own_handler() const { return in_handler_ && on_main_thread(); }
+
+  std::shared_ptr<Communicator> comm_;
+  unsigned fork_generation_ = os::fork_generation();
+  bool in_handler_ = false;
+};
+
+using RankClass = nanobind::class_<Rank>;
+
+// One source file each.
+void bind_life(nanobind::module_& module, RankClass& rank);
+void bind_memory(RankClass& rank);
+void bind_operations(RankClass& rank);
+void bind_kernel_handle(nanobind::module_& module, RankClass& rank);
+
+}  // namespace peerheap::python

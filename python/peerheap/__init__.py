@@ -1,0 +1,25 @@
+"""Symmetric memory and stream-ordered peer communication for GPUs.
+
+Start with `init`. `peerheap.torch` and `peerheap.triton` are imported separately, since they import PyTorch.
+"""
+
+from peerheap import _core
+from peerheap._buffer import Buffer
+from peerheap._communicator import Communicator
+from peerheap._errors import Error, InvalidArgument, Mismatch, OutOfMemory, PeerLost, Timeout
+from peerheap._join import init, init_threads
+
+__version__: str = _core.version()
+
+__all__ = [
+    "Buffer",
+    "Communicator",
+    "Error",
+    "InvalidArgument",
+    "Mismatch",
+    "OutOfMemory",
+    "PeerLost",
+    "Timeout",
+    "init",
+    "init_threads",
+]

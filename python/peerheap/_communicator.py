@@ -1,0 +1,226 @@
+"""One rank's share of a group of ranks."""
+
+import atexit
+import contextlib
+import itertools
+import sys
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Literal, NoReturn, SupportsIndex, TypeVar, overload
+
+from peerheap import _arrays, _core, _streams
+from peerheap._arrays import Array
+from peerheap._buffer import Buffer
+from peerheap._errors import Error, refusal, wrong_type
+
+ReduceOp = Literal["sum", "average", "min", "max", "product"]
+Algorithm = Literal["automatic", "push", "one_shot", "two_shot"]
+Seconds = float | timedelta
+Shape = SupportsIndex | Sequence[SupportsIndex]
+
+_A = TypeVar("_A", bound=Array)
+
+# A compiled graph can hold a communicator only by name.
+by_name: weakref.WeakValueDictionary[str, "Communicator"] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def seconds(timeout: Seconds | None) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+
+
+def _dtype_name(dtype: Any) -> str:
+    if isinstance(dtype, str):
+        return dtype
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and dtype is not None:
+        with contextlib.suppress(TypeError, ValueError):
+            return str(numpy.dtype(dtype))
+    raise wrong_type("empty", "dtype", dtype, "a name, or a dtype of PyTorch, NumPy or CuPy")
+
+
+class Communicator:
+    """One rank's share of a group of ranks on one machine, from `init`.
+
+    Every rank must make the same collective calls in the same order. On a GPU an operation is queued on `stream`, or
+    else on the current stream of its arrays' framework, and can be captured in a CUDA graph. On the CPU it returns
+    complete. Arrays are anything that exports DLPack, and must be dense, in any order of their axes.
+
+    After a failure, every call but `peer`, `shrink` and `close` raises that failure again.
+    """
+
+    __module__ = "peerheap"
+
+    def __init__(self, core: _core.Rank) -> None:
+        if not isinstance(core, _core.Rank):
+            raise TypeError("a Communicator comes from peerheap.init")
+        self._core = core
+        self._rank, self._size, self._gpu, self._memory = core.rank, core.size, core.gpu, core.memory
+        self._device = "cpu" if core.gpu is None else f"cuda:{core.gpu}"
+        self._name = f"comm{next(_numbers)}"
+        by_name[self._name] = self
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def device(self) -> str:
+        """Where operations run: "cpu", or such as "cuda:0"."""
+        return self._device
+
+    @property
+    def memory(self) -> str:
+        """Where symmetric memory lies: "cuda", "pinned" or "host"."""
+        return self._memory
+
+    def empty(self, shape: Shape, dtype: object) -> Buffer:
+        """Allocates an uninitialised array on every rank. Collective; blocks the host; fails on all ranks or none.
+
+        `dtype` is a name such as "bfloat16", or a dtype of PyTorch, NumPy or CuPy.
+        """
+        lengths = list(shape) if isinstance(shape, Sequence) else [shape]
+        return Buffer._of(self._core.empty(lengths, _dtype_name(dtype)))
+
+    def peer(self, x: _A, rank: int) -> _A:
+        """`rank`'s copy of the symmetric `x`, which may be any view of a buffer. Local.
+
+        A tensor or an array of NumPy or CuPy gives another, and anything else a Buffer. Order its reads and writes with
+        the owner's by a signal or a barrier.
+        """
+        result: _A = _arrays.like(x, Buffer._of(self._core.peer(x, rank)))
+        return result
+
+    @overload
+    def all_reduce(
+        self,
+        x: _A,
+        out: None = None,
+        op: ReduceOp = "sum",
+        *,
+        algorithm: Algorithm = "automatic",
+        max_blocks: int = 0,
+        stream: object = None,
+    ) -> _A: ...
+
+    @overload
+    def all_reduce(
+        self,
+        x: Array,
+        out: _A,
+        op: ReduceOp = "sum",
+        *,
+        algorithm: Algorithm = "automatic",
+        max_blocks: int = 0,
+        stream: object = None,
+    ) -> _A: ...
+
+    def all_reduce(
+        self,
+        x: Array,
+        out: Array | None = None,
+        op: ReduceOp = "sum",
+        *,
+        algorithm: Algorithm = "automatic",
+        max_blocks: int = 0,
+        stream: object = None,
+    ) -> Array:
+        """Combines all ranks' `x` into `out`, or in place without it, and returns that array. Collective.
+
+        The result has the same bits on every rank, whatever the algorithm. Any memory will do; an array that is
+        symmetric must be the same part of the same buffer on all ranks. `max_blocks` replaces the communicator's cap.
+        """
+        self._core.all_reduce(
+            x, out, op, algorithm, max_blocks, _streams.choose("all_reduce", self._gpu, stream, x, out)
+        )
+        return x if out is None else out
+
+    def barrier(self, *, stream: object = None) -> None:
+        """Holds the stream until all ranks' have got here, and makes their earlier writes visible. Collective."""
+        self._core.barrier(_streams.choose("barrier", self._gpu, stream))
+
+    def put(self, dst: Array, src: Array, peer: int, *, stream: object = None) -> None:
+        """Copies `src` into `peer`'s copy of the symmetric `dst`, for it to read after a signal or a barrier."""
+        self._core.put(dst, src, peer, _streams.choose("put", self._gpu, stream, dst, src))
+
+    def get(self, dst: Array, src: Array, peer: int, *, stream: object = None) -> None:
+        """Copies `peer`'s copy of the symmetric `src` into `dst`."""
+        self._core.get(dst, src, peer, _streams.choose("get", self._gpu, stream, dst, src))
+
+    def put_signal(self, dst: Array, src: Array, peer: int, channel: int = 0, *, stream: object = None) -> None:
+        """`put`, then `signal`."""
+        self._core.put_signal(dst, src, peer, channel, _streams.choose("put_signal", self._gpu, stream, dst, src))
+
+    def signal(self, peer: int, channel: int = 0, *, stream: object = None) -> None:
+        """Counts one signal on `peer`, once the stream's earlier writes are visible there. It never waits."""
+        self._core.signal(peer, channel, _streams.choose("signal", self._gpu, stream))
+
+    def wait_signal(self, peer: int, channel: int = 0, *, stream: object = None) -> None:
+        """Holds the stream until `peer`'s next signal on `channel`: the n-th wait takes the n-th signal."""
+        self._core.wait_signal(peer, channel, _streams.choose("wait_signal", self._gpu, stream))
+
+    def synchronize(self, stream: object = None) -> None:
+        """Waits for all work in `stream`, then raises the communicator's failure if there is one.
+
+        Without a stream it waits for the current one, and for this communicator's operations on all others.
+        """
+        self._core.synchronize(_streams.choose("synchronize", self._gpu, stream), stream is None)
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """Gives the ranks of each `color` their own communicator, ordered by `key` and then by rank. Collective.
+
+        A rank that passes None is no member, and gets None.
+        """
+        core = self._core.split(color, key)
+        return None if core is None else Communicator(core)
+
+    def shrink(self, timeout: Seconds | None = None) -> "Communicator":
+        """Gives the ranks that call this within `timeout` of each other a new communicator, in their old order.
+
+        The default is the communicator's own timeout; nobody waits for a dead rank. One that is late gets Timeout.
+        """
+        return Communicator(self._core.shrink(seconds(timeout)))
+
+    def close(self) -> None:
+        """Waits for this rank's operations, and leaves. Not collective. Closing twice is harmless.
+
+        A failure goes to the handler and is not raised: call `synchronize` first to get it.
+        """
+        self._core.close()
+
+    def __enter__(self) -> "Communicator":
+        if self._core.closed:
+            raise refusal("with", "the communicator is closed")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._core.closed else ""
+        return f"<peerheap.Communicator: rank {self.rank} of {self.size} on {self.device}{state}>"
+
+    def __deepcopy__(self, memo: object) -> "Communicator":
+        """The copy of a model that holds a communicator shares it."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Communicator cannot be pickled or copied; each process calls peerheap.init")
+
+
+@atexit.register
+def _finish_queued_work() -> None:
+    """The other ranks need what a program has queued just before its end. After an exception, they get PeerLost."""
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        return
+    for comm in list(by_name.values()):
+        if comm.device != "cpu":
+            with contextlib.suppress(Error):  # it is closed or a parent's, or the handler has had the failure
+                comm.synchronize()

@@ -1,0 +1,152 @@
+"""How ranks come together."""
+
+import os
+import re
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+from peerheap import _core
+from peerheap._communicator import Communicator, Seconds, seconds
+from peerheap._errors import Error, refusal, wrong_type
+
+Memory = Literal["cuda", "pinned", "host"]
+Handler = Callable[[Error], object]
+Joined = tuple[_core.Rank, list[str]]
+
+
+def _place(device: object, memory: str | None, default_gpu: int | None) -> tuple[str, int | None]:
+    """The memory and the GPU to ask the library for. Arguments win over PEERHEAP_MEMORY."""
+    preset = os.environ.get("PEERHEAP_MEMORY") or "automatic"
+    if device is None:
+        return memory or "automatic", None if (memory or preset) == "host" else default_gpu
+
+    name = f"cuda:{device}" if type(device) is int else str(device)
+    match = re.fullmatch(r"cpu(?::0)?|cuda(?::(\d+))?", name, re.ASCII)
+    if match is None:
+        raise refusal("init", f"device is {device!r}, and must be 'cpu', 'cuda', or such as 'cuda:1'")
+    on_cpu = name.startswith("cpu")
+    if memory in (("cuda", "pinned") if on_cpu else ("host",)):
+        raise refusal("init", f"memory {memory!r} does not go with device {name!r}")
+    if on_cpu:
+        return memory or "host", None
+    return memory or ("cuda" if preset in ("automatic", "host") else "automatic"), int(match[1]) if match[
+        1
+    ] else default_gpu
+
+
+def _torch_gpu() -> int | None:
+    """PyTorch does not tell CUDA of a `set_device(0)`, so the library would not know of it."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_device() if torch is not None and torch.cuda.is_initialized() else None
+
+
+def _report(failures: _core.Failures, handler: Handler) -> None:
+    while (error := failures.next()) is not None:
+        try:
+            handler(error)
+        except Exception:
+            traceback.print_exc()
+
+
+def _open(join: Callable[[_core.Failures | None], Joined], on_error: Handler | None) -> tuple[Communicator, list[str]]:
+    if on_error is not None and not callable(on_error):
+        raise wrong_type("init", "on_error", on_error, "callable")
+    failures = None if on_error is None else _core.Failures()
+    core, cautions = join(failures)
+    if failures is not None:
+        threading.Thread(target=_report, args=(failures, on_error), name="peerheap-on-error", daemon=True).start()
+    return Communicator(core), cautions
+
+
+def _joined_bytes(all_gather: Callable[[bytes], Iterable[bytes]], mine: bytes) -> bytes:
+    parts = all_gather(mine)
+    try:
+        return b"".join(parts)
+    except TypeError:
+        raise refusal("init", "all_gather must return each rank's bytes, in rank order") from None
+
+
+def init(
+    device: object = None,
+    timeout: Seconds | None = None,
+    *,
+    memory: Memory | None = None,
+    max_blocks: int = 0,
+    workspace_bytes: int = 0,
+    dependent_launch: bool = True,
+    on_error: Handler | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+    all_gather: Callable[[bytes], Iterable[bytes]] | None = None,
+) -> Communicator:
+    """Joins the processes that `peerheap launch`, torchrun, mpirun or srun started. Collective; may be called again.
+
+    Without any of them it gives a communicator of one rank.
+
+    Args:
+        device: "cpu", "cuda", "cuda:1", a GPU's number or a torch.device. The default is a GPU if there is one: the
+            current one if the thread has used CUDA, and else the rank modulo the visible GPUs, which becomes current.
+        timeout: The deadline of every wait, in seconds. The default is PEERHEAP_TIMEOUT, or else 10 minutes.
+        memory: Where symmetric memory lies. The default is PEERHEAP_MEMORY, or else the device's own.
+        max_blocks: The most blocks, or CPU threads, that an operation takes. 0 means 32 on a GPU and 1 on the CPU.
+        workspace_bytes: Each rank's room for messages in flight. 0 means 48 MiB of "cuda" memory, 16 MiB of "pinned" or
+            4 MiB of "host".
+        dependent_launch: Lets a kernel be set up while the one before it still runs. Stream order holds either way.
+        on_error: Called with the error, on a thread of its own, when this communicator fails or one that `split` or
+            `shrink` makes of it. The default prints to standard error.
+        rank, size, all_gather: To join through a collective of your own instead, such as mpi4py's `allgather`. It is
+            called once with this rank's bytes, and returns each rank's in order.
+    """
+    if len({rank is None, size is None, all_gather is None}) != 1:
+        raise refusal("init", "rank, size and all_gather go together")
+    if all_gather is not None and not callable(all_gather):
+        raise wrong_type("init", "all_gather", all_gather, "callable")
+    settings = _core.Settings(
+        seconds(timeout), *_place(device, memory, _torch_gpu()), max_blocks, workspace_bytes, bool(dependent_launch)
+    )
+
+    def join(failures: _core.Failures | None) -> Joined:
+        if all_gather is None:
+            return settings.from_env(failures)
+        return settings.from_all_gather(rank, size, lambda mine: _joined_bytes(all_gather, mine), failures)
+
+    comm, cautions = _open(join, on_error)
+    for caution in cautions:
+        warnings.warn(caution, RuntimeWarning, stacklevel=2)
+    return comm
+
+
+def init_threads(
+    size: int,
+    device: object = None,
+    timeout: Seconds | None = None,
+    *,
+    memory: Memory | None = None,
+    max_blocks: int = 0,
+    workspace_bytes: int = 0,
+    dependent_launch: bool = True,
+    on_error: Handler | None = None,
+) -> list[Communicator]:
+    """Makes all `size` ranks in this process, for you to drive from a thread each. The options are those of `init`.
+
+    Unless `device` names one GPU, ranks take the visible ones in turn.
+    """
+    ranks = _core.ThreadRanks(size)
+    settings = _core.Settings(
+        seconds(timeout), *_place(device, memory, None), max_blocks, workspace_bytes, bool(dependent_launch)
+    )
+
+    def join(rank: int) -> tuple[Communicator, list[str]]:
+        return _open(lambda failures: settings.from_threads(ranks, rank, failures), on_error)
+
+    # No worker is free before all have joined, so each rank gets a new thread, which has no current GPU.
+    with ThreadPoolExecutor(size) as pool:
+        joined = list(pool.map(join, range(size)))
+    for caution in dict.fromkeys(caution for _, cautions in joined for caution in cautions):
+        warnings.warn(caution, RuntimeWarning, stacklevel=2)
+    return [comm for comm, _ in joined]

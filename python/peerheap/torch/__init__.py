@@ -1,0 +1,23 @@
+"""peerheap for PyTorch: process groups, a memory pool, and operators for autograd and torch.compile.
+
+A Communicator's own methods take tensors too, and cost the host less. Use the operators here where a gradient or the
+compiler has to see the call.
+"""
+
+from peerheap.torch._memory import empty, mem_pool, rendezvous
+from peerheap.torch._operators import all_reduce, barrier, get, put, put_signal, signal, wait_signal
+from peerheap.torch._process_group import init
+
+__all__ = [
+    "all_reduce",
+    "barrier",
+    "empty",
+    "get",
+    "init",
+    "mem_pool",
+    "put",
+    "put_signal",
+    "rendezvous",
+    "signal",
+    "wait_signal",
+]

@@ -1,0 +1,43 @@
+"""Starting from torch.distributed."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import peerheap
+from peerheap._communicator import Communicator, Seconds
+from peerheap._errors import refusal, wrong_type
+
+
+def _choose_gpu() -> None:
+    """Left to itself, the library would go by the rank in the subgroup, and so put two groups on the same GPUs."""
+    if torch.cuda.is_available() and not torch.cuda.is_initialized():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank())) % torch.cuda.device_count())
+
+
+def init(
+    group: dist.ProcessGroup | None = None, device: object = None, timeout: Seconds | None = None, **options: Any
+) -> Communicator:
+    """Joins the members of a process group, or of the default one, with the ranks that they have there.
+
+    Collective over that group, whose members must be on one machine. The other arguments are those of `peerheap.init`.
+    The communicator does not need the group afterwards.
+    """
+    if not dist.is_initialized():
+        raise refusal("init", "there is no process group yet; call init_process_group, or use peerheap.init")
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise refusal("init", "this process is not a member of group")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise wrong_type("init", "group", group, "a ProcessGroup")
+    size = dist.get_world_size(group)
+
+    def all_gather(mine: bytes) -> list[bytes]:
+        parts = [b""] * size
+        dist.all_gather_object(parts, mine, group)
+        return parts
+
+    if device is None or str(device) == "cuda":
+        _choose_gpu()
+    return peerheap.init(device, timeout, rank=dist.get_rank(group), size=size, all_gather=all_gather, **options)

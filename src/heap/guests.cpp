@@ -1,0 +1,118 @@
+#include "heap/guests.hpp"
+
+#include <array>
+#include <vector>
+
+#include "os/process.hpp"
+#include "os/sizes.hpp"
+#include "os/text.hpp"
+
+namespace peerheap::heap {
+namespace {
+
+constexpr const char* meeting = "rendezvous";
+
+struct Block {
+  memory::Kind kind;
+  std::size_t bytes;
+  std::shared_ptr<const os::Fd> fd;
+  std::shared_ptr<std::byte> data;
+  std::vector<std::weak_ptr<Guests>> hosts{};
+};
+
+/// Whoever needs both locks takes this one before that of any Guests.
+struct Blocks {
+  std::mutex mutex;
+  std::map<const std::byte*, Block> by_address;
+
+  /// Needs the lock.
+  Block& holding(const void* data) {
+    const auto after = by_address.upper_bound(static_cast<const std::byte*>(data));
+    if (after != by_address.begin()) {
+      auto& [start, block] = *std::prev(after);
+      if (bytes_between(start, data) < block.bytes) return block;
+    }
+    throw InvalidArgument("the array is neither in a symmetric buffer of this communicator nor from a peerheap pool");
+  }
+};
+
+}  // namespace
+
+std::byte* allocate_block(const memory::Kind& kind, std::size_t bytes) {
+  if (bytes == 0 || bytes > byte_limit) throw InvalidArgument(text("a block cannot have ", bytes, " bytes"));
+  const auto backend = memory::make_backend(kind);
+  Block block{kind, round_up(bytes, backend->granularity()), nullptr, nullptr};
+  block.fd = std::make_shared<const os::Fd>(backend->create(block.bytes));
+  block.data = backend->map(std::array{block.fd->get()}, block.bytes);
+  std::byte* data = block.data.get();
+  auto& blocks = os::per_process<Blocks>();
+  const std::scoped_lock lock(blocks.mutex);
+  blocks.by_address.emplace(data, std::move(block));
+  return data;
+}
+
+void release_block(const void* block) noexcept {
+  auto& blocks = os::per_process<Blocks>();
+  const std::scoped_lock lock(blocks.mutex);
+  const auto released = blocks.by_address.extract(static_cast<const std::byte*>(block));
+  if (!released) return;
+  for (const auto& known : released.mapped().hosts) {
+    if (const auto host = known.lock()) host->dismiss(released.key());
+  }
+}
+
+std::size_t Guests::offset_in_block(const memory::Kind& kind, const void* data, std::size_t bytes) {
+  auto& blocks = os::per_process<Blocks>();
+  const std::scoped_lock lock(blocks.mutex);
+  const Block& block = blocks.holding(data);
+  if (block.kind != kind) throw InvalidArgument("the array is from a pool for another GPU or kind of memory");
+  const std::size_t offset = bytes_between(block.data.get(), data);
+  if (bytes > block.bytes - offset) throw InvalidArgument("the array runs past the end of its pool's block");
+  return offset;
+}
+
+void Guests::admit(bootstrap::Team& team, memory::Backend& backend, const void* data, std::uint64_t number) {
+  auto& blocks = os::per_process<Blocks>();
+  const memory::Window window = memory::share(team, meeting, backend, [&] {
+    const std::scoped_lock lock(blocks.mutex);
+    const Block& block = blocks.holding(data);
+    return memory::Offer{block.fd, block.bytes};
+  });
+
+  const std::scoped_lock lock(blocks.mutex, mutex_);
+  Block& block = blocks.holding(data);  // the caller's array keeps it there
+  std::erase_if(block.hosts, [](const auto& host) { return host.expired(); });
+  block.hosts.push_back(weak_from_this());
+  by_block_.emplace(
+      block.data.get(),
+      Guest{number, window, team.rank(), team.size(),
+            std::make_shared<const std::array<std::shared_ptr<std::byte>, 2>>(std::array{block.data, window.first})});
+  any_ = true;
+}
+
+std::optional<Place> Guests::find(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                                  std::shared_ptr<const void>* keep) const {
+  if (!any_.load(std::memory_order_relaxed)) return std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [block, guest] : by_block_) {
+    const auto& [first, stride] = guest.window;
+    const std::size_t in_window = bytes_between(block, data) < stride
+                                      ? (static_cast<std::size_t>(guest.rank) * stride) + bytes_between(block, data)
+                                      : bytes_between(first.get(), data);
+    if (in_window >= stride * static_cast<std::size_t>(guest.ranks)) continue;
+    if (bytes > stride - (in_window % stride)) {
+      throw InvalidArgument(text(operation, ": ", argument, " runs past the end of its pool's block"));
+    }
+    if (keep != nullptr) *keep = guest.both_mappings;
+    return Place{guest.number, in_window % stride, stride, static_cast<int>(in_window / stride),
+                 first.get() + in_window};
+  }
+  return std::nullopt;
+}
+
+void Guests::dismiss(const std::byte* block) noexcept {
+  const std::scoped_lock lock(mutex_);
+  by_block_.erase(block);
+}
+
+}  // namespace peerheap::heap

@@ -1,0 +1,55 @@
+// Memory that somebody else's allocator manages, as PyTorch's does, and that ranks make symmetric afterwards.
+//
+// A block is local when it is made, and belongs to no communicator. A rendezvous pairs one block of each rank and maps
+// them side by side, like a segment of the heap. So a guest has two addresses: the one that its allocator knows, and
+// the one in the window, which is the only one that our kernels use.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "bootstrap/team.hpp"
+#include "heap/place.hpp"
+#include "memory/backend.hpp"
+
+namespace peerheap::heap {
+
+/// Local and thread-safe. Each block holds one file descriptor. Throws OutOfMemory.
+std::byte* allocate_block(const memory::Kind& kind, std::size_t bytes);
+
+/// Local, and never waits: peers keep their mappings, and queued work stays safe. Ignores an unknown address.
+void release_block(const void* block) noexcept;
+
+/// The blocks that one communicator has made symmetric.
+class Guests : public std::enable_shared_from_this<Guests> {
+ public:
+  /// The offset of a range in its block. Throws InvalidArgument unless it lies within one block of that kind.
+  static std::size_t offset_in_block(const memory::Kind& kind, const void* data, std::size_t bytes);
+
+  /// Collective. Pairs the blocks that hold each rank's `data`, as buffer `number`. Fails on all ranks or none.
+  void admit(bootstrap::Team& team, memory::Backend& backend, const void* data, std::uint64_t number);
+
+  /// As Heap::find, for either address of a guest. Thread-safe.
+  std::optional<Place> find(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                            std::shared_ptr<const void>* keep) const;
+
+  void dismiss(const std::byte* block) noexcept;
+
+ private:
+  struct Guest {
+    std::uint64_t number;
+    memory::Window window;
+    int rank;
+    int ranks;
+    std::shared_ptr<const void> both_mappings;
+  };
+
+  std::atomic<bool> any_ = false;  // saves every other call the lock
+  mutable std::mutex mutex_;
+  std::map<const std::byte*, Guest> by_block_;
+};
+
+}  // namespace peerheap::heap
