@@ -3,10 +3,11 @@
     scripts/with-mps python3 benchmarks/run_all.py build/bin results/
 
 Leave out with-mps if each rank has a GPU. NCCL's column needs libnccl.so.2 on the library path, and PyTorch's needs
-torchrun; a peer that cannot run leaves its cells empty.
+torchrun; a peer that cannot run leaves its cells empty. The Python table needs the package too.
 """
 
 import argparse
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -29,7 +30,8 @@ class Races:
         output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
         output = output[output.index("{") :]  # Gloo greets on standard output
         (self.folder / f"{name}-{self.ranks}.json").write_text(output)
-        return json.loads(output)["results"]
+        results: Results = json.loads(output)["results"]
+        return results
 
     def bench(self, name: str, sizes: list[int], *options: str) -> Results:
         listed = ",".join(map(str, sizes))
@@ -42,6 +44,14 @@ class Races:
         script = Path(__file__).with_name("torch_all_reduce.py")
         results = self.save("torch", ["torchrun", "--standalone", f"--nproc-per-node={self.ranks}", str(script)])
         return {result["bytes"]: result["microseconds"] for result in results}
+
+    def python_rows(self) -> list[str]:
+        """The package's figures, beside that of C++ for the same call."""
+        script = Path(__file__).with_name("python_all_reduce.py")
+        results = self.save("python", ["torchrun", "--standalone", f"--nproc-per-node={self.ranks}", str(script)])
+        native = self.bench("native", [KIB], "--buffers=ordinary", "--no-nccl")[0]
+        results.append({**native, "call": "peerheap::all_reduce in C++", "measure": "in a graph"})
+        return [f"| {self.ranks} | {row['call']} | {row['measure']} | {row['microseconds']:.2f} |" for row in results]
 
     def rows(self) -> list[str]:
         torch = self.torch()
@@ -90,6 +100,9 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     for ranks in arguments.ranks:
         print("\n".join(Races(tool, arguments.results, ranks).rows()), flush=True)
+    if shutil.which("torchrun") and importlib.util.find_spec("peerheap"):
+        print("\n| ranks | call | time | us |\n|---|---|---|---|")
+        print("\n".join(Races(tool, arguments.results, min(arguments.ranks)).python_rows()), flush=True)
     overheads = arguments.programs / "bench-overheads"
     sys.exit(subprocess.run([tool, "launch", "-n", str(max(arguments.ranks)), "--", overheads], check=False).returncode)
 

@@ -8,71 +8,24 @@ together is left out.
 
 import argparse
 import json
-import os
-import statistics
-from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.distributed as dist
-import torch.distributed._symmetric_memory as symm_mem
+
+from torch_stopwatch import pytorchs_symmetric, start, time_in_graph
 
 MOST_BLOCKS = 24  # PyTorch's cap
 SMALL = 16 << 10  # takes two blocks at most
-RUNS = 5
-
-
-def slowest(value: float) -> float:
-    tensor = torch.tensor([value], dtype=torch.float64)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return tensor.item()
-
-
-def values(count: int, seed: int, rank: int) -> torch.Tensor:
-    generator = torch.Generator("cuda").manual_seed(seed * 64 + rank)
-    return torch.randn(count, device="cuda", generator=generator).bfloat16()
-
-
-def measure(call: Callable[[], object], source: torch.Tensor, result: torch.Tensor) -> float:
-    """Microseconds a call. An in-place sum overflows as it is repeated, so one call is checked beforehand."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    result.fill_(float("nan"))
-    source.copy_(values(len(source), 0, rank))
-    call()
-    expected = sum(values(len(source), 0, peer).float() for peer in range(ranks))
-    torch.testing.assert_close(result.float(), expected, atol=ranks * ranks / 128, rtol=0)
-
-    calls = 200 if len(source) < 1 << 22 else 50
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(calls):
-            call()
-    runs = []
-    for seed in range(1, RUNS + 1):
-        fresh = values(len(source), seed, rank)
-        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda.synchronize()
-        dist.barrier()
-        graph.replay()  # warms up, lines the ranks up, and keeps the GPU busy while the host queues the rest
-        source.copy_(fresh)
-        call()
-        start.record()
-        graph.replay()
-        stop.record()
-        torch.cuda.synchronize()
-        runs.append(slowest(start.elapsed_time(stop) * 1e3 / calls))
-    return statistics.median(runs)
 
 
 def variants(size: int) -> dict[str, float]:
-    group = dist.distributed_c10d._get_default_group().group_name
-    source = symm_mem.empty(size // 2, dtype=torch.bfloat16, device="cuda")
-    symm_mem.rendezvous(source, group)
+    source, group = pytorchs_symmetric(size // 2)
     out = torch.empty(size // 2, dtype=torch.bfloat16, device="cuda")
     ops = torch.ops.symm_mem
     one_shot = partial(ops.one_shot_all_reduce_out, source, "sum", group, out)
     two_shot = partial(ops.two_shot_all_reduce_, source, "sum", group)
-    return {"one_shot": measure(one_shot, source, out), "two_shot": measure(two_shot, source, source)}
+    return {"one_shot": time_in_graph(one_shot, source, out), "two_shot": time_in_graph(two_shot, source, source)}
 
 
 def main() -> None:
@@ -80,13 +33,7 @@ def main() -> None:
     parser.add_argument("--sizes", default="1024,16384,131072,1048576,33554432", help="bytes a rank")
     sizes = [int(size) for size in parser.parse_args().sizes.split(",")]
 
-    dist.init_process_group("gloo")
-    gpus = torch.cuda.device_count()
-    ranks_on_gpu = -(-dist.get_world_size() // gpus)
-    if ranks_on_gpu > 1:
-        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    torch.cuda.set_device(dist.get_rank() % gpus)
-
+    ranks_on_gpu = start()
     full_grids_fit = MOST_BLOCKS * ranks_on_gpu <= torch.cuda.get_device_properties().multi_processor_count
 
     results = []

@@ -7,6 +7,7 @@
 #include "arguments.hpp"
 #include "dtype.hpp"
 #include "helpers.hpp"
+#include "os/sizes.hpp"
 #include "view.hpp"
 
 namespace peerheap::python {
@@ -16,6 +17,13 @@ template <class T>
 T* open_capsule(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), T::capsule) == 0) return nullptr;
   return static_cast<T*>(PyCapsule_GetPointer(capsule.ptr(), T::capsule));
+}
+
+/// A tensor whose storage has been freed, as FSDP does it, gives its offset from null as its address.
+bool has_memory(nb::handle array, const void* data) {
+  if (bytes_between(nullptr, data) > byte_limit) return true;
+  return data != nullptr &&
+         (!nb::hasattr(array, "untyped_storage") || nb::bool_(array.attr("untyped_storage")().attr("data_ptr")()));
 }
 
 std::string device_text(nb::dlpack::device device) {
@@ -33,7 +41,7 @@ Array::Array(const CallSite& site, const char* name, nb::handle array, Use use)
   check_device(site.gpu);
   if (tensor_->dtype.bits * tensor_->dtype.lanes % 8 != 0)
     refuse(operation_, name_, " has elements that are not whole bytes");
-  if (tensor_->data == nullptr && !geometry().empty()) refuse(operation_, name_, " has no memory behind it");
+  if (!geometry().empty() && !has_memory(array, tensor_->data)) refuse(operation_, name_, " has no memory behind it");
   if (use != Use::address && !geometry().dense()) {
     refuse(operation_, name_, " has shape ", tuple_text(geometry().shape()), " and strides ",
            tuple_text(geometry().strides()), ", which leave gaps, overlap or run backwards; pass a contiguous copy");

@@ -72,7 +72,9 @@ nb::object Failures::next() const {
 
 void Failures::bind(nb::module_& module) {
   nb::register_exception_translator(&translate);
-  nb::class_<Failures>(module, "Failures").def(nb::init<>()).def("next", &Failures::next);
+  nb::class_<Failures>(module, "Failures")
+      .def(nb::init<>())
+      .def("next", &Failures::next, nb::sig("def next(self) -> peerheap._errors.Error | None"));
 }
 
 }  // namespace peerheap::python

@@ -102,7 +102,7 @@ std::optional<Rank> split(Rank& rank, nb::handle color, nb::handle key) {
   const auto group = color.is_none() ? std::nullopt : std::optional(to_integer("split", "color", color));
   const int place = to_integer("split", "key", key);
   std::optional<Rank> child;
-  rank.use("split", Interrupted::stays_usable, [&](Communicator& comm) {
+  rank.use("split", [&](Communicator& comm) {
     if (auto made = comm.split(group, place)) child.emplace(std::move(*made));
   });
   return child;
@@ -111,7 +111,7 @@ std::optional<Rank> split(Rank& rank, nb::handle color, nb::handle key) {
 Rank shrink(Rank& rank, nb::handle timeout) {
   const auto patience = to_timeout("shrink", timeout);
   std::optional<Rank> child;
-  rank.use("shrink", Interrupted::stays_usable, [&](Communicator& comm) { child.emplace(comm.shrink(patience)); });
+  rank.use("shrink", [&](Communicator& comm) { child.emplace(comm.shrink(patience)); });
   return std::move(child).value();  // NOLINT(bugprone-unchecked-optional-access)
 }
 

@@ -20,9 +20,11 @@ std::size_t count_of(std::span<const std::int64_t> shape) {
   std::size_t count = 1;
   for (const std::int64_t length : shape) {
     if (length < 0) refuse("empty", "shape ", tuple_text(shape), " has a negative length");
-    if (__builtin_mul_overflow(count, length, &count) || count > byte_limit) count = byte_limit + 1;
+    if (__builtin_mul_overflow(count, std::max<std::int64_t>(length, 1), &count) || count > byte_limit)
+      count = byte_limit + 1;
   }
-  return count;
+  const bool has_no_elements = std::ranges::count(shape, 0) != 0;
+  return has_no_elements && count <= byte_limit ? 0 : count;
 }
 
 View empty(Rank& rank, const std::vector<nb::handle>& lengths, std::string_view dtype) {
@@ -39,7 +41,7 @@ View empty(Rank& rank, const std::vector<nb::handle>& lengths, std::string_view 
                         .shape = shape.data()};
 
   std::shared_ptr<const detail::Allocation> allocation;
-  rank.use("empty", Interrupted::stays_usable, [&](Communicator& comm) {
+  rank.use("empty", [&](Communicator& comm) {
     allocation = detail::context_of(comm).allocate(count, item_bytes(tensor.dtype),
                                                    text(tuple_text(shape), " elements of ", dtype));
   });
@@ -98,7 +100,7 @@ void rendezvous(Rank& rank, nb::handle x) {
   const Array array({"rendezvous", rank.open("rendezvous")->gpu()}, "x", x, Use::address);
   const auto extent = array.extent();
   if (extent.empty()) refuse("rendezvous", "x is empty, and so lies in no block of a pool");
-  rank.use("rendezvous", Interrupted::stays_usable,
+  rank.use("rendezvous",
            [&](Communicator& comm) { detail::context_of(comm).rendezvous(extent.data(), extent.size()); });
 }
 

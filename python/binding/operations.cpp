@@ -14,7 +14,8 @@ using Stream = std::optional<std::uintptr_t>;
 
 class Operation {
  public:
-  Operation(const char* name, Rank& rank, Stream stream) : rank_(rank), site_{name, rank.open(name)->gpu(), stream} {}
+  Operation(const char* name, Rank& rank, Stream stream)
+      : rank_(rank), comm_(rank.open(name)), site_{name, comm_->gpu(), stream} {}
 
   [[nodiscard]] Array array(const char* name, nb::handle value, Use use) const { return {site_, name, value, use}; }
   [[nodiscard]] int integer(const char* name, nb::handle value) const {
@@ -30,11 +31,13 @@ class Operation {
   template <class Function, class... Arguments>
   void run(const Function& function, const Arguments&... arguments) const {
     const StreamRef stream(reinterpret_cast<CUstream_st*>(site_.stream.value_or(0)));
-    rank_.use(site_.operation, Interrupted::fails, [&](Communicator& comm) { function(comm, arguments..., stream); });
+    rank_.use(*comm_, site_.operation, Interrupted::fails,
+              [&](Communicator& comm) { function(comm, arguments..., stream); });
   }
 
  private:
   Rank& rank_;
+  std::shared_ptr<Communicator> comm_;
   CallSite site_;
 };
 
@@ -67,7 +70,7 @@ void transfer(const Operation& call, const Function& function, nb::handle dst, n
 }
 
 void synchronize(Rank& rank, Stream stream, bool all_operations) {
-  rank.use("synchronize", Interrupted::stays_usable, [&](Communicator& comm) {
+  rank.use("synchronize", [&](Communicator& comm) {
     comm.synchronize(reinterpret_cast<CUstream_st*>(stream.value_or(0)));
     if (all_operations) comm.synchronize();
   });

@@ -12,8 +12,9 @@
 
 namespace peerheap::python {
 
-/// What an interruption does to the communicator, beyond what the library's own waits see to.
-enum class Interrupted : std::uint8_t { stays_usable, fails };
+/// What an interruption does to the communicator. A kernel on the CPU ends only if it fails; other waits end by
+/// themselves.
+enum class Interrupted : std::uint8_t { as_the_library_decides, fails };
 
 /// A Communicator as Python needs it: any thread may close or drop it while others are inside a call.
 /// The GIL guards its members.
@@ -29,14 +30,18 @@ class Rank {
     return comm_;
   }
 
-  /// Runs `work(communicator)` without the GIL.
+  /// Runs `work(comm)` without the GIL, on what `open` gave.
   template <class Work>
-  void use(const char* operation, Interrupted interrupted, const Work& work) {
-    const auto comm = open(operation);
-    run_unlocked([&] { work(*comm); }, in_handler_,
+  void use(Communicator& comm, const char* operation, Interrupted interrupted, const Work& work) {
+    run_unlocked([&] { work(comm); }, in_handler_,
                  [&] {
-                   if (interrupted == Interrupted::fails) detail::context_of(*comm).give_up(operation);
+                   if (interrupted == Interrupted::fails) detail::context_of(comm).give_up(operation);
                  });
+  }
+
+  template <class Work>
+  void use(const char* operation, const Work& work) {
+    use(*open(operation), operation, Interrupted::as_the_library_decides, work);
   }
 
   [[nodiscard]] bool closed() const { return !comm_; }

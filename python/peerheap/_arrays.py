@@ -46,6 +46,8 @@ def export(operation: str, name: str, array: Any, stream: int | None) -> object:
     if _is_torch_wrapper(type(array)):
         raise refusal(operation, f"{name} is a {type(array).__name__}, which stands for another tensor; pass that one")
     try:
+        if getattr(array, "requires_grad", False):
+            array = array.detach()
         on_gpu = stream is not None and array.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
         consumer = (stream or _LEGACY_STREAM) if on_gpu else None
         try:

@@ -27,7 +27,7 @@ def init(
     """
     if not dist.is_initialized():
         raise refusal("init", "there is no process group yet; call init_process_group, or use peerheap.init")
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise refusal("init", "this process is not a member of group")
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise wrong_type("init", "group", group, "a ProcessGroup")

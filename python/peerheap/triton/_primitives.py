@@ -77,7 +77,7 @@ else:
 
     @triton.jit
     def all_threads(condition: tl.tensor) -> tl.tensor:
-        """A barrier of the program, which tells all its threads whether all have the condition. They may have diverged."""
+        """A barrier that tells all the program's threads whether all have the condition. They may have diverged."""
         code: tl.constexpr = (
             "{ .reg .pred p; setp.ne.b64 p, $1, 0; barrier.red.and.pred p, 0, p; selp.b64 $0, 1, 0, p; }"
         )

@@ -1,0 +1,74 @@
+"""What the benchmarks in Python share. They run under torchrun, and the hosts talk through Gloo."""
+
+import os
+import statistics
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symm_mem
+
+RUNS = 5
+
+
+def start() -> int:
+    """Joins the ranks and gives each its GPU. Returns how many share one, or 0 if there is none."""
+    dist.init_process_group("gloo")
+    gpus = torch.cuda.device_count()
+    if gpus == 0:
+        return 0
+    ranks_on_gpu = -(-dist.get_world_size() // gpus)
+    if ranks_on_gpu > 1:
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    torch.cuda.set_device(dist.get_rank() % gpus)
+    return ranks_on_gpu
+
+
+def pytorchs_symmetric(count: int) -> tuple[torch.Tensor, str]:
+    """A bf16 tensor in PyTorch's own symmetric memory, and the name of its group."""
+    group = dist.distributed_c10d._get_default_group().group_name
+    tensor = symm_mem.empty(count, dtype=torch.bfloat16, device=torch.device("cuda"))
+    symm_mem.rendezvous(tensor, group)
+    return tensor, group
+
+
+def slowest(value: float) -> float:
+    tensor = torch.tensor([value], dtype=torch.float64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.item()
+
+
+def values(count: int, seed: int, rank: int) -> torch.Tensor:
+    generator = torch.Generator("cuda").manual_seed(seed * 64 + rank)
+    return torch.randn(count, device="cuda", generator=generator).bfloat16()
+
+
+def time_in_graph(call: Callable[[], object], source: torch.Tensor, result: torch.Tensor) -> float:
+    """Microseconds a call. An in-place sum overflows as it is repeated, so one call is checked beforehand."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    result.fill_(float("nan"))
+    source.copy_(values(len(source), 0, rank))
+    call()
+    expected = sum(values(len(source), 0, peer).float() for peer in range(ranks))
+    torch.testing.assert_close(result.float(), expected, atol=ranks * ranks / 128, rtol=0)
+
+    calls = 200 if len(source) < 1 << 22 else 50
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            call()
+    runs = []
+    for seed in range(1, RUNS + 1):
+        fresh = values(len(source), seed, rank)
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        dist.barrier()
+        graph.replay()  # warms up, lines the ranks up, and keeps the GPU busy while the host queues the rest
+        source.copy_(fresh)
+        call()
+        start.record()
+        graph.replay()
+        stop.record()
+        torch.cuda.synchronize()
+        runs.append(slowest(start.elapsed_time(stop) * 1e3 / calls))
+    return statistics.median(runs)

@@ -1,0 +1,55 @@
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from ranks import Ranks
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def why_no_gpu():
+    """Asked of another process, so that this one stays free of CUDA."""
+    probe = "import peerheap; peerheap.init('cuda')"
+    outcome = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
+    return outcome.stderr.splitlines()[-1].split(": ")[-1] if outcome.returncode else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        if os.environ.get("PEERHEAP_TEST_NEEDS_GPU"):
+            pytest.fail(why_no_gpu())
+        pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(scope="session")
+def cpu_ranks():
+    ranks = Ranks("host", TRITON_INTERPRET="1")
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="session")
+def gpu_ranks():
+    ranks = Ranks("cuda")
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(params=["host", *(pytest.param(memory, marks=pytest.mark.gpu) for memory in ("cuda", "pinned"))])
+def ranks(request):
+    """On each kind of memory."""
+    workers = request.getfixturevalue("cpu_ranks" if request.param == "host" else "gpu_ranks")
+    return functools.partial(workers, memory=request.param)
