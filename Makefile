@@ -1,22 +1,29 @@
 # The two commands of the README, and what developers need beside them. CMake does the building.
 
-.PHONY: build demo test test-gpu sanitize lint format clean
+.PHONY: configure build demo test test-gpu sanitize lint format clean
 
-build:
-	scripts/install-packages build
-	cmake --preset develop
-	cmake --build build $(if $(TARGETS),--target $(TARGETS))
+configure:
+	scripts/install-packages build python
+	scripts/install-python build
+	cmake --preset develop -DPEERHEAP_PYTHON=ON
+
+build: configure
+	cmake --build build
 
 demo:
-	$(MAKE) build TARGETS=peerheap-tool
+	scripts/install-packages build
+	cmake --preset develop
+	cmake --build build --target peerheap-tool
 	build/bin/peerheap info
 	build/bin/peerheap bench all-reduce
 
 test: build
-	ctest --test-dir build --output-on-failure --timeout 900
+	scripts/install-python test $(if $(wildcard /dev/nvidiactl),gpu)
+	ctest --test-dir build --output-on-failure --timeout 1800
 
 test-gpu: build
-	tests/gpu-suite build/bin
+	scripts/install-python test gpu
+	PYTHON=$(CURDIR)/.venv/bin/python PYTHONPATH=$(CURDIR)/build/python/site tests/gpu-suite build/bin
 
 sanitize:
 	scripts/install-packages build
@@ -25,14 +32,16 @@ sanitize:
 	  ctest --test-dir build-$$preset --output-on-failure --timeout 900 || exit; \
 	done
 
-lint:
-	scripts/install-packages build lint
-	cmake --preset develop
+lint: configure
+	scripts/install-packages lint
+	scripts/install-python lint test
 	scripts/lint
 
 format:
-	scripts/install-packages lint
+	scripts/install-packages lint python
 	git ls-files -z '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format-22 -i
+	scripts/install-python lint
+	.venv/bin/ruff format .
 
 clean:
 	rm -rf build build-release build-tsan build-asan

@@ -1,9 +1,12 @@
 """peerheap.torch: process groups, autograd and torch.compile."""
 
+import re
+
 import pytest
 import torch
 import torch._inductor.config
 import torch.distributed as dist
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import peerheap
 import peerheap.torch as pt
@@ -74,6 +77,19 @@ def test_the_operators_pass_pytorchs_own_checks():
     x, inbox = torch.ones(4, 3).T.requires_grad_(), pt.empty(comm, (3, 4)).zero_()
     torch.library.opcheck(torch.ops.peerheap.all_reduce, (x, "sum", comm._name))
     assert pt.get(comm, inbox.requires_grad_(), 0).requires_grad is False
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_every_tracer_sees_the_operator():
+    comm = peerheap.init("cpu")
+
+    class Reduce(torch.nn.Module):
+        def forward(self, x):
+            return pt.all_reduce(comm, x)
+
+    x = torch.ones(2, 3)
+    for traced in (make_fx(Reduce())(x), torch.export.export(Reduce(), (x,)), torch.jit.trace(Reduce(), x)):
+        assert re.search(r"peerheap\W+all_reduce", str(traced.graph))
 
 
 def test_refuses_bad_arguments():

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from peerheap._communicator import Communicator, ReduceOp, by_name
 from peerheap._errors import refusal, wrong_type
@@ -39,11 +40,14 @@ def _nothing(*arguments: object) -> None:
     return None
 
 
+def _reduced(comm: Communicator, x: Tensor, op: Any) -> Tensor:
+    out = torch.empty_like(x)
+    return comm.all_reduce(x if x.stride() == out.stride() else out.copy_(x), out, op)
+
+
 @_operator(_like_first)
 def _all_reduce(x: Tensor, op: str, comm: str) -> Tensor:
-    out = torch.empty_like(x)
-    source = x if x.stride() == out.stride() else out.copy_(x)
-    return _named("all_reduce", comm).all_reduce(source, out, op)  # type: ignore[call-overload, no-any-return]
+    return _reduced(_named("all_reduce", comm), x, op)
 
 
 @_operator(_like_first)
@@ -116,6 +120,18 @@ def _name_of(operation: str, comm: Communicator, **tensors: Tensor) -> str:
     return comm._name
 
 
+def _is_watched(x: Tensor) -> bool:
+    """Whether autograd, a tracer or a subclass has to see an operator on `x`. Dispatch costs several launches' time."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or x.requires_grad
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    )
+
+
 def _where(comm: Communicator) -> Tensor:
     return torch.empty(0, device=comm.device)
 
@@ -125,7 +141,8 @@ def all_reduce(comm: Communicator, x: Tensor, op: ReduceOp = "sum") -> Tensor:
 
     The gradient is that of the sum of all ranks' losses, so the backward pass is collective too.
     """
-    result: Tensor = _all_reduce(x, op, _name_of("all_reduce", comm, x=x))
+    name = _name_of("all_reduce", comm, x=x)
+    result: Tensor = _all_reduce(x, op, name) if _is_watched(x) else _reduced(comm, x, op)
     return result
 
 
