@@ -32,7 +32,7 @@ std::pair<std::string, std::optional<std::string>> split(const std::string& word
 std::optional<std::vector<std::string>> Command::parse(std::span<const std::string> words) const {
   std::vector<std::string> operands;
   auto next = words.begin();
-  while (next != words.end() && !(runs_a_program && !operands.empty())) {
+  while (next != words.end() && (!runs_a_program || operands.empty())) {
     const std::string& word = *next++;
     if (word == "--") break;
     if (word == "--help" || word == "-h") {

@@ -73,7 +73,7 @@ struct Choices {
 /// Takes values that are separated by commas, in place of the default.
 template <class T, class Parse>
 std::function<void(std::string_view)> list_into(std::vector<T>& values, Parse parse) {
-  return [&values, parse, first = true](std::string_view words) mutable {
+  return [&values, parse = std::move(parse), first = true](std::string_view words) mutable {
     if (first) values.clear();
     first = false;
     for (std::size_t start = 0, end = 0; end != std::string_view::npos; start = end + 1) {

@@ -1,7 +1,6 @@
 #include "geometry.hpp"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 #include "bootstrap/bytes.hpp"
@@ -12,7 +11,9 @@ namespace {
 
 /// Wraps around, as the shape of an empty array may.
 std::size_t product(std::span<const std::int64_t> lengths) {
-  return std::accumulate(lengths.begin(), lengths.end(), std::size_t{1}, std::multiplies<std::size_t>());
+  return std::accumulate(lengths.begin(), lengths.end(), std::size_t{1}, [](std::size_t so_far, std::int64_t length) {
+    return so_far * static_cast<std::size_t>(length);
+  });
 }
 
 }  // namespace

@@ -88,11 +88,11 @@ void bind_joining(nb::module_& module) {
           "from_all_gather",
           [](const Settings& settings, nb::handle rank, nb::handle size, nb::handle all_gather,
              const Failures* failures) {
-            const int number = to_integer(joining, "rank", rank);
-            const int ranks = to_integer(joining, "size", size);
+            const int own_rank = to_integer(joining, "rank", rank);
+            const int job_size = to_integer(joining, "size", size);
             const AllGather gather = [&](auto mine, auto all) { gather_through(all_gather, mine, all); };
             return settings.join(failures, [&](const auto& options) {
-              return Communicator::from_all_gather(number, ranks, gather, options);
+              return Communicator::from_all_gather(own_rank, job_size, gather, options);
             });
           },
           "rank"_a.none(), "size"_a.none(), "all_gather"_a, "failures"_a.none());
