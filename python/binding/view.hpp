@@ -33,7 +33,7 @@ class View {
   };
 
   template <class Managed>
-  nanobind::object capsule(bool as_cpu) const;
+  [[nodiscard]] nanobind::object capsule(bool as_cpu) const;
 
   std::shared_ptr<const State> state_;
 };
