@@ -8,6 +8,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/dtype.cpp
   binding/failures.cpp
   binding/geometry.cpp
+  binding/halo.cpp
   binding/kernel_handle.cpp
   binding/life.cpp
   binding/memory.cpp

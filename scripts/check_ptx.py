@@ -19,12 +19,19 @@ GLOBAL_ACCESS = re.compile(r"\b(?:ld|st|atom)\.(?:\w+\.)*global")
 PACKETS = ("st.relaxed.sys.global.v2.b64", "ld.relaxed.sys.global.v2.b64")
 CALLS = ("st.release.sys.global.v2.b64", "ld.acquire.sys.global.v2.b64")
 FLAGS = "flags"
+TABLE_LOADS = 12  # for one task of a halo plan, whose tables never change
 NEEDS: dict[str, tuple[str, ...]] = {
     "AllReducePush": PACKETS,
     "AllReduceOneShot": (FLAGS,),
     "AllReduceTwoShotStaged": (FLAGS,),
     "AllReduceTwoShotI": (FLAGS, *CALLS),
     "Barrier": CALLS,
+    "HaloBeginILNS3_4WireE0": PACKETS[:1],
+    "HaloBeginILNS3_4WireE1": ("st.release.sys.global.b64",),
+    "HaloExchangeILNS3_4WireE0": PACKETS,
+    "HaloExchangeILNS3_4WireE1": (FLAGS,),
+    "HaloReverseILNS3_4WireE0": PACKETS,
+    "HaloReverseILNS3_4WireE1": (FLAGS,),
     "ring_of_": (FLAGS,),
 }
 
@@ -53,8 +60,9 @@ def faults(ptx: str) -> Iterator[str]:
         for need in (need for part, needs in NEEDS.items() if part in name for need in needs):
             if not (has_flags(body) if need == FLAGS else need in body):
                 yield f"{name} lacks {need}"
-        first_access = GLOBAL_ACCESS.search(body)
-        if "8protocol" in name and first_access and "griddepcontrol.wait" not in body[: first_access.start()]:
+        early = GLOBAL_ACCESS.findall(body.partition("griddepcontrol.wait")[0])
+        reads_its_table = "Halo" in name and set(early) == {"ld.global"} and len(early) <= TABLE_LOADS
+        if "8protocol" in name and early and not reads_its_table:
             yield f"{name} touches memory before it has waited for the stream's earlier kernels"
 
 

@@ -20,6 +20,12 @@ add_library(peerheap SHARED
   ops/call.cpp
   ops/communicator.cpp
   ops/context.cpp
+  ops/halo/grid.cpp
+  ops/halo/halo.cpp
+  ops/halo/plan.cpp
+  ops/halo/request.cpp
+  ops/halo/tables.cpp
+  ops/halo/wiring.cpp
   ops/invocation.cpp
   ops/layout.cpp
   ops/link.cpp

@@ -16,6 +16,8 @@ add_test_program(conformance-test
   conformance/all_reduce_test.cpp
   conformance/communicator_test.cpp
   conformance/fault_test.cpp
+  conformance/halo_fault_test.cpp
+  conformance/halo_test.cpp
   conformance/harness.cpp
   conformance/heap_test.cpp
   conformance/kernel_test.cpp
@@ -29,6 +31,7 @@ endif()
 add_test_program(unit-test
   unit/bootstrap_test.cpp
   unit/float16_test.cpp
+  unit/halo_test.cpp
   unit/interrupt_test.cpp
   unit/offset_allocator_test.cpp
   unit/plan_test.cpp

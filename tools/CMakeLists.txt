@@ -1,4 +1,5 @@
-add_library(peerheap-support STATIC support/cpu_processor.cpp support/reference.cpp support/stopwatch.cpp)
+add_library(peerheap-support STATIC
+  support/cpu_processor.cpp support/halo_reference.cpp support/reference.cpp support/stopwatch.cpp)
 if(peerheap_has_cuda)
   target_sources(peerheap-support PRIVATE support/gpu_processor.cpp)
 endif()

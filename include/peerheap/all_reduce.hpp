@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "peerheap/algorithm.hpp"
 #include "peerheap/array_ref.hpp"
 #include "peerheap/communicator.hpp"
 #include "peerheap/stream.hpp"
@@ -17,15 +18,7 @@ enum class ReduceOrder : std::uint8_t {
   any,      ///< lets the library reorder; no present algorithm does
 };
 
-enum class Algorithm : std::uint8_t {
-  automatic,  ///< the cheapest by the link's cost table
-  push,       ///< everything to everyone, with flags inside the data and no fence: for small messages
-  one_shot,   ///< everything to everyone, then one flag
-  two_shot,   ///< each rank reduces one slice and hands it to the others: for large messages
-};
-
 const char* to_string(ReduceOp op) noexcept;
-const char* to_string(Algorithm algorithm) noexcept;
 
 /// Must be the same on all ranks.
 struct AllReduceOptions {

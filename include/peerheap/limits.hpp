@@ -8,4 +8,8 @@ inline constexpr int rank_limit = 64;
 /// Signal channels are numbered from 0 to `channel_limit - 1`. So are the barriers of the in-kernel API.
 inline constexpr int channel_limit = 256;
 
+/// The most axes of a field, and the most fields, in one halo exchange.
+inline constexpr int halo_axis_limit = 5;
+inline constexpr int halo_field_limit = 16;
+
 }  // namespace peerheap

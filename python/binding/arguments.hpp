@@ -6,7 +6,6 @@
 
 #include <cstdint>
 #include <initializer_list>
-#include <span>
 #include <string>
 #include <utility>
 
@@ -54,13 +53,6 @@ Enum to_choice(const char* operation, const char* name, nb::handle value, std::i
   std::string names;
   for (const Enum choice : choices) names += text(names.empty() ? "'" : ", '", to_string(choice), '\'');
   refuse(operation, name, " is ", nb::repr(value).c_str(), ", and must be one of ", names);
-}
-
-/// As Python prints a tuple.
-inline std::string tuple_text(std::span<const std::int64_t> values) {
-  std::string inner;
-  for (const std::int64_t value : values) inner += text(inner.empty() ? "" : ", ", value);
-  return text('(', inner, values.size() == 1 ? ",)" : ")");
 }
 
 }  // namespace peerheap::python

@@ -8,6 +8,7 @@
 #include "dtype.hpp"
 #include "helpers.hpp"
 #include "os/sizes.hpp"
+#include "unlocked.hpp"
 #include "view.hpp"
 
 namespace peerheap::python {
@@ -42,13 +43,13 @@ Array::Array(const CallSite& site, const char* name, nb::handle array, Use use)
   if (tensor_->dtype.bits * tensor_->dtype.lanes % 8 != 0)
     refuse(operation_, name_, " has elements that are not whole bytes");
   if (!geometry().empty() && !has_memory(array, tensor_->data)) refuse(operation_, name_, " has no memory behind it");
-  if (use != Use::address && !geometry().dense()) {
+  const bool written = use == Use::write || use == Use::update;
+  if ((use == Use::read || use == Use::write) && !geometry().dense()) {
     refuse(operation_, name_, " has shape ", tuple_text(geometry().shape()), " and strides ",
            tuple_text(geometry().strides()), ", which leave gaps, overlap or run backwards; pass a contiguous copy");
   }
-  if (use == Use::write && (flags_ & dlpack::ManagedVersioned::read_only) != 0)
-    refuse(operation_, name_, " is read-only");
-  if (use == Use::write && (flags_ & dlpack::ManagedVersioned::copied) != 0) {
+  if (written && (flags_ & dlpack::ManagedVersioned::read_only) != 0) refuse(operation_, name_, " is read-only");
+  if (written && (flags_ & dlpack::ManagedVersioned::copied) != 0) {
     refuse(operation_, name_, " exports only a copy of itself, so the result would be lost");
   }
 }
@@ -73,13 +74,14 @@ bool Array::borrow_directly(nb::handle array) {
   managed_.reset(managed);
   tensor_ = &managed->tensor;
   flags_ = managed->flags;
-  // Only `__dlpack__` looks at whether a tensor's values are still to be conjugated.
-  return tensor_->dtype.code != static_cast<std::uint8_t>(dlpack::Code::Complex);
+  // The table does not tell of a tensor's values that are still to be conjugated or negated.
+  return tensor_->dtype.code != static_cast<std::uint8_t>(dlpack::Code::Complex) &&
+         !nb::bool_(array.attr(helpers().is_neg)());
 }
 
 void Array::borrow_capsule(const CallSite& site, nb::handle array) {
   // The capsule keeps its name, and so calls the deleter itself.
-  holder_ = helpers().export_array(operation_, name_, array, site.stream);
+  holder_ = call_python(helpers().export_array, nb::make_tuple(operation_, name_, array, site.stream));
   if (const auto* old = open_capsule<dlpack::Managed>(holder_)) {
     tensor_ = &old->tensor;
     return;
@@ -122,12 +124,17 @@ void Array::check_reducible() const {
 }
 
 void Array::check_like(const Array& other) const {
+  check_alike(operation_, name_, *tensor_, other.name_, *other.tensor_);
+}
+
+void check_alike(const char* operation, const char* name, const dlpack::Tensor& tensor, const char* other_name,
+                 const dlpack::Tensor& other) {
   const auto differ = [&](const char* what, const std::string& mine, const std::string& theirs) {
-    refuse(operation_, name_, " has ", what, ' ', mine, ", and ", other.name_, " has ", theirs);
+    refuse(operation, name, " has ", what, ' ', mine, ", and ", other_name, " has ", theirs);
   };
-  const Geometry mine = geometry();
-  const Geometry theirs = other.geometry();
-  if (tensor_->dtype != other.tensor_->dtype) differ("dtype", name_of(tensor_->dtype), name_of(other.tensor_->dtype));
+  const Geometry mine(tensor);
+  const Geometry theirs(other);
+  if (tensor.dtype != other.dtype) differ("dtype", name_of(tensor.dtype), name_of(other.dtype));
   if (!std::ranges::equal(mine.shape(), theirs.shape()))
     differ("shape", tuple_text(mine.shape()), tuple_text(theirs.shape()));
   if (!mine.same_order(theirs)) differ("strides", tuple_text(mine.strides()), tuple_text(theirs.strides()));

@@ -23,7 +23,12 @@ enum class Use : std::uint8_t {
   address,  ///< any strides
   read,     ///< dense
   write,    ///< dense and writable
+  update,   ///< writable, with any strides
 };
+
+/// Throws InvalidArgument unless the two have the same dtype, shape and order in memory.
+void check_alike(const char* operation, const char* name, const dlpack::Tensor& tensor, const char* other_name,
+                 const dlpack::Tensor& other);
 
 /// Any DLPack array, borrowed for one call. Making and destroying one need the GIL.
 class Array {
@@ -43,7 +48,6 @@ class Array {
 
   void check_reducible() const;
 
-  /// The same dtype, shape and order in memory.
   void check_like(const Array& other) const;
 
  private:

@@ -26,8 +26,9 @@ const char* class_name(Failure::Kind kind) {
 
 nb::object to_exception(const Failure& failure) {
   // As bytes, since a message may quote an environment variable that is not UTF-8.
-  return helpers().make_error(class_name(failure.kind), nb::bytes(failure.message.data(), failure.message.size()),
-                              failure.rank, failure.operation, failure.sequence);
+  return call_python(helpers().make_error,
+                     nb::make_tuple(class_name(failure.kind), nb::bytes(failure.message.data(), failure.message.size()),
+                                    failure.rank, failure.operation, failure.sequence));
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -62,18 +63,26 @@ nb::object Failures::next() const {
   std::optional<Failure> failure;
   run_unlocked([&] {
     std::unique_lock lock(queue_->mutex);
+    queue_->handling = false;
     queue_->changed.wait(lock, [&] { return queue_->ended || !queue_->failures.empty(); });
     if (queue_->failures.empty()) return;
+    queue_->handling = true;
     failure = std::move(queue_->failures.front());
     queue_->failures.pop_front();
   });
   return failure ? to_exception(*failure) : nb::none();
 }
 
+bool Failures::handled() const {
+  const std::scoped_lock lock(queue_->mutex);
+  return queue_->failures.empty() && !queue_->handling;
+}
+
 void Failures::bind(nb::module_& module) {
   nb::register_exception_translator(&translate);
   nb::class_<Failures>(module, "Failures")
       .def(nb::init<>())
+      .def("handled", &Failures::handled)
       .def("next", &Failures::next, nb::sig("def next(self) -> peerheap._errors.Error | None"));
 }
 

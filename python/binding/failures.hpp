@@ -24,6 +24,9 @@ class Failures {
   /// Waits for the next failure. Gives None at the end of the queue.
   [[nodiscard]] nanobind::object next() const;
 
+  /// Whether the handler has returned from every failure so far.
+  [[nodiscard]] bool handled() const;
+
   /// Also has errors translated.
   static void bind(nanobind::module_& module);
 
@@ -32,6 +35,7 @@ class Failures {
     std::mutex mutex;
     std::condition_variable changed;
     std::deque<bootstrap::Failure> failures;
+    bool handling = false;
     bool ended = false;
   };
 

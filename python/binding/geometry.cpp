@@ -9,6 +9,8 @@
 namespace peerheap::python {
 namespace {
 
+constexpr std::int64_t far = std::int64_t{1} << 48;
+
 /// Wraps around, as the shape of an empty array may.
 std::size_t product(std::span<const std::int64_t> lengths) {
   return std::accumulate(lengths.begin(), lengths.end(), std::size_t{1}, [](std::size_t so_far, std::int64_t length) {
@@ -19,7 +21,13 @@ std::size_t product(std::span<const std::int64_t> lengths) {
 }  // namespace
 
 std::int64_t Geometry::stride(std::size_t axis) const {
-  return strides_ != nullptr ? strides_[axis] : static_cast<std::int64_t>(product(shape_.subspan(axis + 1)));
+  if (strides_ == nullptr) return static_cast<std::int64_t>(product(shape_.subspan(axis + 1)));
+  // CuPy 14 divides a negative stride by the item's size as if it had no sign. Multiplying it back undoes that.
+  const std::int64_t given = strides_[axis];
+  return given < far
+             ? given
+             : static_cast<std::int64_t>(static_cast<std::uint64_t>(given) * static_cast<std::uint64_t>(item_bytes_)) /
+                   item_bytes_;
 }
 
 std::vector<std::int64_t> Geometry::strides() const {
@@ -71,7 +79,9 @@ bool Geometry::same_order(const Geometry& other) const {
 std::pair<std::int64_t, std::int64_t> Geometry::extent() const {
   std::pair<std::int64_t, std::int64_t> ends{0, 0};
   for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
-    (stride(axis) < 0 ? ends.first : ends.second) += (shape_[axis] - 1) * stride(axis);
+    std::int64_t reach = 0;
+    if (__builtin_mul_overflow(shape_[axis] - 1, stride(axis), &reach)) reach = far;
+    (reach < 0 ? ends.first : ends.second) += std::clamp(reach, -far, far);
   }
   return ends;
 }

@@ -1,6 +1,7 @@
 // What a shape and its strides mean for the memory behind them. Strides count elements.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -14,7 +15,9 @@ class Geometry {
  public:
   /// Borrows both. No strides means row-major.
   explicit Geometry(const dlpack::Tensor& tensor)
-      : shape_(tensor.shape, static_cast<std::size_t>(tensor.ndim)), strides_(tensor.strides) {}
+      : shape_(tensor.shape, static_cast<std::size_t>(tensor.ndim)),
+        strides_(tensor.strides),
+        item_bytes_(std::max(tensor.dtype.bits * tensor.dtype.lanes / 8, 1)) {}
 
   [[nodiscard]] std::span<const std::int64_t> shape() const { return shape_; }
   [[nodiscard]] std::vector<std::int64_t> strides() const;
@@ -30,7 +33,7 @@ class Geometry {
   /// For the same shape: whether each element lies at the same offset.
   [[nodiscard]] bool same_order(const Geometry& other) const;
 
-  /// The offsets of the lowest element and the highest, of an array that is not empty.
+  /// The offsets of the lowest element and the highest, of an array that is not empty. They saturate beyond any array.
   [[nodiscard]] std::pair<std::int64_t, std::int64_t> extent() const;
 
  private:
@@ -38,6 +41,7 @@ class Geometry {
 
   std::span<const std::int64_t> shape_;
   const std::int64_t* strides_;
+  std::int64_t item_bytes_;
 };
 
 }  // namespace peerheap::python

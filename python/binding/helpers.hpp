@@ -9,6 +9,7 @@ namespace peerheap::python {
 struct Helpers {
   nanobind::handle shortcuts;     // _arrays.shortcuts
   nanobind::handle export_array;  // _arrays.export
+  nanobind::handle is_neg;        // that name, interned
   nanobind::handle make_error;    // _errors.make
 };
 

@@ -56,7 +56,7 @@ class Settings {
 
 void gather_through(nb::handle all_gather, std::span<const std::byte> mine, std::span<std::byte> all) {
   const nb::gil_scoped_acquire locked;
-  const nb::object result = all_gather(nb::bytes(mine.data(), mine.size()));
+  const nb::object result = call_python(all_gather, nb::make_tuple(nb::bytes(mine.data(), mine.size())));
   const auto parts = nb::cast<nb::bytes>(result);
   if (parts.size() != all.size()) refuse(joining, "all_gather must return each rank's bytes, in rank order");
   std::memcpy(all.data(), parts.data(), all.size());
@@ -99,8 +99,9 @@ void bind_joining(nb::module_& module) {
 }
 
 std::optional<Rank> split(Rank& rank, nb::handle color, nb::handle key) {
-  const auto group = color.is_none() ? std::nullopt : std::optional(to_integer("split", "color", color));
-  const int place = to_integer("split", "key", key);
+  const auto group = rank.check_for_all(
+      "split", [&] { return color.is_none() ? std::nullopt : std::optional(to_integer("split", "color", color)); });
+  const int place = rank.check_for_all("split", [&] { return to_integer("split", "key", key); });
   std::optional<Rank> child;
   rank.use("split", [&](Communicator& comm) {
     if (auto made = comm.split(group, place)) child.emplace(std::move(*made));
@@ -133,12 +134,19 @@ void bind_life(nb::module_& module, RankClass& rank) {
   bind_joining(module);
   rank.def_prop_ro("rank", [](const Rank& self) { return self.open("rank")->rank(); })
       .def_prop_ro("size", [](const Rank& self) { return self.open("size")->size(); })
-      .def_prop_ro("gpu", [](const Rank& self) { return self.open("gpu")->gpu(); })
+      .def_prop_ro("gpu", &Rank::gpu)
       .def_prop_ro("memory", [](const Rank& self) { return to_string(self.open("memory")->memory()); })
       .def_prop_ro("closed", &Rank::closed)
       .def("split", &split, "color"_a.none(), "key"_a.none())
       .def("shrink", &shrink, "timeout"_a.none())
-      .def("close", &Rank::close);
+      .def("close", &Rank::close)
+      .def("drop", &Rank::drop)
+      .def(
+          "refuse_on_all_ranks",
+          [](Rank& self, const char* operation, const char* message) {
+            self.check_for_all(operation, [&] { throw InvalidArgument(message); });
+          },
+          "operation"_a, "message"_a);
 }
 
 }  // namespace peerheap::python

@@ -28,21 +28,22 @@ std::size_t count_of(std::span<const std::int64_t> shape) {
 }
 
 View empty(Rank& rank, const std::vector<nb::handle>& lengths, std::string_view dtype) {
+  const auto gpu = rank.gpu();
+  dlpack::Tensor tensor{.device = {gpu ? dlpack::cuda : dlpack::cpu, gpu.value_or(0)}, .dtype = {}};
   std::vector<std::int64_t> shape;
-  shape.reserve(lengths.size());
-  for (const nb::handle length : lengths) shape.push_back(to_integer<std::int64_t>("empty", "shape", length));
-  if (shape.size() > 64) refuse("empty", "shape has ", shape.size(), " axes, over the limit of 64");
-  const std::size_t count = count_of(shape);
-  const auto gpu = rank.open("empty")->gpu();
+  const std::size_t count = rank.check_for_all("empty", [&] {
+    for (const nb::handle length : lengths) shape.push_back(to_integer<std::int64_t>("empty", "shape", length));
+    if (shape.size() > 64) refuse("empty", "shape has ", shape.size(), " axes, over the limit of 64");
+    tensor.dtype = dtype_named("empty", dtype);
+    return count_of(shape);
+  });
+  tensor.ndim = static_cast<std::int32_t>(shape.size());
+  tensor.shape = shape.data();
   const bool on_host = rank.open("empty")->memory() != Memory::cuda;
-  dlpack::Tensor tensor{.device = {gpu ? dlpack::cuda : dlpack::cpu, gpu.value_or(0)},
-                        .ndim = static_cast<std::int32_t>(shape.size()),
-                        .dtype = dtype_named("empty", dtype),
-                        .shape = shape.data()};
 
   std::shared_ptr<const detail::Allocation> allocation;
   rank.use("empty", [&](Communicator& comm) {
-    allocation = detail::context_of(comm).allocate(count, item_bytes(tensor.dtype),
+    allocation = detail::context_of(comm).allocate("empty", count, item_bytes(tensor.dtype),
                                                    text(tuple_text(shape), " elements of ", dtype));
   });
   tensor.data = allocation->first + (static_cast<std::size_t>(allocation->rank) * allocation->stride);
@@ -74,11 +75,11 @@ struct Copies {
 };
 
 View peer(Rank& rank, nb::handle x, nb::handle wanted) {
-  const auto comm = rank.open("peer");
   const int number = to_integer("peer", "rank", wanted);
+  const Array array({"peer", rank.gpu()}, "x", x, Use::address);
+  const auto comm = rank.open("peer");
   if (number < 0 || number >= comm->size())
     refuse("peer", "rank ", number, " is out of range for ", comm->size(), " ranks");
-  const Array array({"peer", comm->gpu()}, "x", x, Use::address);
   const Copies copies("peer", *comm, array);
   dlpack::Tensor tensor = array.tensor();
   tensor.data = copies.of(number);
@@ -87,8 +88,9 @@ View peer(Rank& rank, nb::handle x, nb::handle wanted) {
 }
 
 std::pair<std::vector<std::int64_t>, nb::capsule> peer_offsets(Rank& rank, nb::handle x) {
+  const Array array({"peer_offsets", rank.gpu()}, "x", x, Use::address);
   const auto comm = rank.open("peer_offsets");
-  const Copies copies("peer_offsets", *comm, Array({"peer_offsets", comm->gpu()}, "x", x, Use::address));
+  const Copies copies("peer_offsets", *comm, array);
   std::vector<std::int64_t> offsets(static_cast<std::size_t>(comm->size()));
   for (std::size_t peer = 0; peer < offsets.size(); ++peer) {
     offsets[peer] = static_cast<std::int64_t>(bytes_between(copies.own, copies.of(static_cast<int>(peer))));
@@ -97,9 +99,12 @@ std::pair<std::vector<std::int64_t>, nb::capsule> peer_offsets(Rank& rank, nb::h
 }
 
 void rendezvous(Rank& rank, nb::handle x) {
-  const Array array({"rendezvous", rank.open("rendezvous")->gpu()}, "x", x, Use::address);
+  const Array array = rank.check_for_all("rendezvous", [&] {
+    Array given({"rendezvous", rank.gpu()}, "x", x, Use::address);
+    if (given.extent().empty()) refuse("rendezvous", "x is empty, and so lies in no block of a pool");
+    return given;
+  });
   const auto extent = array.extent();
-  if (extent.empty()) refuse("rendezvous", "x is empty, and so lies in no block of a pool");
   rank.use("rendezvous",
            [&](Communicator& comm) { detail::context_of(comm).rendezvous(extent.data(), extent.size()); });
 }

@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   };
   helpers() = {.shortcuts = fetch("peerheap._arrays", "shortcuts"),
                .export_array = fetch("peerheap._arrays", "export"),
+               .is_neg = PyUnicode_InternFromString("is_neg"),
                .make_error = fetch("peerheap._errors", "make")};
   nb::set_leak_warnings(false);  // objects that are alive at exit are no fault
 
@@ -22,5 +23,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_life(module, rank);
   bind_memory(rank);
   bind_operations(rank);
+  bind_halo(module, rank);
   bind_kernel_handle(module, rank);
 }

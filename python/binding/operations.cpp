@@ -14,8 +14,7 @@ using Stream = std::optional<std::uintptr_t>;
 
 class Operation {
  public:
-  Operation(const char* name, Rank& rank, Stream stream)
-      : rank_(rank), comm_(rank.open(name)), site_{name, comm_->gpu(), stream} {}
+  Operation(const char* name, Rank& rank, Stream stream) : rank_(rank), site_{name, rank.gpu(), stream} {}
 
   [[nodiscard]] Array array(const char* name, nb::handle value, Use use) const { return {site_, name, value, use}; }
   [[nodiscard]] int integer(const char* name, nb::handle value) const {
@@ -31,13 +30,11 @@ class Operation {
   template <class Function, class... Arguments>
   void run(const Function& function, const Arguments&... arguments) const {
     const StreamRef stream(reinterpret_cast<CUstream_st*>(site_.stream.value_or(0)));
-    rank_.use(*comm_, site_.operation, Interrupted::fails,
-              [&](Communicator& comm) { function(comm, arguments..., stream); });
+    rank_.use(site_.operation, [&](Communicator& comm) { function(comm, arguments..., stream); }, Interrupted::fails);
   }
 
  private:
   Rank& rank_;
-  std::shared_ptr<Communicator> comm_;
   CallSite site_;
 };
 

@@ -20,9 +20,10 @@ enum class Interrupted : std::uint8_t { as_the_library_decides, fails };
 /// The GIL guards its members.
 class Rank {
  public:
-  explicit Rank(Communicator comm) : comm_(std::make_shared<Communicator>(std::move(comm))) {}
+  explicit Rank(Communicator comm) : gpu_(comm.gpu()), comm_(std::make_shared<Communicator>(std::move(comm))) {}
 
-  /// Throws InvalidArgument if the communicator cannot be used now.
+  /// Throws InvalidArgument if the communicator cannot be used now. Run no Python code while you hold the result:
+  /// that code could call `close`, which would wait for it.
   [[nodiscard]] std::shared_ptr<Communicator> open(const char* operation) const {
     if (!comm_) refuse(operation, "the communicator is closed");
     if (inside_own_handler())
@@ -30,26 +31,38 @@ class Rank {
     return comm_;
   }
 
-  /// Runs `work(comm)` without the GIL, on what `open` gave.
+  /// Runs `work(communicator)` without the GIL.
   template <class Work>
-  void use(Communicator& comm, const char* operation, Interrupted interrupted, const Work& work) {
-    run_unlocked([&] { work(comm); }, in_handler_,
+  void use(const char* operation, const Work& work, Interrupted interrupted = Interrupted::as_the_library_decides) {
+    const auto comm = open(operation);
+    run_unlocked([&] { work(*comm); }, in_handler_,
                  [&] {
-                   if (interrupted == Interrupted::fails) detail::context_of(comm).give_up(operation);
+                   if (interrupted == Interrupted::fails) detail::context_of(*comm).give_up(operation);
                  });
   }
 
-  template <class Work>
-  void use(const char* operation, const Work& work) {
-    use(*open(operation), operation, Interrupted::as_the_library_decides, work);
+  /// Gives what `check` makes of the arguments of a collective of the hosts. If it refuses them, so do the other ranks.
+  template <class Check>
+  auto check_for_all(const char* operation, const Check& check) {
+    try {
+      return check();
+    } catch (const InvalidArgument& refusal) {
+      use(operation, [&](Communicator& comm) { detail::context_of(comm).refuse_on_all_ranks(operation, refusal); });
+      throw;
+    }
   }
 
+  [[nodiscard]] std::optional<int> gpu() const { return gpu_; }
   [[nodiscard]] bool closed() const { return !comm_; }
   void close();
+
+  /// Leaves without waiting, as garbage collection would.
+  void drop() { comm_.reset(); }
 
  private:
   [[nodiscard]] bool inside_own_handler() const { return in_handler_ && on_main_thread(); }
 
+  std::optional<int> gpu_;
   std::shared_ptr<Communicator> comm_;
   unsigned fork_generation_ = os::fork_generation();
   bool in_handler_ = false;
@@ -61,6 +74,7 @@ using RankClass = nanobind::class_<Rank>;
 void bind_life(nanobind::module_& module, RankClass& rank);
 void bind_memory(RankClass& rank);
 void bind_operations(RankClass& rank);
+void bind_halo(nanobind::module_& module, RankClass& rank);
 void bind_kernel_handle(nanobind::module_& module, RankClass& rank);
 
 }  // namespace peerheap::python

@@ -12,6 +12,9 @@ namespace peerheap::python {
 /// Python runs signal handlers on this thread alone.
 bool on_main_thread() noexcept;
 
+/// Calls Python code. Use it instead of nanobind's call, which crashes if the interpreter ends the thread meanwhile.
+nanobind::object call_python(nanobind::handle function, const nanobind::tuple& arguments);
+
 /// Lets go of the GIL for as long as it lives.
 class Unlocked {
  public:

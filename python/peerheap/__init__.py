@@ -7,6 +7,7 @@ from peerheap import _core
 from peerheap._buffer import Buffer
 from peerheap._communicator import Communicator
 from peerheap._errors import Error, InvalidArgument, Mismatch, OutOfMemory, PeerLost, Timeout
+from peerheap._halo import Halo
 from peerheap._join import init, init_threads
 
 __version__: str = _core.version()
@@ -15,6 +16,7 @@ __all__ = [
     "Buffer",
     "Communicator",
     "Error",
+    "Halo",
     "InvalidArgument",
     "Mismatch",
     "OutOfMemory",

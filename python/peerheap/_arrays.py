@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from peerheap._errors import refusal, wrong_type
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13  # DLPack's device types
-_LEGACY_STREAM = 1  # its name for CUDA's stream 0
+_LEGACY_STREAM, _NO_STREAM = 1, -1  # its names for CUDA's stream 0, and for no ordering at all
 
 
 class Array(Protocol):
@@ -16,55 +16,68 @@ class Array(Protocol):
     def __dlpack__(self) -> Any: ...
 
 
-def _is_torch_wrapper(kind: type) -> bool:
+def _is_of(framework: str, class_name: str, kind: type) -> bool:
+    module = sys.modules.get(framework)
+    return module is not None and issubclass(kind, getattr(module, class_name))
+
+
+def _is_torch_wrapper(kind: Any) -> bool:
     """Such as DTensor. Its address is not where its values are."""
-    torch = sys.modules.get("torch")
-    if torch is None or not issubclass(kind, torch.Tensor):
-        return False
-    return getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
+    return (
+        _is_of("torch", "Tensor", kind)
+        and kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    )
 
 
 class _Shortcuts(dict[type, object]):
     """How the extension gets at an array of each type without `export`.
 
-    That is DLPack's table of C functions, the name of the attribute that holds a `_core.View`, or None for no way.
+    That is DLPack's table of C functions for a tensor, the name of the attribute that holds a `_core.View`, or None.
     """
 
     def __missing__(self, kind: type) -> object:
-        way = None if _is_torch_wrapper(kind) else getattr(kind, "__dlpack_c_exchange_api__", None)
-        self[kind] = way if type(way).__name__ == "PyCapsule" else None
+        plain_tensor = _is_of("torch", "Tensor", kind) and not _is_torch_wrapper(kind)
+        self[kind] = getattr(kind, "__dlpack_c_exchange_api__", None) if plain_tensor else None
         return self[kind]
 
 
 shortcuts = _Shortcuts()
 
 
+def _stream_to_order(array: Any, stream: int | None) -> int | None:
+    if not hasattr(array, "__dlpack_device__") or array.__dlpack_device__()[0] not in (CUDA, CUDA_MANAGED):
+        return None
+    # These two have a current stream, which is the chosen one unless the user has said otherwise.
+    if stream is None or _is_of("torch", "Tensor", type(array)) or _is_of("cupy", "ndarray", type(array)):
+        return _NO_STREAM
+    return stream or _LEGACY_STREAM
+
+
 def export(operation: str, name: str, array: Any, stream: int | None) -> object:
-    """A DLPack capsule. The array's framework orders `stream` behind its own work on the array."""
+    """A DLPack capsule. A framework with no current stream orders `stream` behind its own work on the array."""
     if not hasattr(array, "__dlpack__"):
         raise wrong_type(operation, name, array, "an array that exports DLPack")
-    if _is_torch_wrapper(type(array)):
-        raise refusal(operation, f"{name} is a {type(array).__name__}, which stands for another tensor; pass that one")
+    if _is_of("torch", "Tensor", type(array)):
+        if _is_torch_wrapper(type(array)):
+            raise refusal(operation, f"{name} is a {type(array).__name__}, which stands for another tensor; pass that")
+        if array.is_neg():
+            raise refusal(operation, f"{name} is still to be negated; call resolve_neg")
+        array = array.detach()
     try:
-        if getattr(array, "requires_grad", False):
-            array = array.detach()
-        on_gpu = stream is not None and array.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
-        consumer = (stream or _LEGACY_STREAM) if on_gpu else None
+        consumer = _stream_to_order(array, stream)
         try:
             return array.__dlpack__(stream=consumer, max_version=(1, 1))
         except TypeError:  # a producer from before version 1
             return array.__dlpack__(stream=consumer)
-    except Exception as error:
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise refusal(operation, f"{name} cannot be exported through DLPack: {error}") from error
 
 
 def like(model: object, buffer: Array) -> Any:
     """The buffer as an array of the model's framework, or as it is if there is no way to make one."""
-    for framework, kind in (("torch", "Tensor"), ("cupy", "ndarray")):
-        module = sys.modules.get(framework)
-        if module is not None and isinstance(model, getattr(module, kind)):
-            return module.from_dlpack(buffer)
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(model, numpy.ndarray):
-        return numpy.asarray(buffer)  # older releases make what comes through DLPack read-only
+    for framework, class_name in (("torch", "Tensor"), ("cupy", "ndarray")):
+        if _is_of(framework, class_name, type(model)):
+            return sys.modules[framework].from_dlpack(buffer)
+    if _is_of("numpy", "ndarray", type(model)):
+        return sys.modules["numpy"].asarray(buffer)  # older releases make what comes through DLPack read-only
     return buffer

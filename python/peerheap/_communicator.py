@@ -13,6 +13,8 @@ from peerheap import _arrays, _core, _streams
 from peerheap._arrays import Array
 from peerheap._buffer import Buffer
 from peerheap._errors import Error, refusal, wrong_type
+from peerheap._halo import Halo, PerAxis
+from peerheap._reporter import Reporter
 
 ReduceOp = Literal["sum", "average", "min", "max", "product"]
 Algorithm = Literal["automatic", "push", "one_shot", "two_shot"]
@@ -54,10 +56,11 @@ class Communicator:
 
     __module__ = "peerheap"
 
-    def __init__(self, core: _core.Rank) -> None:
+    def __init__(self, core: _core.Rank, reporter: Reporter | None = None) -> None:
         if not isinstance(core, _core.Rank):
             raise TypeError("a Communicator comes from peerheap.init")
-        self._core = core
+        self._core, self._reporter = core, reporter
+        self._given_up = False  # on waiting for the queued operations
         self._rank, self._size, self._gpu, self._memory = core.rank, core.size, core.gpu, core.memory
         self._device = "cpu" if core.gpu is None else f"cuda:{core.gpu}"
         self._name = f"comm{next(_numbers)}"
@@ -166,12 +169,41 @@ class Communicator:
         """Holds the stream until `peer`'s next signal on `channel`: the n-th wait takes the n-th signal."""
         self._core.wait_signal(peer, channel, _streams.choose("wait_signal", self._gpu, stream))
 
+    def halo(
+        self,
+        field: Array | Sequence[Array],
+        grid: Sequence[int],
+        width: Sequence[int],
+        periodic: PerAxis = False,
+        *,
+        zero: PerAxis = False,
+        corners: bool = False,
+        algorithm: Literal["automatic", "push", "one_shot"] = "automatic",
+        max_blocks: int = 0,
+    ) -> Halo:
+        """Plans the exchange of the halos of arrays with the shape, strides and dtype of `field`, or of several fields.
+
+        Collective; blocks the host; fails on all ranks or none. Ranks may differ in strides and along split axes.
+
+        Args:
+            field: This rank's part, with its padding. Its values are not used.
+            grid: For each axis, how many ranks it is split over. Ranks fill the grid in row-major order.
+            width: For each axis, the padding at each end.
+            periodic: For each axis or for all, whether the edge of the grid wraps round.
+            zero: Likewise, whether a halo beyond an edge that does not wrap is set to zero. Else it is left as it is.
+            corners: Also fills the cells in the padding of several axes, which a 9-point stencil or 3x3 kernel reads.
+        """
+        return Halo._plan(self, field, grid, width, periodic, zero, corners, algorithm, max_blocks)
+
     def synchronize(self, stream: object = None) -> None:
         """Waits for all work in `stream`, then raises the communicator's failure if there is one.
 
         Without a stream it waits for the current one, and for this communicator's operations on all others.
         """
-        self._core.synchronize(_streams.choose("synchronize", self._gpu, stream), stream is None)
+        chosen = _streams.choose("synchronize", self._gpu, stream)
+        self._given_up = True  # it stays so if a signal handler raises
+        self._core.synchronize(chosen, stream is None)
+        self._given_up = False
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Gives the ranks of each `color` their own communicator, ordered by `key` and then by rank. Collective.
@@ -179,14 +211,14 @@ class Communicator:
         A rank that passes None is no member, and gets None.
         """
         core = self._core.split(color, key)
-        return None if core is None else Communicator(core)
+        return None if core is None else Communicator(core, self._reporter)
 
     def shrink(self, timeout: Seconds | None = None) -> "Communicator":
         """Gives the ranks that call this within `timeout` of each other a new communicator, in their old order.
 
         The default is the communicator's own timeout; nobody waits for a dead rank. One that is late gets Timeout.
         """
-        return Communicator(self._core.shrink(seconds(timeout)))
+        return Communicator(self._core.shrink(seconds(timeout)), self._reporter)
 
     def close(self) -> None:
         """Waits for this rank's operations, and leaves. Not collective. Closing twice is harmless.
@@ -194,13 +226,17 @@ class Communicator:
         A failure goes to the handler and is not raised: call `synchronize` first to get it.
         """
         self._core.close()
+        if self._reporter:
+            self._reporter.flush()
 
     def __enter__(self) -> "Communicator":
         if self._core.closed:
             raise refusal("with", "the communicator is closed")
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if kind is KeyboardInterrupt or (kind is SystemExit and self._given_up):
+            self._core.drop()  # the operations that are queued may be just what the user has given up on
         self.close()
 
     def __repr__(self) -> str:
@@ -218,9 +254,10 @@ class Communicator:
 @atexit.register
 def _finish_queued_work() -> None:
     """The other ranks need what a program has queued just before its end. After an exception, they get PeerLost."""
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        return
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for comm in list(by_name.values()):
-        if comm.device != "cpu":
-            with contextlib.suppress(Error):  # it is closed or a parent's, or the handler has had the failure
+        if comm.device != "cpu" and not crashed and not comm._given_up:
+            with contextlib.suppress(Error):  # it is closed or a parent's, or the failure goes to the handler
                 comm.synchronize()
+        if comm._reporter:
+            comm._reporter.flush()

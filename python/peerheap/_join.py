@@ -3,8 +3,6 @@
 import os
 import re
 import sys
-import threading
-import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,14 +10,14 @@ from typing import Literal
 
 from peerheap import _core
 from peerheap._communicator import Communicator, Seconds, seconds
-from peerheap._errors import Error, refusal, wrong_type
+from peerheap._errors import refusal, wrong_type
+from peerheap._reporter import Handler, Reporter
 
 Memory = Literal["cuda", "pinned", "host"]
-Handler = Callable[[Error], object]
 Joined = tuple[_core.Rank, list[str]]
 
 
-def _place(device: object, memory: str | None, default_gpu: int | None) -> tuple[str, int | None]:
+def place(device: object, memory: str | None, default_gpu: int | None) -> tuple[str, int | None]:
     """The memory and the GPU to ask the library for. Arguments win over PEERHEAP_MEMORY."""
     preset = os.environ.get("PEERHEAP_MEMORY") or "automatic"
     if device is None:
@@ -45,22 +43,12 @@ def _torch_gpu() -> int | None:
     return torch.cuda.current_device() if torch is not None and torch.cuda.is_initialized() else None
 
 
-def _report(failures: _core.Failures, handler: Handler) -> None:
-    while (error := failures.next()) is not None:
-        try:
-            handler(error)
-        except Exception:
-            traceback.print_exc()
-
-
 def _open(join: Callable[[_core.Failures | None], Joined], on_error: Handler | None) -> tuple[Communicator, list[str]]:
     if on_error is not None and not callable(on_error):
         raise wrong_type("init", "on_error", on_error, "callable")
     failures = None if on_error is None else _core.Failures()
     core, cautions = join(failures)
-    if failures is not None:
-        threading.Thread(target=_report, args=(failures, on_error), name="peerheap-on-error", daemon=True).start()
-    return Communicator(core), cautions
+    return Communicator(core, Reporter(failures, on_error) if failures and on_error else None), cautions
 
 
 def _joined_bytes(all_gather: Callable[[bytes], Iterable[bytes]], mine: bytes) -> bytes:
@@ -107,7 +95,7 @@ def init(
     if all_gather is not None and not callable(all_gather):
         raise wrong_type("init", "all_gather", all_gather, "callable")
     settings = _core.Settings(
-        seconds(timeout), *_place(device, memory, _torch_gpu()), max_blocks, workspace_bytes, bool(dependent_launch)
+        seconds(timeout), *place(device, memory, _torch_gpu()), max_blocks, workspace_bytes, bool(dependent_launch)
     )
 
     def join(failures: _core.Failures | None) -> Joined:
@@ -138,7 +126,7 @@ def init_threads(
     """
     ranks = _core.ThreadRanks(size)
     settings = _core.Settings(
-        seconds(timeout), *_place(device, memory, None), max_blocks, workspace_bytes, bool(dependent_launch)
+        seconds(timeout), *place(device, memory, None), max_blocks, workspace_bytes, bool(dependent_launch)
     )
 
     def join(rank: int) -> tuple[Communicator, list[str]]:

@@ -10,15 +10,16 @@ def _handle_of(operation: str, stream: Any) -> int:
     # A bare integer is not taken, because CUDA crashes on one that is no stream.
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
-    if hasattr(stream, "cuda_stream"):
-        return int(stream.cuda_stream)
+    for attribute in ("cuda_stream", "native_handle"):  # torch.cuda.Stream, and torch.Stream
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
         return int(stream.ptr)
     raise wrong_type(operation, "stream", stream, "a stream of PyTorch or CuPy, or have __cuda_stream__")
 
 
-def choose(operation: str, gpu: int | None, stream: object, first: object = None, second: object = None) -> int | None:
+def choose(operation: str, gpu: int | None, stream: object, *arrays: object) -> int | None:
     """The handle of the given stream, or else of the current one of the arrays' framework. None on the CPU."""
     if gpu is None:
         if stream is not None:
@@ -28,8 +29,12 @@ def choose(operation: str, gpu: int | None, stream: object, first: object = None
         return _handle_of(operation, stream)
 
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    in_torch = torch is not None and (isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor))
-    in_cupy = cupy is not None and (isinstance(first, cupy.ndarray) or isinstance(second, cupy.ndarray))
+    in_torch = in_cupy = False
+    for array in arrays:
+        if torch is not None and isinstance(array, torch.Tensor):
+            in_torch = True
+        elif cupy is not None and isinstance(array, cupy.ndarray):
+            in_cupy = True
     unclaimed = not (in_torch or in_cupy)
     of_torch = of_cupy = 0
     if torch is not None and (in_torch or unclaimed) and torch.cuda.is_initialized():

@@ -53,7 +53,7 @@ class Executor {
   /// Marks the work queued so far on all streams of this rank's processor, users' kernels and graphs included.
   [[nodiscard]] virtual std::shared_ptr<const Marker> mark_all_streams() = 0;
 
-  /// Zeroed memory next to the processor, for its kernels alone.
+  /// Zeroed memory next to the processor, for its kernels alone. It may be dropped while queued work uses it.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate_private(std::size_t bytes) = 0;
 
   /// Zeroed host memory that running kernels can read and write.

@@ -12,7 +12,6 @@ using bootstrap::pack;
 using bootstrap::Part;
 using bootstrap::Reader;
 
-constexpr const char* allocating = "allocate";
 constexpr std::size_t least_growth = 2 * mib;
 constexpr std::size_t most_growth = 256 * mib;
 constexpr std::size_t releases_a_message = 4096;
@@ -26,8 +25,9 @@ struct Owned : detail::Allocation {
 
 }  // namespace
 
-std::shared_ptr<const detail::Allocation> Heap::allocate(std::size_t count, std::size_t element_bytes,
-                                                         const std::string& request) {
+std::shared_ptr<const detail::Allocation> Heap::allocate(const char* operation, std::size_t count,
+                                                         std::size_t element_bytes, const std::string& request) {
+  operation_ = operation;
   agree_on_request(count, element_bytes, request);
   reclaim(a_moment);
   const std::size_t bytes = count * element_bytes;
@@ -39,7 +39,7 @@ std::shared_ptr<const detail::Allocation> Heap::allocate(std::size_t count, std:
   }
   // If this fails anywhere, every rank drops the buffer, and its place is reclaimed like any other.
   std::shared_ptr<const detail::Allocation> allocation;
-  team_.together(allocating, [&] {
+  team_.together(operation_, [&] {
     tidy_(a_moment);
     allocation = hand_out(offset, bytes);
   });
@@ -68,7 +68,7 @@ void Heap::rendezvous(const void* data, std::size_t bytes) {
 }
 
 void Heap::agree_on_request(std::size_t count, std::size_t element_bytes, const std::string& request) {
-  const auto parts = team_.agree(allocating, [&] {
+  const auto parts = team_.agree(operation_, [&] {
     if (count > byte_limit / element_bytes) {
       throw InvalidArgument(text(request, " are over the limit of ", byte_limit, " bytes"));
     }
@@ -86,8 +86,8 @@ void Heap::agree_on_request(std::size_t count, std::size_t element_bytes, const 
     Reader in(parts[static_cast<std::size_t>(peer)].bytes);
     if (const auto theirs = in.get<std::string>(); !mismatch && theirs != request) {
       mismatch.emplace(
-          text("rank ", team_.rank(), " called allocate for ", request, ", and rank ", peer, " for ", theirs), peer,
-          allocating);
+          text("rank ", team_.rank(), " called ", operation_, " for ", request, ", and rank ", peer, " for ", theirs),
+          peer, operation_);
     }
     while (!in.at_end()) {
       const auto offset = in.get<std::size_t>();
@@ -102,7 +102,7 @@ void Heap::agree_on_request(std::size_t count, std::size_t element_bytes, const 
 
 void Heap::reclaim(os::Duration patience) {
   if (batches_.empty()) return;
-  const auto parts = team_.agree(allocating, [&] {
+  const auto parts = team_.agree(operation_, [&] {
     for (Batch& batch : batches_) {
       if (!batch.uses) batch.uses = executor_.mark_all_streams();
     }
@@ -132,14 +132,14 @@ std::size_t Heap::find_room(std::size_t bytes) {
     reclaim(patience);
     if (const auto offset = free_.take(bytes)) return *offset;
     drop_empty_segments();
-    team_.together(allocating, [&] { tidy_(patience); });
+    team_.together(operation_, [&] { tidy_(patience); });
     grow(bytes);
   }
   return free_.take(bytes).value();  // NOLINT(bugprone-unchecked-optional-access): the new segment has room
 }
 
 void Heap::grow(std::size_t bytes) {
-  memory::Window window = memory::make_window(team_, allocating, backend_, bytes);
+  memory::Window window = memory::make_window(team_, operation_, backend_, bytes);
   const std::size_t offset = std::exchange(next_offset_, next_offset_ + window.stride + alignment);
   free_.release(offset, window.stride);
   const std::scoped_lock lock(mutex_);

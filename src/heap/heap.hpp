@@ -33,8 +33,8 @@ class Heap {
       : team_(team), kind_(kind), backend_(backend), executor_(executor), tidy_(std::move(tidy)) {}
 
   /// Collective, and one at a time. Ranks must agree on the sizes and on `request`, which says them in words.
-  std::shared_ptr<const detail::Allocation> allocate(std::size_t count, std::size_t element_bytes,
-                                                     const std::string& request);
+  std::shared_ptr<const detail::Allocation> allocate(const char* operation, std::size_t count,
+                                                     std::size_t element_bytes, const std::string& request);
 
   /// Checks that all ranks name the same bytes of symmetric memory, or of blocks that it then makes symmetric (see
   /// guests.hpp). Collective, like `allocate`.
@@ -76,6 +76,7 @@ class Heap {
   memory::Backend& backend_;
   exec::Executor& executor_;
   std::function<void(os::Duration)> tidy_;
+  const char* operation_ = "";  // the call that is allocating
 
   // Segments have ranges of offsets with gaps between them, so that no free range spans two.
   OffsetAllocator free_;

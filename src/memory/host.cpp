@@ -32,25 +32,13 @@ std::size_t available_bytes() {
   return byte_limit;
 }
 
-/// CPU streams may still hold work on a buffer that has outlived its communicator.
-void unmap_after_queued_work(std::byte* data, std::size_t bytes) noexcept {
-  try {
-    const auto queued = detail::CpuQueue::mark_all();
-    const auto unmap = [=] {
-      os::poll_until([&] { return queued->passed(); });
-      ::munmap(data, bytes);
-    };
-    queued->passed() ? unmap() : os::start_thread("peerheap-unmap", unmap).detach();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): leaving it mapped is the safe side
-  }
-}
-
 std::shared_ptr<std::byte> map_side_by_side(std::span<const int> fds, std::size_t bytes) {
   const std::size_t total = bytes * fds.size();
   void* reserved = ::mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (reserved == MAP_FAILED) os::throw_system_error("cannot reserve addresses");
-  std::shared_ptr<std::byte> mapping(static_cast<std::byte*>(reserved),
-                                     [total](std::byte* at) { unmap_after_queued_work(at, total); });
+  std::shared_ptr<std::byte> mapping(static_cast<std::byte*>(reserved), [total](std::byte* at) {
+    detail::CpuQueue::free_after_queued_work([=] { ::munmap(at, total); });
+  });
   for (std::size_t rank = 0; rank < fds.size(); ++rank) {
     if (::mmap(mapping.get() + (rank * bytes), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fds[rank], 0) ==
         MAP_FAILED) {

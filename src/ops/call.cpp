@@ -24,6 +24,8 @@ const char* to_string(Operation operation) {
     case Operation::kernel_barrier: return "device::barrier";
     case Operation::barrier: return "barrier";
     case Operation::all_reduce: return "all_reduce";
+    case Operation::halo_exchange: return "halo.exchange";
+    case Operation::halo_reverse: return "halo.reverse";
     default: return "";
   }
 }
@@ -32,6 +34,8 @@ std::string Call::describe() const {
   switch (operation) {
     case Operation::wait_signal:
     case Operation::kernel_barrier: return text(to_string(operation), "(channel ", channel, ')');
+    case Operation::halo_exchange:
+    case Operation::halo_reverse: return text(to_string(operation), "(plan ", input, ')');
     case Operation::all_reduce:
       return text("all_reduce(", to_string(op), " of ", count, ' ', to_string(type),
                   layout == 0 ? "" : text(" with permuted strides (layout ", layout, ')'), " from ",

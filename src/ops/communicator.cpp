@@ -44,6 +44,7 @@ bool wait_until_idle(const Context& context) {
 
 /// Takes a context out of use. Gives nothing if there is none, or if it is a forked parent's, which must be left alone.
 std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
+  if (context) *context->lifeline() = nullptr;
   if (context && !context->belongs_to_this_process()) {
     static std::atomic<void*> inherited;
     inherited = context.release();
@@ -77,13 +78,7 @@ Context& healthy(const Communicator& comm) {
 
 }  // namespace
 
-Context& detail::context_of(const Communicator& comm) {
-  if (!comm.context_) throw InvalidArgument("the communicator is closed");
-  if (!comm.context_->belongs_to_this_process()) {
-    throw InvalidArgument("the communicator belongs to the process that this one was forked from");
-  }
-  return *comm.context_;
-}
+Context& detail::context_of(const Communicator& comm) { return Context::usable(comm.context_.get()); }
 
 ThreadRanks::ThreadRanks(int size) {
   bootstrap::check_rank_and_size("ThreadRanks", 0, size);
@@ -160,7 +155,7 @@ void Communicator::close() noexcept {
 
 std::shared_ptr<const detail::Allocation> Communicator::allocate_elements(std::size_t count,
                                                                           std::size_t element_bytes) {
-  return detail::context_of(*this).allocate(count, element_bytes,
+  return detail::context_of(*this).allocate("allocate", count, element_bytes,
                                             text(count, " elements of ", element_bytes, " bytes"));
 }
 

@@ -8,6 +8,7 @@
 #include "os/interrupt.hpp"
 #include "os/process.hpp"
 #include "os/sizes.hpp"
+#include "os/text.hpp"
 
 namespace peerheap::detail {
 
@@ -29,19 +30,36 @@ Context::Context(std::unique_ptr<bootstrap::Team> team, ops::Site site, const ch
   });
 }
 
+Context& Context::usable(Context* context) {
+  if (context == nullptr) throw InvalidArgument("the communicator is closed");
+  if (!context->belongs_to_this_process()) {
+    throw InvalidArgument("the communicator belongs to the process that this one was forked from");
+  }
+  return *context;
+}
+
 bool Context::belongs_to_this_process() const { return fork_generation_ == os::fork_generation(); }
 
-std::shared_ptr<const Allocation> Context::allocate(std::size_t count, std::size_t element_bytes,
+std::shared_ptr<const Allocation> Context::allocate(const char* operation, std::size_t count, std::size_t element_bytes,
                                                     const std::string& request) {
-  const ops::ProfilerRange range("allocate");
+  const ops::ProfilerRange range(operation);
   watchdog_->check();
-  return with_team([&](bootstrap::Team& /*team*/) { return heap_->allocate(count, element_bytes, request); });
+  return with_team(
+      [&](bootstrap::Team& /*team*/) { return heap_->allocate(operation, count, element_bytes, request); });
 }
 
 void Context::rendezvous(const void* data, std::size_t bytes) {
   const ops::ProfilerRange range("rendezvous");
   watchdog_->check();
   with_team([&](bootstrap::Team& /*team*/) { heap_->rendezvous(data, bytes); });
+}
+
+void Context::refuse_on_all_ranks(const char* operation, const InvalidArgument& refusal) {
+  watchdog_->check();
+  std::string_view reason = refusal.what();
+  if (const std::string prefix = text(operation, ": "); reason.starts_with(prefix)) reason.remove_prefix(prefix.size());
+  with_team(
+      [&](bootstrap::Team& team) { team.together(operation, [&] { throw InvalidArgument(std::string(reason)); }); });
 }
 
 void Context::give_up(const char* operation) {

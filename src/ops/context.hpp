@@ -30,6 +30,16 @@ class Context {
   [[nodiscard]] heap::Heap& heap() const { return *heap_; }
   [[nodiscard]] ops::Watchdog& watchdog() const { return *watchdog_; }
 
+  /// For objects that may outlive the communicator. It points here until the communicator is closed or destroyed.
+  using Lifeline = std::shared_ptr<Context*>;
+  [[nodiscard]] const Lifeline& lifeline() const { return lifeline_; }
+
+  /// Throws InvalidArgument if the communicator is closed, or is a forked parent's.
+  static Context& usable(Context* context);
+
+  /// Counts from 1. Call it inside `with_team`, on all ranks.
+  std::uint64_t number_a_plan() { return ++plans_; }
+
   /// False in a forked child, where none of this may be used or even destroyed.
   [[nodiscard]] bool belongs_to_this_process() const;
 
@@ -63,8 +73,12 @@ class Context {
   }
 
   /// The collectives of the heap. They throw the communicator's failure, if there is one.
-  std::shared_ptr<const Allocation> allocate(std::size_t count, std::size_t element_bytes, const std::string& request);
+  std::shared_ptr<const Allocation> allocate(const char* operation, std::size_t count, std::size_t element_bytes,
+                                             const std::string& request);
   void rendezvous(const void* data, std::size_t bytes);
+
+  /// Stands in for this rank's part in such a collective, for a binding that has refused its arguments. Throws.
+  void refuse_on_all_ranks(const char* operation, const InvalidArgument& refusal);
 
  private:
   void prepare();
@@ -75,6 +89,8 @@ class Context {
   ops::Site site_;
   unsigned fork_generation_;
   bool holds_whole_process_ = false;
+  Lifeline lifeline_ = std::make_shared<Context*>(this);
+  std::uint64_t plans_ = 0;
   std::mutex team_mutex_;
   std::unique_ptr<exec::Executor> executor_;
   std::unique_ptr<memory::Backend> backend_;

@@ -24,7 +24,10 @@ class Invocation {
  public:
   /// Throws if the communicator is closed or has failed.
   Invocation(const char* name, const Communicator& comm, StreamRef stream)
-      : name_(name), context_(detail::context_of(comm)), stream_(stream) {
+      : Invocation(name, detail::context_of(comm), stream) {}
+
+  Invocation(const char* name, detail::Context& context, StreamRef stream)
+      : name_(name), context_(context), stream_(stream) {
     context_.watchdog().check();
   }
 

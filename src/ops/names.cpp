@@ -1,5 +1,6 @@
 #include "peerheap/all_reduce.hpp"
 #include "peerheap/data_type.hpp"
+#include "peerheap/halo.hpp"
 #include "peerheap/options.hpp"
 #include "peerheap/version.hpp"
 
@@ -22,6 +23,8 @@ const char* version() noexcept { return PEERHEAP_VERSION; }
 const char* to_string(DataType type) noexcept {
   return pick(type, "byte", "float16", "bfloat16", "float32", "float64", "int32", "int64");
 }
+
+const char* to_string(Boundary boundary) noexcept { return pick(boundary, "keep", "zero", "periodic"); }
 
 const char* to_string(Memory memory) noexcept { return pick(memory, "automatic", "cuda", "pinned", "host"); }
 

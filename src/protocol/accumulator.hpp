@@ -97,6 +97,9 @@ class Accumulator {
     }
   }
 
+  /// For keeping the running total elsewhere.
+  PEERHEAP_HOST_DEVICE Values& values() { return total_; }
+
  private:
   /// The low halves of the words come first and then the high ones, which a CPU compiler can vectorise.
   PEERHEAP_HOST_DEVICE static Values unpack(const Chunk<size>& chunk) {

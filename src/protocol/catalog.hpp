@@ -11,6 +11,8 @@
 #include "protocol/all_reduce_push.hpp"
 #include "protocol/all_reduce_two_shot.hpp"
 #include "protocol/barrier.hpp"
+#include "protocol/halo/exchange.hpp"
+#include "protocol/halo/reverse.hpp"
 #include "protocol/one_sided.hpp"
 
 namespace peerheap::protocol {
@@ -26,9 +28,12 @@ using InAllForms = std::tuple<Kernel<Reduction<T, Form::sum_of_2>>..., Kernel<Re
 template <template <class> class Kernel>
 using ForReductions = InAllForms<Kernel, Float16, BFloat16, float, double, std::int32_t, std::int64_t>;
 
-using Catalog =
-    Join<std::tuple<Transfer, WaitSignal, Barrier>, ForReductions<AllReducePush>, ForReductions<AllReduceOneShot>,
-         ForReductions<AllReduceTwoShot>, ForReductions<AllReduceTwoShotStaged>>;
+template <template <Wire> class... Kernel>
+using ForWires = std::tuple<Kernel<Wire::packets>..., Kernel<Wire::payload>...>;
+
+using Catalog = Join<std::tuple<Transfer, WaitSignal, Barrier>, ForReductions<AllReducePush>,
+                     ForReductions<AllReduceOneShot>, ForReductions<AllReduceTwoShot>,
+                     ForReductions<AllReduceTwoShotStaged>, ForWires<HaloBegin, HaloExchange, HaloReverse>>;
 
 inline constexpr std::size_t kernel_count = std::tuple_size_v<Catalog>;
 

@@ -60,7 +60,7 @@ PEERHEAP_HOST_DEVICE void wait_for_other_blocks(const Progress& progress, int bl
 
 /// Warns the peers. Then one of the blocks that failed fills the whole output, once the others have done with it.
 template <Group G>
-PEERHEAP_COLD void give_up(G group, Grid grid, const Collective& collective, Word step) {
+PEERHEAP_COLD bool give_up(G group, Grid grid, const Collective& collective, Word step) {
   const Workspace& workspace = collective.workspace;
   bool filler = false;
   if (group.lane() == 0) {
@@ -72,7 +72,9 @@ PEERHEAP_COLD void give_up(G group, Grid grid, const Collective& collective, Wor
     filler = grid.piece + 1 == grid.pieces && device::detail::claim(&workspace.progress->filler, step + 1);
     if (filler) wait_for_other_blocks(*workspace.progress, grid.blocks, step);
   }
-  if (!group.all(!filler)) fill_with_nan(lanes_of(group), collective.output, collective.nan_bytes);
+  if (group.all(!filler)) return false;
+  fill_with_nan(lanes_of(group), collective.output, collective.nan_bytes);
+  return true;
 }
 
 }  // namespace peerheap::protocol

@@ -112,13 +112,14 @@ class Step {
     return sync();
   }
 
-  PEERHEAP_HOST_DEVICE void finish() {
-    finish([] { return std::size_t{0}; });
+  PEERHEAP_HOST_DEVICE bool finish() {
+    return finish([] { return std::size_t{0}; });
   }
 
   /// Ends the step. `packets_used` tells how much of each inbox slot the whole grid used.
+  /// Returns true in the one block that is to fill the output with NaN, which it has done if that is contiguous.
   template <class PacketsUsed>
-  PEERHEAP_HOST_DEVICE void finish(PacketsUsed packets_used) {
+  PEERHEAP_HOST_DEVICE bool finish(PacketsUsed packets_used) {
     if (number() % clearing_period < 2 && ok_) {
       const Lanes all{(grid_.block * group_.size()) + group_.lane(), grid_.blocks * group_.size()};
       clear_inbox(workspace(), all, parity(), packets_used());
@@ -131,7 +132,7 @@ class Step {
          b += group_.size() * grid_.blocks) {
       store<Order::cpu_only>(&workspace().progress->step_and_sequence[b], next);
     }
-    if (!ok_) give_up(group_, grid_, collective_, number());
+    return !ok_ && give_up(group_, grid_, collective_, number());
   }
 
  private:

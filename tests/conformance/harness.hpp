@@ -127,6 +127,9 @@ class Conformance : public testing::TestWithParam<Config> {
 /// Runs where there are two ranks or more.
 class WithPeers : public Conformance {};
 
+/// Runs with two to eight ranks.
+class FewPeers : public Conformance {};
+
 /// Runs with three ranks.
 class ThreeRanks : public Conformance {};
 

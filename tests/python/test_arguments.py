@@ -91,6 +91,16 @@ REFUSALS = [
     (lambda c, x, s: c.get(read_only(x.numpy()), s, 0), InvalidArgument, "get: dst is read-only"),
     (lambda c, x, s: c.put(s, x.int(), 0), InvalidArgument, "dst has dtype float32, and src has int32"),
     (lambda c, x, s: c.put(s.view(torch.cfloat), x.view(torch.cfloat).conj(), 0), InvalidArgument, "src cannot be"),
+    (
+        lambda c, x, s: c.all_reduce(torch.tensor([2j]).conj().imag, x[0, :1]),
+        InvalidArgument,
+        "x is still to be negated",
+    ),
+    (
+        lambda c, x, s: c.peer(np.lib.stride_tricks.as_strided(s.numpy(), (9, 9), (1 << 60, 4)), 0),
+        ValueError,
+        "peer: x ",
+    ),
     (lambda c, x, s: c.put(s, x, 1), InvalidArgument, "peer 1 is out of range for 1 ranks"),
     (lambda c, x, s: c.put(s, x, 1 << 70), InvalidArgument, "peer is out of range: 1180591620717411303424"),
     (lambda c, x, s: c.put(s, x, 0.0), TypeError, "peer must be an integer, not float"),

@@ -84,6 +84,8 @@ def test_ranks_must_ask_for_the_same(cpu_ranks):
         assert "(3, 2) elements of int32" in str(caught.value)
         with pytest.raises(peerheap.InvalidArgument, match=r"failed on rank 1.*over the limit"):
             comm.empty((1 << 62 if comm.rank else 1, 1 << 10), "int64")
+        with pytest.raises(peerheap.InvalidArgument, match=r"^empty failed on rank 1: shape \(-1,\) has a negative"):
+            comm.empty(1 - 2 * comm.rank, "int64")
         with pytest.raises(MemoryError, match="out of host memory") as caught:
             comm.empty(1 << 40, "uint8")
         assert isinstance(caught.value, peerheap.OutOfMemory)

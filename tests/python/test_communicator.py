@@ -2,7 +2,10 @@ import copy
 import gc
 import pickle
 import queue
+import sys
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 
@@ -123,21 +126,52 @@ def test_calls_that_block_release_the_gil():
 def test_close_waits_for_another_threads_call():
     first, second = peerheap.init_threads(2, "cpu", timeout=30)
     x = np.ones(10)
-    inside = threading.Event()
+    reducing = threading.Thread(target=first.all_reduce, args=(x,))
+    reducing.start()
+    for _ in range(2):  # it runs no Python code any more
+        while sys._current_frames()[reducing.ident].f_code.co_name != "all_reduce":
+            time.sleep(0.01)
+        time.sleep(0.2)
 
-    class Announces:
-        def __dlpack__(self, **options):
-            inside.set()
-            return x.__dlpack__(**options)
-
-    with ThreadPoolExecutor(2) as pool:
-        reducing = pool.submit(first.all_reduce, Announces())
-        inside.wait()
+    with ThreadPoolExecutor(1) as pool:
         closing = pool.submit(first.close)
         assert not wait([closing], timeout=0.2).done
         second.all_reduce(np.ones(10))
-        reducing.result(), closing.result()
+    reducing.join()
     assert x.tolist() == [2] * 10
+
+
+def test_code_that_runs_while_an_argument_is_read_may_close_the_communicator():
+    comm = peerheap.init("cpu")
+
+    class Closes:
+        def __dlpack__(self, **options):
+            comm.close()  # as a signal handler or a finaliser might
+            return np.ones(1).__dlpack__(**options)
+
+    with pytest.raises(peerheap.InvalidArgument, match="the communicator is closed"):
+        comm.all_reduce(Closes())
+
+
+def test_close_lets_the_handler_finish():
+    reports = []
+    comm = peerheap.init("cpu", timeout=0.2, on_error=lambda error: (time.sleep(0.3), reports.append(error)))
+    with comm, pytest.raises(peerheap.Timeout):
+        comm.wait_signal(0)
+    assert len(reports) == 1
+
+
+def test_a_handler_that_refers_to_its_communicator_does_not_keep_it_alive():
+    class Trainer:
+        def __init__(self):
+            self.comm = peerheap.init("cpu", on_error=self.report)
+
+        def report(self, error):
+            pass
+
+    comm = weakref.ref(Trainer().comm)
+    gc.collect()
+    assert comm() is None
 
 
 def test_dropping_a_communicator_is_leaving():

@@ -2,13 +2,14 @@
 
 import pytest
 
-from programs import lines_of
+from programs import launch, lines_of
 
 # Rank 0 makes a call that rank 1 does not. The deadline is far beyond that of the test.
 STUCK = """
 hosts = peerheap.init("cpu")
 comm = peerheap.init("{device}", timeout=1000, on_error=lambda error: None, max_blocks=2)
 x = comm.empty(1 << 20, "float32")
+halo = comm.halo(x, [2], [1])
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if comm.rank == 0:
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -26,7 +27,9 @@ hosts.barrier()
         ("comm.barrier()", "barrier"),
         ("comm.wait_signal(1)", "wait_signal"),
         ("comm.all_reduce(x)", "all_reduce"),
-        ("comm.empty(1, 'int8')", "allocate"),
+        ("comm.empty(1, 'int8')", "empty"),
+        ("comm.halo(x, [2], [1])", "halo"),
+        ("halo.exchange(x)", "halo.exchange"),
         ("comm.split(0)", "split"),
     ],
 )
@@ -102,3 +105,18 @@ def test_a_handler_that_returns_leaves_the_call_to_finish(handler, said):
         say(comm.all_reduce(x))
     """
     assert lines_of(2, program) == ["[2.]", "[2.]", said]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("handler", ["signal.default_int_handler", "lambda *_: sys.exit(3)"])
+def test_one_signal_ends_a_program_whose_operation_is_stuck(handler):
+    program = f"""
+        signal.signal(signal.SIGINT, {handler})
+        with peerheap.init("cuda", timeout=1000) as comm:
+            other = comm.split(0)
+            other.wait_signal(0)
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with other:
+                other.synchronize()
+    """
+    assert launch(1, program)[0] in (3, 128 + 2)

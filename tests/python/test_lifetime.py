@@ -83,6 +83,13 @@ def test_exit_is_quiet_while_daemon_threads_are_inside_calls():
         for _ in range(2):
             threading.Thread(target=spin, args=(comm.split(0), np.zeros(100_000)), daemon=True).start()
 
+        class Sleeps:
+            def __dlpack__(self, **options):
+                time.sleep(0.001)
+                return np.ones(1).__dlpack__(**options)
+
+        threading.Thread(target=spin, args=(comm.split(0), Sleeps()), daemon=True).start()
+
         class Slow:
             def __del__(self, sleep=time.sleep):
                 sleep(0.2)
@@ -91,6 +98,17 @@ def test_exit_is_quiet_while_daemon_threads_are_inside_calls():
         time.sleep(0.1)
     """
     assert lines_of(1, program) == []
+
+
+def test_exit_lets_the_handler_finish():
+    program = """
+        comm = peerheap.init("cpu", timeout=0.2, on_error=lambda error: (time.sleep(0.3), say(type(error).__name__)))
+        try:
+            comm.wait_signal(0)
+        except peerheap.Timeout:
+            pass
+    """
+    assert lines_of(1, program) == ["Timeout"]
 
 
 @pytest.mark.parametrize(("ending", "verb"), [("1 / 0", "left"), ("os.kill(os.getpid(), signal.SIGKILL)", "died")])

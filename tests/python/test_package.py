@@ -74,7 +74,7 @@ def test_a_profiler_sees_each_call_by_name(tmp_path):
         except peerheap.InvalidArgument:
             comm.close()
     """
-    names = "init allocate all_reduce put get put_signal signal wait_signal barrier split shrink signal close"
+    names = "init empty all_reduce put get put_signal signal wait_signal barrier split shrink signal close"
     assert lines_of(1, program, NVTX_INJECTION64_PATH=recorder)[0].split() == [
         f"peerheap:{name}()" for name in names.split()
     ]
@@ -126,3 +126,10 @@ def test_the_triton_example_runs(memory):
         *COMMAND, "launch", "-n", "2", "--", sys.executable, ROOT / "examples/triton_ring.py", env=environment
     )
     assert (status, output.count("has 3 everywhere")) == (0, 2), output
+
+
+@pytest.mark.parametrize("memory", DEVICES)
+def test_the_split_bottleneck_matches_the_whole(memory):
+    example = (sys.executable, ROOT / "examples/spatial_bottleneck.py")
+    status, output = run(*COMMAND, "launch", "-n", "3", "--", *example, env={**os.environ, "PEERHEAP_MEMORY": memory})
+    assert (status, output.count("output and gradients match")) == (0, 6), output

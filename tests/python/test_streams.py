@@ -66,7 +66,12 @@ def test_does_not_guess_between_two_frameworks(current, torch, cupy, arrays):
 
 def test_takes_a_given_stream_and_no_bare_number(current):
     current(10, 20)
-    for stream in (Namespace(__cuda_stream__=lambda: (0, 30)), Namespace(cuda_stream=30), CupyStream(ptr=30)):
+    for stream in (
+        Namespace(__cuda_stream__=lambda: (0, 30)),
+        Namespace(cuda_stream=30),
+        Namespace(native_handle=30),
+        CupyStream(ptr=30),
+    ):
         assert _streams.choose("put", 3, stream, Tensor()) == 30
     for stream in (30, Namespace(ptr=30)):
         with pytest.raises(TypeError, match="put: stream must be a stream"):
@@ -74,7 +79,7 @@ def test_takes_a_given_stream_and_no_bare_number(current):
 
 
 @pytest.mark.parametrize(
-    ("device", "stream", "told"), [(2, 30, 30), (2, 0, 1), (13, 30, 30), (1, 30, None), (1, None, None)]
+    ("device", "stream", "told"), [(2, 30, 30), (2, 0, 1), (13, 30, 30), (2, None, -1), (1, 30, None), (1, None, None)]
 )
 def test_tells_a_producer_on_a_gpu_which_stream_to_order(device, stream, told):
     array = Namespace(__dlpack_device__=lambda: (device, 0), __dlpack__=lambda stream, max_version: stream)

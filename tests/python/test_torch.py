@@ -1,12 +1,15 @@
 """peerheap.torch: process groups, autograd and torch.compile."""
 
+import functools
 import re
 
 import pytest
 import torch
 import torch._inductor.config
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import peerheap
 import peerheap.torch as pt
@@ -52,6 +55,18 @@ def test_the_gradient_is_that_of_all_ranks_losses(ranks, op):
         loss = y.T * weights[comm.rank] if comm.rank == 0 else y * weights[comm.rank].T.contiguous()
         loss.sum().backward()
         torch.testing.assert_close((y, x.grad), (expected, values.grad[comm.rank]))
+
+        def reduce(x):
+            return pt.all_reduce(comm, x, op)
+
+        x, tangents = x.detach(), weights.mT
+        expected_tangent = torch.func.jvp(lambda all_ranks: TOGETHER[op](all_ranks, 0), (values,), (tangents,))[1]
+        torch.testing.assert_close(torch.func.jvp(reduce, (x,), (tangents[comm.rank],))[1], expected_tangent)
+        with forward_ad.dual_level():
+            dual = reduce(forward_ad.make_dual(x, tangents[comm.rank]))
+            torch.testing.assert_close(forward_ad.unpack_dual(dual).tangent, expected_tangent)
+        gradient = torch.func.grad(lambda x: (reduce(x) * tangents[comm.rank]).sum())(x)
+        torch.testing.assert_close((gradient, torch.vmap(reduce, 1, 1)(x)), (values.grad[comm.rank], expected))
 
     ranks(3, work)
 
@@ -102,6 +117,9 @@ def test_refuses_bad_arguments():
         (lambda: pt.all_reduce(comm, x, "mean"), ValueError, "op is 'mean'"),
         (lambda: pt.put(comm, x, x, 0), ValueError, "dst must lie in"),
         (lambda: pt.put(comm, pt.empty(comm, 2), x.double()[::2], 0), ValueError, "dst has dtype float32"),
+        (lambda: pt.put_signal(comm, x, x, 0, None), TypeError, "channel must be an integer"),
+        (lambda: pt.signal(comm, 0.5), TypeError, "peer must be an integer"),
+        (lambda: pt.empty(None, 3), TypeError, "comm must be a Communicator"),
         (lambda: pt.mem_pool(comm), ValueError, "comm runs on the CPU"),
         (lambda: pt.rendezvous(comm, x), ValueError, "nor from a peerheap pool"),
         (lambda: pt.rendezvous(comm, x[:0]), ValueError, "x is empty"),
@@ -172,3 +190,18 @@ def test_compiled_calls_with_no_result_are_kept_in_order(ranks, options):
             assert result.tolist() == [3 * (10 * step + other) + 1] * 8
 
     ranks(2, work, timeout=200)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_a_checkpoint_compiles_if_it_saves_the_operators_results(backend):
+    comm = peerheap.init("cpu")
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.peerheap.all_reduce.default])
+
+    def layer(x):
+        return checkpoint(lambda x: pt.all_reduce(comm, x @ x).sin(), x, use_reentrant=False, context_fn=policy).sum()
+
+    x = torch.rand(3, 3, requires_grad=True)
+    gradients = [
+        torch.autograd.grad(loss, x) for loss in (compile_whole(layer, backend=backend)(x), (x @ x).sin().sum())
+    ]
+    torch.testing.assert_close(*gradients)

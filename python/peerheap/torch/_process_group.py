@@ -1,5 +1,6 @@
 """Starting from torch.distributed."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import peerheap
 from peerheap._communicator import Communicator, Seconds
 from peerheap._errors import refusal, wrong_type
+from peerheap._join import place
 
 
 def _choose_gpu() -> None:
@@ -32,10 +34,12 @@ def init(
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise wrong_type("init", "group", group, "a ProcessGroup")
     size = dist.get_world_size(group)
+    _, gpu = place(device, options.get("memory"), None)
 
     def all_gather(mine: bytes) -> list[bytes]:
         parts = [b""] * size
-        dist.all_gather_object(parts, mine, group)
+        with torch.cuda.device(gpu) if gpu is not None else contextlib.nullcontext():  # NCCL goes by the current one
+            dist.all_gather_object(parts, mine, group)
         return parts
 
     if device is None or str(device) == "cuda":

@@ -130,7 +130,7 @@ class CudaExecutor final : public Executor {
   std::shared_ptr<std::byte> allocate_private(std::size_t bytes) override {
     const GpuScope scope(context_);
     void* data = nullptr;
-    check(cudaMalloc(&data, bytes), "cannot allocate the communicator's counters");
+    check(cudaMalloc(&data, bytes), "cannot allocate counters or tables on the GPU");
     auto memory = retire_when_dropped(gpu_, {static_cast<std::byte*>(data), &cudaFree});
     clear(data, bytes);
     return memory;

@@ -10,6 +10,8 @@
 #include <mutex>
 
 #include "exec/executor.hpp"
+#include "os/process.hpp"
+#include "os/wait.hpp"
 
 namespace peerheap::detail {
 
@@ -20,6 +22,20 @@ class CpuQueue {
 
   /// Marks the tasks that all queues of the process hold now.
   static std::shared_ptr<const exec::Marker> mark_all();
+
+  /// Calls `free` once those tasks have run, since they may use what it frees. It does not wait.
+  template <class Free>
+  static void free_after_queued_work(Free free) noexcept {
+    try {
+      const auto queued = mark_all();
+      const auto wait_and_free = [=] {
+        os::poll_until([&] { return queued->passed(); });
+        free();
+      };
+      queued->passed() ? free() : os::start_thread("peerheap-free", wait_and_free).detach();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): keeping the memory is the safe side
+    }
+  }
 
   /// Whether the caller is one of the tasks of any queue.
   [[nodiscard]] static bool inside_task();

@@ -99,8 +99,9 @@ std::shared_ptr<const Marker> HostExecutor::mark_all_streams() { return detail::
 
 std::shared_ptr<std::byte> HostExecutor::allocate_private(std::size_t bytes) {
   static constexpr std::align_val_t alignment{256};
-  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(::operator new(bytes, alignment)),
-                                    [](std::byte* data) { ::operator delete(data, alignment); });
+  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(::operator new(bytes, alignment)), [](std::byte* data) {
+    detail::CpuQueue::free_after_queued_work([data] { ::operator delete(data, alignment); });
+  });
   clear(memory.get(), bytes);
   return memory;
 }

@@ -10,7 +10,18 @@
 namespace peerheap::device::detail {
 
 /// Those from `barrier` on are collectives.
-enum class Operation : std::uint8_t { none, put, get, signal, wait_signal, kernel_barrier, barrier, all_reduce };
+enum class Operation : std::uint8_t {
+  none,
+  put,
+  get,
+  signal,
+  wait_signal,
+  kernel_barrier,
+  barrier,
+  all_reduce,
+  halo_exchange,
+  halo_reverse
+};
 
 /// A call's arguments, packed for ranks to compare. The operation is the lowest byte; the channel, the top 16 bits of
 /// the first word.

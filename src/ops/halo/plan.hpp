@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+
+#include "ops/context.hpp"
+#include "ops/halo/tables.hpp"
+#include "ops/invocation.hpp"
+
+namespace peerheap::detail {
+
+/// All that stands behind a Halo.
+class HaloPlan {
+ public:
+  enum class Call : std::uint8_t { exchange, begin, end, reverse };
+
+  /// Collective. Fails on all ranks or none.
+  HaloPlan(Context& context, const ops::HaloRequest& request);
+
+  /// The same plan, with the same inbox, for four separate rows (see HaloArrays) that have these strides. Local.
+  [[nodiscard]] HaloPlan for_rows(const std::vector<ops::Lengths>& strides) const;
+
+  void run(Call call, const std::vector<peerheap::ArrayRef>& arrays, StreamRef stream);
+
+  [[nodiscard]] const ops::Wiring& wiring() const { return shared_->wiring; }
+  [[nodiscard]] std::size_t workspace_bytes() const { return wiring().shared_bytes() + table_bytes_; }
+
+  static const char* name_of(Call call);
+
+  /// For tests: makes a new plan look as if it had finished so many rounds.
+  void skip_to(std::uint64_t rounds);
+
+ private:
+  /// What the ranks have made together.
+  struct Shared {
+    Context::Lifeline context;
+    ops::HaloGrid grid;
+    ops::Wiring wiring;
+    std::uint64_t number;
+    std::shared_ptr<const Allocation> inbox{};
+    std::shared_ptr<std::byte> rounds{};
+    bool begun = false;
+  };
+
+  void bind(Context& context, ops::HaloArrays arrays);
+  void check_turn(const ops::Invocation& invocation, Call call) const;
+  std::byte* check_array(const ops::Invocation& invocation, Call call, std::size_t index,
+                         const peerheap::ArrayRef& array) const;
+
+  std::shared_ptr<Shared> shared_;
+  ops::HaloArrays arrays_;
+  std::vector<std::string> names_;  // of the arrays, for errors
+  std::shared_ptr<std::byte> tables_;
+  std::size_t table_bytes_ = 0;
+  protocol::HaloArgs args_{};
+};
+
+}  // namespace peerheap::detail

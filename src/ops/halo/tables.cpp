@@ -1,0 +1,161 @@
+#include "ops/halo/tables.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "os/sizes.hpp"
+
+namespace peerheap::ops {
+namespace {
+
+using protocol::Box;
+using protocol::Divisor;
+using protocol::FaceTask;
+using protocol::SumTask;
+
+class Builder {
+ public:
+  Builder(HaloTables& tables, const HaloGrid& grid, int rank, const Wiring& wiring, const HaloArrays& arrays)
+      : tables_(tables), grid_(grid), rank_(rank), wiring_(wiring), arrays_(arrays) {}
+
+  void add_faces() {
+    for (const auto& [face, local, remote, part] : wiring_.faces) {
+      const auto [edge_array, edge] = in_array(face.field, face.edge);
+      const auto [halo_array, halo] = in_array(face.field, face.halo);
+      for (std::size_t index = 0; index * part < face.bytes; ++index) {
+        tables_.faces.push_back({.edge = edge,
+                                 .halo = halo,
+                                 .remote = remote.offset,
+                                 .local = local.offset,
+                                 .begin = static_cast<std::uint32_t>(index * part),
+                                 .end = static_cast<std::uint32_t>(std::min((index + 1) * part, face.bytes)),
+                                 .remote_flag = static_cast<std::uint16_t>(remote.first_flag + index),
+                                 .local_flag = static_cast<std::uint16_t>(local.first_flag + index),
+                                 .peer = face.peer ? static_cast<std::int8_t>(*face.peer) : FaceTask::nobody,
+                                 .edge_array = edge_array,
+                                 .halo_array = halo_array});
+      }
+    }
+    longest_first(tables_.faces);
+  }
+
+  void add_sums() {
+    std::vector<SumTask> whole;
+    std::size_t total = 0;
+    for (std::size_t field = 0; field < grid_.request(rank_).fields.size(); ++field) {
+      if (layout(field).type == DataType::byte) continue;
+      for (const Region& piece : grid_.pieces(rank_, field)) {
+        if (const auto task = sum_for(field, piece)) total += whole.emplace_back(*task).end;
+      }
+    }
+    for (SumTask task : whole) {
+      const std::size_t bytes = task.end;
+      const std::size_t part = Wiring::part_of(bytes, total, wiring_.blocks * wiring_.warps);
+      for (std::size_t begin = 0; begin < bytes; begin += part) {
+        task.begin = static_cast<std::uint32_t>(begin);
+        task.end = static_cast<std::uint32_t>(std::min(begin + part, bytes));
+        tables_.sums.push_back(task);
+      }
+    }
+    longest_first(tables_.sums);
+  }
+
+ private:
+  /// Teams take tasks in turn, so those that get a second get a short one.
+  template <class Task>
+  static void longest_first(std::vector<Task>& tasks) {
+    std::ranges::stable_sort(tasks, std::greater(), [](const Task& task) { return task.end - task.begin; });
+  }
+
+  [[nodiscard]] const FieldLayout& layout(std::size_t field) const { return grid_.request(rank_).fields[field]; }
+
+  std::optional<SumTask> sum_for(std::size_t field, const Region& piece) {
+    const std::size_t first = tables_.addends.size();
+    std::uint32_t units = protocol::item_bytes;
+    for (const WiredFace& wired : wiring_.faces) {
+      const Face& face = wired.face;
+      if (face.field != field || !face.peer || !face.edge.contains(piece)) continue;
+      tables_.addends.push_back({in_stream(face, piece), wired.local.offset, *face.peer});
+      units |= tables_.addends.back().cells.unit;
+    }
+    if (tables_.addends.size() == first) return std::nullopt;
+
+    auto [array, cells] = in_array(field, piece);
+    // Packets are read one at a time, so a step must be contiguous in every face.
+    if (wiring_.sends_packets()) cells.unit = static_cast<std::uint32_t>(lowest_bit(units | cells.unit)) & 0x1FU;
+    return SumTask{.cells = cells,
+                   .begin = 0,
+                   .end = static_cast<std::uint32_t>(piece.count() * layout(field).element_bytes),
+                   .first_addend = static_cast<std::uint32_t>(first),
+                   .addends = static_cast<std::uint16_t>(tables_.addends.size() - first),
+                   .array = array,
+                   .type = layout(field).type,
+                   .step = static_cast<std::uint8_t>(wiring_.sends_packets() ? cells.unit : protocol::item_bytes)};
+  }
+
+  static std::size_t lowest_bit(std::size_t bits) { return std::size_t{1} << std::countr_zero(bits); }
+
+  std::pair<std::uint8_t, Box> in_array(std::size_t field, Region region) {
+    const std::size_t array = arrays_.rows_apart ? std::exchange(region.start.front(), 0) : field;
+    return {static_cast<std::uint8_t>(array), box(field, region, arrays_.layouts[array].strides)};
+  }
+
+  /// Where a piece of an edge lies in its face's stream.
+  Box in_stream(const Face& face, Region piece) {
+    Lengths strides(piece.start.size());
+    std::size_t stride = 1;
+    for (const std::size_t axis : grid_.axis_order(face.field)) {
+      piece.start[axis] -= face.edge.start[axis];
+      strides[axis] = std::exchange(stride, stride * face.edge.lengths[axis]);
+    }
+    return box(face.field, piece, strides);
+  }
+
+  Box box(std::size_t field, const Region& region, const Lengths& strides) {
+    struct Axis {
+      std::size_t length;
+      std::size_t stride;
+    };
+    const std::size_t element = layout(field).element_bytes;
+    std::vector<Axis> merged{{element, 1}};
+    std::size_t origin = 0;
+    for (const std::size_t axis : grid_.axis_order(field)) {
+      const Axis next{region.lengths[axis], strides[axis] * element};
+      origin += region.start[axis] * next.stride;
+      if (next.stride == merged.back().length * merged.back().stride) {
+        merged.back().length *= next.length;
+      } else if (next.length != 1) {
+        merged.push_back(next);
+      }
+    }
+
+    const std::size_t first_level = tables_.levels.size();
+    std::size_t bits = protocol::item_bytes | origin | merged.front().length;
+    for (std::size_t i = 1; i < merged.size(); ++i) {
+      bits |= merged[i].stride;
+      if (i + 1 < merged.size()) tables_.levels.push_back({Divisor::of(merged[i].length), merged[i].stride});
+    }
+    return {.origin = origin,
+            .outer_stride = merged.size() == 1 ? 0 : merged.back().stride,
+            .run = Divisor::of(merged.front().length),
+            .unit = static_cast<std::uint32_t>(lowest_bit(bits)) & 0x1FU,
+            .depth = static_cast<std::uint32_t>(tables_.levels.size() - first_level) & 0x7U,
+            .levels = static_cast<std::uint32_t>(first_level) & 0xFFFFFFU};
+  }
+
+  HaloTables& tables_;
+  const HaloGrid& grid_;
+  int rank_;
+  const Wiring& wiring_;
+  const HaloArrays& arrays_;
+};
+
+}  // namespace
+
+HaloTables::HaloTables(const HaloGrid& grid, int rank, const Wiring& wiring, const HaloArrays& arrays) {
+  Builder builder(*this, grid, rank, wiring, arrays);
+  builder.add_faces();
+  builder.add_sums();
+}
+
+}  // namespace peerheap::ops

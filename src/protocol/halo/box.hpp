@@ -1,0 +1,174 @@
+// A strided box of an array, read and written as the stream of its bytes. Both ends of a message agree on that stream
+// and on nothing else, so each may have its own strides and alignment.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#include "protocol/chunk.hpp"
+#include "protocol/float16.hpp"
+#include "protocol/kernel.hpp"
+
+namespace peerheap::protocol {
+
+/// What a thread moves at a time.
+using Item = Chunk<16>;
+inline constexpr std::uint32_t item_bytes = sizeof(Item);
+
+/// A stream is shorter than this.
+inline constexpr std::size_t stream_limit = std::size_t{1} << 31;
+
+/// Divides by multiplying, since a GPU has no instruction for it (Granlund and Montgomery, 1994).
+struct Divisor {
+  std::uint32_t value;
+  std::uint32_t magic;
+  std::uint32_t shift;
+
+  static Divisor of(std::size_t value) {
+    const auto shift = static_cast<std::uint32_t>(std::bit_width(value - 1));
+    const std::uint64_t magic = ((((std::uint64_t{1} << shift) - value) << 32) / value) + 1;
+    return {static_cast<std::uint32_t>(value), static_cast<std::uint32_t>(magic), shift};
+  }
+
+  /// Replaces `number`, which is below `stream_limit`, by the quotient, and returns the remainder.
+  PEERHEAP_HOST_DEVICE std::uint32_t split(std::uint32_t& number) const {
+    const std::uint32_t whole = number;
+    number = (static_cast<std::uint32_t>((std::uint64_t{whole} * magic) >> 32) + whole) >> shift;
+    return whole - (number * value);
+  }
+};
+
+/// An axis between a box's innermost and outermost. Most boxes have none, once axes that continue each other are
+/// merged.
+struct Level {
+  Divisor length;
+  std::uint64_t stride;
+};
+
+/// All in bytes.
+struct alignas(16) Box {
+  std::uint64_t origin;
+  std::uint64_t outer_stride;
+  Divisor run;                // what is contiguous
+  std::uint32_t unit : 5;     // the largest power of two, up to 16, that divides all of these
+  std::uint32_t depth : 3;    // how many levels it has
+  std::uint32_t levels : 24;  // where they start in the plan's list
+};
+
+/// A box of one array.
+class Cells {
+ public:
+  PEERHEAP_HOST_DEVICE Cells(std::byte* array, const Box& box, const Level* levels)
+      : array_(array), box_(box), levels_(levels) {}
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* first() const { return array_ + box_.origin; }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_contiguous() const { return box_.outer_stride == 0; }
+
+  /// Calls `function.operator()<Unit>()` with the widest type that this box can be moved in.
+  template <class Function>
+  PEERHEAP_HOST_DEVICE void with_unit(Function function) const {
+    const auto bits = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(first())) | box_.unit;
+    if (bits % 16 == 0) {
+      function.template operator()<Item>();
+    } else if (bits % 8 == 0) {
+      function.template operator()<std::uint64_t>();
+    } else if (bits % 4 == 0) {
+      function.template operator()<std::uint32_t>();
+    } else if (bits % 2 == 0) {
+      function.template operator()<std::uint16_t>();
+    } else {
+      function.template operator()<std::uint8_t>();
+    }
+  }
+
+  /// The stream's bytes from `at`, with zeros for those from `end` on.
+  template <class Unit>
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Item read_in(std::uint32_t at, std::uint32_t end) const {
+    Units<Unit> units{};
+    visit<Unit>(at, end, [&](int k, const std::byte* address) {
+#if defined(__CUDA_ARCH__)
+      units.at[k] = *reinterpret_cast<const Unit*>(address);
+#else
+      std::memcpy(&units.at[k], address, sizeof(Unit));
+#endif
+    });
+    return same_bits<Item>(units);
+  }
+
+  template <class Unit>
+  PEERHEAP_HOST_DEVICE void write_in(std::uint32_t at, std::uint32_t end, const Item& item) const {
+    const auto units = same_bits<Units<Unit>>(item);
+    visit<Unit>(at, end, [&](int k, std::byte* address) {
+#if defined(__CUDA_ARCH__)
+      *reinterpret_cast<Unit*>(address) = units.at[k];
+#else
+      std::memcpy(address, &units.at[k], sizeof(Unit));
+#endif
+    });
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Item read(std::uint32_t at, std::uint32_t end) const {
+    Item item;
+    with_unit([&]<class Unit>() { item = read_in<Unit>(at, end); });
+    return item;
+  }
+
+  PEERHEAP_HOST_DEVICE void write(std::uint32_t at, std::uint32_t end, const Item& item) const {
+    with_unit([&]<class Unit>() { write_in<Unit>(at, end, item); });
+  }
+
+  /// How far the stream's byte `at` lies from the box's first.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint64_t offset(std::uint32_t at) const {
+    std::uint32_t positions[1]{at};
+    std::uint64_t offsets[1];
+    locate(positions, offsets);
+    return offsets[0];
+  }
+
+ private:
+  template <class Unit>
+  struct Units {
+    Unit at[item_bytes / sizeof(Unit)];
+  };
+
+  /// Several at once, so that no branch lies between the accesses that follow, and a GPU has them in flight together.
+  template <std::size_t count>
+  PEERHEAP_HOST_DEVICE void locate(std::uint32_t (&positions)[count], std::uint64_t (&offsets)[count]) const {
+    PEERHEAP_UNROLL
+    for (std::size_t k = 0; k < count; ++k) offsets[k] = box_.run.split(positions[k]);
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t depth = 0; depth < box_.depth; ++depth) {
+      const Level level = levels_[box_.levels + depth];
+      PEERHEAP_UNROLL
+      for (std::size_t k = 0; k < count; ++k) offsets[k] += level.length.split(positions[k]) * level.stride;
+    }
+    PEERHEAP_UNROLL
+    for (std::size_t k = 0; k < count; ++k) offsets[k] += positions[k] * box_.outer_stride;
+  }
+
+  template <class Unit, class Access>
+  PEERHEAP_HOST_DEVICE void visit(std::uint32_t at, std::uint32_t end, Access access) const {
+    constexpr std::uint32_t units = item_bytes / sizeof(Unit);
+    constexpr std::uint32_t batch = units <= 8 ? units : 4;  // more would not fit the registers
+    PEERHEAP_UNROLL
+    for (std::uint32_t first = 0; first < units; first += batch) {
+      const auto position = [&](std::uint32_t k) { return at + ((first + k) * std::uint32_t{sizeof(Unit)}); };
+      std::uint32_t positions[batch];
+      std::uint64_t offsets[batch];
+      PEERHEAP_UNROLL
+      for (std::uint32_t k = 0; k < batch; ++k) positions[k] = position(k);
+      locate(positions, offsets);
+      PEERHEAP_UNROLL
+      for (std::uint32_t k = 0; k < batch; ++k) {
+        if (position(k) < end) access(static_cast<int>(first + k), this->first() + offsets[k]);
+      }
+    }
+  }
+
+  std::byte* array_;
+  Box box_;
+  const Level* levels_;
+};
+
+}  // namespace peerheap::protocol

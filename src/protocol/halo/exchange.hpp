@@ -1,0 +1,37 @@
+// The halo exchange, whole or in two halves. round.hpp has the protocol.
+#pragma once
+
+#include "protocol/halo/round.hpp"
+
+namespace peerheap::protocol {
+
+/// It is no step of the communicator, so that it waits for nobody and other collectives may follow before its end.
+template <Wire wire>
+struct HaloBegin {
+  using Args = HaloArgs;
+
+  template <Group G>
+  PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
+    const Round<wire, Direction::forward, G> round(group, grid, args);
+    admit_next_kernel();
+    round.send();
+  }
+};
+
+template <Wire wire>
+struct HaloExchange {
+  using Args = HaloArgs;
+
+  template <Group G>
+  PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
+    const Round<wire, Direction::forward, G> round(group, grid, args);
+    Step step(group, grid, args.collective);
+    if (args.sends) round.send();
+    step.post_call();
+    if (grid.block == 0) step.check_calls();
+    round.receive(step);
+    round.finish(step);
+  }
+};
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,77 @@
+// The parts of a halo plan that need no ranks.
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "ops/halo/tables.hpp"
+#include "os/sizes.hpp"
+
+namespace peerheap::ops {
+namespace {
+
+TEST(Divisor, DividesLikeTheProcessor) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (int round = 0; round < 20'000; ++round) {
+    const auto value =
+        static_cast<std::uint32_t>(round < 100 ? round + 1 : (random() >> (1 + (round % 31))) | 1U << (round % 31));
+    for (const std::uint32_t number :
+         {0U, value - 1, value, 0x7FFFFFFFU, 0x7FFFFFFFU / value * value, static_cast<std::uint32_t>(random() >> 1)}) {
+      std::uint32_t quotient = number;
+      const std::uint32_t remainder = protocol::Divisor::of(value).split(quotient);
+      ASSERT_EQ(std::pair(quotient, remainder), std::pair(number / value, number % value)) << number << " / " << value;
+    }
+  }
+}
+
+struct Planned {
+  Planned(const FieldLayout& field, const std::vector<HaloAxis>& axes, Link link, bool corners = false)
+      : grid(std::vector(8, HaloRequest{{field}, axes, {.corners = corners}}.checked(8))),
+        wiring(grid, 0, link, 32),
+        tables(grid, 0, wiring, {grid.request(0).fields}) {}
+
+  [[nodiscard]] double payload_share() const {
+    return static_cast<double>(wiring.face_bytes) / static_cast<double>(wiring.bytes_sent);
+  }
+
+  HaloGrid grid;
+  Wiring wiring;
+  HaloTables tables;
+};
+
+TEST(HaloWiring, SendsMostlyPayloadInLittleRoom) {
+  constexpr HaloAxis split{8, 1, Boundary::periodic};
+  for (const Link link : {Link::same_gpu, Link::nvlink, Link::pcie, Link::pinned}) {
+    for (const auto& axes : {std::vector<HaloAxis>{{}, split, {}}, std::vector<HaloAxis>{{}, {}, split}}) {
+      for (const Lengths& strides : {Lengths{}, Lengths{1, 64 * 202, 64}}) {
+        const Planned small({DataType::float16, {64, 202, 202}, strides}, axes, link);
+        EXPECT_EQ(small.wiring.algorithm, Algorithm::push);
+        EXPECT_GT(small.payload_share(), 0.66);
+        EXPECT_LE(small.wiring.shared_bytes(), 4 * small.wiring.face_bytes);
+      }
+    }
+    const Planned large({DataType::float16, {3, 4 * mib}}, {split, {}}, link);
+    EXPECT_EQ(large.wiring.algorithm, Algorithm::one_shot);
+    EXPECT_GT(large.payload_share(), 0.999);
+    EXPECT_LE(large.wiring.shared_bytes(), (2 * large.wiring.face_bytes) + 256);
+    EXPECT_EQ(std::pair(large.wiring.blocks, large.tables.faces.size()), std::pair(32UL, 32UL));
+  }
+}
+
+TEST(HaloTables, GiveEachTeamOneTaskAndReachBeyond4GiB) {
+  constexpr HaloAxis split{2, 1, Boundary::periodic};
+  const Planned cube({DataType::float64, {1026, 1026, 1026}}, {split, split, split}, Link::nvlink, /*corners=*/true);
+  EXPECT_EQ(cube.wiring.faces.size(), 26);
+  EXPECT_LE(std::ranges::count_if(cube.tables.faces, [](const auto& task) { return task.end - task.begin > 8 * kib; }),
+            32);
+  const auto last_corner = std::ranges::max(cube.tables.faces, {}, [](const auto& task) { return task.halo.origin; });
+  EXPECT_EQ(last_corner.halo.origin, ((1026UL * 1026 * 1026) - 1) * sizeof(double));
+
+  const auto& column = *std::ranges::find(cube.tables.faces, std::pair(8U, 1U), [](const auto& task) {
+    return std::pair(task.halo.run.value, unsigned{task.halo.depth});
+  });
+  EXPECT_EQ(protocol::Cells(nullptr, column.halo, cube.tables.levels.data()).offset((8 * mib) - 8),
+            ((1023UL * 1026) + 1023) * 1026 * sizeof(double));
+}
+
+}  // namespace
+}  // namespace peerheap::ops
