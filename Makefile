@@ -2,6 +2,9 @@
 
 .PHONY: configure build demo test test-gpu sanitize lint format clean
 
+# Processes that share a GPU take turns without MPS.
+SIDE_BY_SIDE = $(if $(and $(wildcard /dev/nvidiactl),$(shell command -v nvidia-cuda-mps-control)),scripts/with-mps)
+
 configure:
 	scripts/install-packages build python
 	scripts/install-python build
@@ -13,9 +16,10 @@ build: configure
 demo:
 	scripts/install-packages build
 	cmake --preset develop
-	cmake --build build --target peerheap-tool
+	cmake --build build --target peerheap-tool example-heat
 	build/bin/peerheap info
 	build/bin/peerheap bench all-reduce
+	$(SIDE_BY_SIDE) build/bin/peerheap launch -n 4 -- build/bin/example-heat
 
 test: build
 	scripts/install-python test $(if $(wildcard /dev/nvidiactl),gpu)

@@ -2,6 +2,9 @@ if(PEERHEAP_SANITIZE)
   return()
 endif()
 
+add_executable(bench-heat heat.cpp)
+target_link_libraries(bench-heat PRIVATE heat-solver peerheap-support)
+
 if(peerheap_has_cuda)
   add_executable(bench-overheads overheads.cu)
   target_link_libraries(bench-overheads PRIVATE peerheap-support)

@@ -53,6 +53,22 @@ class Races:
         results.append({**native, "call": "peerheap::all_reduce in C++", "measure": "in a graph"})
         return [f"| {self.ranks} | {row['call']} | {row['measure']} | {row['microseconds']:.2f} |" for row in results]
 
+    def halo_rows(self) -> list[str]:
+        rows = []
+        for result in self.save("halo", [str(self.tool), "bench", "halo", "--json", f"--ranks={self.ranks}"]):
+            ours, nccl, halo = result["microseconds"], result["nccl_microseconds"], result["halo"]
+            cells = [
+                self.ranks,
+                halo["shape"],
+                result["bytes"],
+                f"{result['algorithm']}, {result['blocks']}",
+                f"{ours:.2f}",
+            ]
+            cells += [f"{nccl:.2f}", f"{nccl / ours:.2f}"] if nccl else ["", ""]
+            cells += [f"{ours / halo['copy_microseconds']:.2f}", f"{halo['payload_bytes'] / result['bytes_sent']:.1%}"]
+            rows.append(f"| {' | '.join(map(str, cells))} |")
+        return rows
+
     def rows(self) -> list[str]:
         torch = self.torch()
         # One launch of each kind, since loading NCCL takes longer than the races.
@@ -100,6 +116,11 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     for ranks in arguments.ranks:
         print("\n".join(Races(tool, arguments.results, ranks).rows()), flush=True)
+    print("\n| ranks | shape | bytes a side | algorithm, blocks | peerheap | NCCL | speed-up | of a copy | payload |")
+    print("|---" * 9 + "|")
+    for ranks in arguments.ranks:
+        print("\n".join(Races(tool, arguments.results, ranks).halo_rows()), flush=True)
+    subprocess.run([tool, "launch", "-n", "4", "--", arguments.programs / "bench-heat"], check=True)
     if shutil.which("torchrun") and importlib.util.find_spec("peerheap"):
         print("\n| ranks | call | time | us |\n|---|---|---|---|")
         print("\n".join(Races(tool, arguments.results, min(arguments.ranks)).python_rows()), flush=True)

@@ -38,7 +38,7 @@ add_test_program(unit-test
   unit/support_test.cpp)
 
 add_test_program(process-test process/ranks_test.cpp process/tool_test.cpp)
-add_dependencies(process-test peerheap-tool example-all-reduce example-custom-kernel)
+add_dependencies(process-test peerheap-tool example-all-reduce example-custom-kernel example-heat)
 
 add_test(NAME unit COMMAND unit-test --gtest_brief=1)
 if(PEERHEAP_SANITIZE)

@@ -1,19 +1,19 @@
 add_library(peerheap-support STATIC
-  support/cpu_processor.cpp support/halo_reference.cpp support/reference.cpp support/stopwatch.cpp)
+  support/cpu_processor.cpp support/halo_reference.cpp support/nccl.cpp support/reference.cpp support/stopwatch.cpp)
 if(peerheap_has_cuda)
-  target_sources(peerheap-support PRIVATE support/gpu_processor.cpp)
+  target_sources(peerheap-support PRIVATE support/gpu_processor.cpp support/pack.cu)
 endif()
 target_include_directories(peerheap-support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(peerheap-support PUBLIC peerheap-internal)
+target_link_libraries(peerheap-support PUBLIC peerheap-internal ${CMAKE_DL_LIBS})
 
 add_executable(peerheap-tool
   bench/bench.cpp
+  bench/halo.cpp
   bench/measure.cpp
-  bench/nccl.cpp
   bench/report.cpp
   command_line.cpp
   info.cpp
   launch.cpp
   main.cpp)
-target_link_libraries(peerheap-tool PRIVATE peerheap-support ${CMAKE_DL_LIBS})
+target_link_libraries(peerheap-tool PRIVATE peerheap-support)
 set_target_properties(peerheap-tool PROPERTIES OUTPUT_NAME peerheap)

@@ -5,6 +5,7 @@
 #include "command_line.hpp"
 #include "info.hpp"
 #include "launch.hpp"
+#include "os/sizes.hpp"
 #include "peerheap/limits.hpp"
 #include "peerheap/version.hpp"
 
@@ -58,12 +59,14 @@ std::vector<Option> bench_options(BenchOptions& options) {
       {Algorithm::automatic, Algorithm::push, Algorithm::one_shot, Algorithm::two_shot}};
   return {
       ranks_option(options.ranks, "How many; 2 by default"),
-      {"--sizes", "SIZE,...", "Bytes a rank, such as 8,1K,32M", list_into(options.sizes, parse_size)},
+      {"--sizes", "SIZE,...",
+       "Bytes a rank or a face, such as 8,1K,32M; without it, halo adds the shapes of apex's test",
+       list_into(options.sizes, parse_size)},
       {"--memory", memories.names(), "Of the heap; cuda by default if there is a GPU",
        [&options, memories](auto word) { options.memory = memories(word); }},
-      {"--dtype", types.names(), "bfloat16 by default on a GPU, float32 on the CPU",
+      {"--dtype", types.names(), "bfloat16 by default on a GPU and for halo, else float32",
        [&options, types](auto word) { options.type = types(word); }},
-      {"--buffers", buffers.names() + ",...", "Where the arrays lie; symmetric by default",
+      {"--buffers", buffers.names() + ",...", "Where the arrays lie; symmetric by default, and ordinary for halo",
        list_into(options.buffers, buffers)},
       {"--algorithm", algorithms.names() + ",...", "Forces the choice", list_into(options.algorithms, algorithms)},
       {"--max-blocks", "N,...", "Caps the blocks; 0 is the default cap", list_into(options.max_blocks, parse_blocks)},
@@ -78,15 +81,19 @@ std::vector<Option> bench_options(BenchOptions& options) {
 int run_bench(Words words) {
   BenchOptions options;
   const auto operands =
-      Command{"peerheap bench all-reduce|put [OPTIONS]",
+      Command{"peerheap bench all-reduce|put|halo [OPTIONS]",
               "Times an operation, and checks its results. Every combination of the lists is measured.",
               bench_options(options)}
           .parse(words);
   if (!operands) return 0;
-  if (operands->size() != 1 || (operands->front() != "all-reduce" && operands->front() != "put")) {
-    throw UsageError("name one operation: all-reduce or put");
+  options.operation = operands->size() == 1 ? operands->front() : "";
+  const bool halo = options.operation == "halo";
+  if (!halo && options.operation != "all-reduce" && options.operation != "put")
+    throw UsageError("name one operation: all-reduce, put or halo");
+  if (options.sizes.empty()) {
+    options.sizes = {kib, 16 * kib, 128 * kib, mib, (halo ? 8 : 32) * mib};
+    options.apex_shapes = halo;
   }
-  options.operation = operands->front();
   std::vector<std::string> own_command{std::filesystem::read_symlink("/proc/self/exe"), "bench"};
   own_command.insert(own_command.end(), words.begin(), words.end());
   return bench(options, own_command);

@@ -84,6 +84,9 @@ TEST(Bench, PrintsATableOrJson) {
   expect_outcome(small_bench() + " --json --algorithm push", 0,
                  {R"("version": 1)", R"("ranks_are": "processes")", R"("shared_gpu": false)", R"("bytes_sent": 128)"});
   expect_outcome("peerheap bench put --memory host --sizes 1K", 0, {"put_signal"});
+  expect_outcome(
+      "peerheap bench halo --memory host --sizes 1K --algorithm push,one_shot --json", 0,
+      {R"("shape": "contiguous")", R"("bytes_sent": 3072)", R"("payload_bytes": 2048)", R"("bytes_sent": 2064)"});
 }
 
 TEST(Bench, RefusesBadArguments) {
@@ -141,6 +144,9 @@ TEST(Jobs, ReportARankThatRunsOutOfDescriptors) {
 TEST(Examples, Run) {
   expect_outcome("PEERHEAP_MEMORY=host peerheap launch -n 3 -- example-all-reduce", 0, {"rank 0: 6", "rank 2: 6"});
   expect_outcome("PEERHEAP_MEMORY=host peerheap launch -n 3 -- example-custom-kernel", 0, {"rank 2 has all 3 shards"});
+  expect_outcome("PEERHEAP_MEMORY=host peerheap launch -n 6 -- example-heat 47 100", 0,
+                 {"iteration 100, residual", "@", "6 ranks on the CPU equals one rank's"});
+  expect_outcome("PEERHEAP_MEMORY=host peerheap launch -n 4 -- example-heat 1", 1, {"wider than the interior"});
 }
 
 }  // namespace

@@ -13,6 +13,8 @@ from programs import run
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
+QUICKLY = "-DCMAKE_CXX_FLAGS_RELEASE=-Og -DCMAKE_CUDA_ARCHITECTURES=90-virtual"  # halves the time of a build
+
 PROGRAM = """
 import ctypes, peerheap
 comm = peerheap.init("cpu")
@@ -66,8 +68,7 @@ def check_installation(shell, tmp_path):
 
 
 def test_a_wheel_with_cuda_if_there_is_a_toolkit(shell, repository, tmp_path):
-    # For one GPU, which takes a third of the time.
-    shell("pip", "wheel", "--no-deps", "--wheel-dir=wheels", repository, CMAKE_ARGS="-DCMAKE_CUDA_ARCHITECTURES=90")
+    shell("pip", "wheel", "--no-deps", "--wheel-dir=wheels", repository, CMAKE_ARGS=QUICKLY)
     [wheel] = (tmp_path / "wheels").iterdir()
     names = zipfile.ZipFile(wheel).namelist()
     assert {"peerheap/py.typed", "peerheap/_core.pyi"} <= set(names)
@@ -80,7 +81,12 @@ def test_a_wheel_with_cuda_if_there_is_a_toolkit(shell, repository, tmp_path):
 
 
 def test_a_git_url_without_a_toolkit(shell, repository, tmp_path):
-    shell("pip", "install", f"git+{repository.as_uri()}", CMAKE_ARGS="-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON")
+    shell(
+        "pip",
+        "install",
+        f"git+{repository.as_uri()}",
+        CMAKE_ARGS=f"{QUICKLY} -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
+    )
     info = check_installation(shell, tmp_path)
     assert "host    usable" in info
     assert "built without a CUDA toolkit" in info

@@ -131,5 +131,13 @@ def test_the_triton_example_runs(memory):
 @pytest.mark.parametrize("memory", DEVICES)
 def test_the_split_bottleneck_matches_the_whole(memory):
     example = (sys.executable, ROOT / "examples/spatial_bottleneck.py")
-    status, output = run(*COMMAND, "launch", "-n", "3", "--", *example, env={**os.environ, "PEERHEAP_MEMORY": memory})
+    status, output = run(
+        *COMMAND,
+        "launch",
+        "-n",
+        "3",
+        "--",
+        *example,
+        env={**os.environ, "PEERHEAP_MEMORY": memory, "OMP_NUM_THREADS": "1"},
+    )
     assert (status, output.count("output and gradients match")) == (0, 6), output

@@ -18,7 +18,8 @@ inline const char* to_string(Buffers buffers) { return buffers == Buffers::ordin
 struct BenchOptions {
   std::string operation;
   std::optional<int> ranks;
-  std::vector<std::size_t> sizes{1 << 10, 16 << 10, 128 << 10, 1 << 20, 32 << 20};
+  std::vector<std::size_t> sizes;
+  bool apex_shapes = false;
   std::vector<Buffers> buffers{Buffers::symmetric};
   std::vector<Algorithm> algorithms{Algorithm::automatic};
   std::vector<int> max_blocks{0};

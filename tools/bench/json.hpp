@@ -33,6 +33,8 @@ class Json {
 
   Json(const std::optional<double>& value) : Json(value.value_or(NAN)) {}
 
+  static Json null() { return std::optional<double>(); }
+
   static Json object(std::initializer_list<std::pair<const char*, Json>> fields) {
     std::vector<std::string> lines;
     for (const auto& [name, value] : fields) lines.push_back(Json(name).text_ + ": " + value.text_);

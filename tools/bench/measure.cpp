@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "bench/nccl.hpp"
+#include "bench/halo.hpp"
 #include "ops/context.hpp"
 #include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
@@ -12,6 +12,7 @@
 namespace peerheap::tool {
 namespace {
 
+using support::Nccl;
 using support::Sample;
 using support::Workload;
 
@@ -23,8 +24,9 @@ class Bench {
         hosts_(hosts),
         processor_(processor),
         stopwatch_(comm, hosts, processor, !options.eager),
-        type_(options.type.value_or(comm.gpu() ? DataType::bfloat16 : DataType::float32)),
-        most_bytes_(std::ranges::max(options.sizes)),
+        type_(
+            options.type.value_or(comm.gpu() || options.operation == "halo" ? DataType::bfloat16 : DataType::float32)),
+        most_bytes_(options.operation == "halo" ? 0 : std::ranges::max(options.sizes)),
         symmetric_input_(comm.allocate<std::byte>(most_bytes_)),
         symmetric_output_(comm.allocate<std::byte>(most_bytes_)),
         ordinary_input_(processor.allocate(most_bytes_)),
@@ -46,7 +48,11 @@ class Bench {
       if (bytes % size_of(type_) != 0)
         throw InvalidArgument(text(bytes, " bytes are not a whole number of ", to_string(type_)));
     }
-    if (options_.operation == "all-reduce" && site.gpu && !options_.no_nccl) open_nccl(site.block_budget);
+    if (options_.operation != "put" && site.gpu && !options_.no_nccl) open_nccl(site.block_budget);
+    if (options_.operation == "halo") {
+      report_.rows = HaloBench{options_, type_, comm_, processor_, stopwatch_, nccl_.get()}.run();
+      return report_;
+    }
     for (const std::size_t bytes : options_.sizes) {
       options_.operation == "put" ? measure_put(bytes) : measure_all_reduce(bytes);
     }
@@ -65,6 +71,7 @@ class Bench {
         Nccl::open(hosts_, processor_,
                    {report_.ranks_on_gpu, options_.nccl_blocks != 0 ? options_.nccl_blocks : fair_share, most_bytes_},
                    report_.nccl);
+    if (nccl_ && options_.operation == "all-reduce") report_.nccl += nccl_->memory_note();
   }
 
   [[nodiscard]] Workload workload(Buffers buffers, std::function<Sample(std::uint64_t)> sample) const {

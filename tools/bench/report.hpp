@@ -7,6 +7,13 @@
 
 namespace peerheap::tool {
 
+struct HaloFigures {
+  std::string shape;
+  std::size_t payload_bytes;  // of those sent
+  std::size_t workspace_bytes;
+  double copy_microseconds;  // for a plain copy of both faces' bytes
+};
+
 struct Row {
   std::size_t bytes;
   std::string buffers;
@@ -15,6 +22,7 @@ struct Row {
   std::size_t bytes_sent;
   double microseconds;
   std::optional<double> nccl_microseconds{};
+  std::optional<HaloFigures> halo{};
 };
 
 struct Report {

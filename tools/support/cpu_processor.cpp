@@ -30,6 +30,10 @@ class CpuProcessor final : public Processor {
     if (bytes != 0) std::memcpy(destination, source, bytes);
   }
 
+  void enqueue_copy(void* destination, const void* source, std::size_t bytes) override {
+    copy(destination, source, bytes);
+  }
+
   void enqueue_fill(void* destination, int byte, std::size_t bytes) override { std::memset(destination, byte, bytes); }
 
   Work capture(const Work& work) override { return work; }

@@ -30,6 +30,10 @@ class GpuProcessor final : public Processor {
     check_cuda(cudaStreamSynchronize(stream_));
   }
 
+  void enqueue_copy(void* destination, const void* source, std::size_t bytes) override {
+    check_cuda(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream_));
+  }
+
   void enqueue_fill(void* destination, int byte, std::size_t bytes) override {
     check_cuda(cudaMemsetAsync(destination, byte, bytes, stream_));
   }

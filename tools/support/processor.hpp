@@ -31,6 +31,7 @@ class Processor {
 
   /// Waits for the stream, and then copies in any direction.
   virtual void copy(void* destination, const void* source, std::size_t bytes) = 0;
+  virtual void enqueue_copy(void* destination, const void* source, std::size_t bytes) = 0;
   virtual void enqueue_fill(void* destination, int byte, std::size_t bytes) = 0;
 
   /// Something that enqueues `work` each time it is called: on a GPU, a graph.

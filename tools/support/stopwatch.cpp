@@ -49,7 +49,7 @@ double Stopwatch::checked_run(const Workload& workload, const Work& calls) {
   barrier(hosts_);
   calls();  // warms up, and keeps the GPU busy while the host queues the timed run
   barrier(comm_, processor_.stream());
-  processor_.enqueue_fill(workload.output, 0xFF, sample.expected.size());
+  workload.reset ? workload.reset() : processor_.enqueue_fill(workload.output, 0xFF, sample.expected.size());
   barrier(comm_, processor_.stream());
   const double microseconds = processor_.time(calls);
   comm_.synchronize(processor_.stream());

@@ -17,6 +17,7 @@ struct Workload {
   std::function<Sample(std::uint64_t seed)> sample;
   Work call;
   double tolerance = 0;
+  Work reset{};  // queues what spoils the output before a timed run; by default it is filled with NaN
 };
 
 /// Times operations on all ranks together.

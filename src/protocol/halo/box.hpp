@@ -63,7 +63,6 @@ class Cells {
       : array_(array), box_(box), levels_(levels) {}
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* first() const { return array_ + box_.origin; }
-  [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_contiguous() const { return box_.outer_stride == 0; }
 
   /// Calls `function.operator()<Unit>()` with the widest type that this box can be moved in.
   template <class Function>
@@ -118,6 +117,25 @@ class Cells {
     with_unit([&]<class Unit>() { write_in<Unit>(at, end, item); });
   }
 
+  /// Copies bytes `begin` to `end` between the box and `stream`, which is aligned and holds them as they are.
+  template <bool inward>
+  PEERHEAP_HOST_DEVICE void copy(Lanes lanes, std::byte* stream, std::uint32_t begin, std::uint32_t end) const {
+#if defined(__CUDA_ARCH__)
+    const bool by_run = box_.outer_stride == 0;  // a single one
+#else
+    const bool by_run = box_.outer_stride == 0 || box_.run.value >= item_bytes;
+#endif
+    if (!by_run) return with_unit([&]<class Unit>() { copy_items<Unit, inward>(lanes, stream, begin, end); });
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t at = begin, runs = at; at < end; runs = at) {
+      const std::uint32_t rest = box_.run.value - box_.run.split(runs);
+      const std::uint32_t bytes = rest < end - at ? rest : end - at;
+      std::byte* own = first() + offset(at);
+      protocol::copy(lanes, inward ? own : stream + at, inward ? stream + at : own, bytes);
+      at += bytes;
+    }
+  }
+
   /// How far the stream's byte `at` lies from the box's first.
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint64_t offset(std::uint32_t at) const {
     std::uint32_t positions[1]{at};
@@ -131,6 +149,27 @@ class Cells {
   struct Units {
     Unit at[item_bytes / sizeof(Unit)];
   };
+
+  template <class Unit, bool inward>
+  PEERHEAP_HOST_DEVICE void copy_items(Lanes lanes, std::byte* stream, std::uint32_t begin, std::uint32_t end) const {
+    constexpr std::uint32_t in_flight = sizeof(Unit) < 8 ? 1 : sizeof(Unit) / 4;
+    const std::uint32_t round = static_cast<std::uint32_t>(lanes.size) * item_bytes;
+    PEERHEAP_NO_UNROLL
+    for (auto start = begin + (static_cast<std::uint32_t>(lanes.lane) * item_bytes); start < end;
+         start += in_flight * round) {
+      Item items[in_flight]{};
+      PEERHEAP_UNROLL
+      for (std::uint32_t k = 0; k < in_flight; ++k) {
+        const std::uint32_t at = start + (k * round);
+        if (at < end) items[k] = inward ? Item::read(stream + at) : read_in<Unit>(at, end);
+      }
+      PEERHEAP_UNROLL
+      for (std::uint32_t k = 0; k < in_flight; ++k) {
+        const std::uint32_t at = start + (k * round);
+        if (at < end) inward ? write_in<Unit>(at, end, items[k]) : items[k].write(stream + at);
+      }
+    }
+  }
 
   /// Several at once, so that no branch lies between the accesses that follow, and a GPU has them in flight together.
   template <std::size_t count>

@@ -91,7 +91,8 @@ class Round {
       });
     } else if (group_.all(!has_failed(comm()))) {
       for_own_faces(first_task_, [&](const FaceTask& task) {
-        if (task.peer != FaceTask::nobody) move</*inward=*/false>(sent(task), slot(task.peer, task.remote), task);
+        if (task.peer != FaceTask::nobody)
+          sent(task).template copy</*inward=*/false>(team_.lanes, slot(task.peer, task.remote), task.begin, task.end);
       });
       group_.sync();
       for_faces_by_lane(team_.index, team_.count, [&](const FaceTask& task) {
@@ -124,7 +125,7 @@ class Round {
     for_own_faces(own_first_task(), [&](const FaceTask& task) {
       const Cells halo = cells(task.halo_array, task.halo);
       if (wire == Wire::payload && task.peer != FaceTask::nobody) {
-        move</*inward=*/true>(halo, slot(comm().rank, task.local), task);
+        halo.copy</*inward=*/true>(team_.lanes, slot(comm().rank, task.local), task.begin, task.end);
         return;
       }
       team_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
@@ -194,33 +195,6 @@ class Round {
   PEERHEAP_HOST_DEVICE void for_faces_by_lane(std::uint32_t first, std::uint32_t every, Function function) const {
     team_.share(first, args_.face_count, every, [&](std::uint32_t index) {
       if (args_.faces[index].peer != FaceTask::nobody) function(args_.faces[index]);
-    });
-  }
-
-  /// Copies a task's bytes between its cells and a slot, which holds the plain stream.
-  template <bool inward>
-  PEERHEAP_HOST_DEVICE void move(const Cells& cells, std::byte* stream, const FaceTask& task) const {
-    if (cells.is_contiguous()) {
-      std::byte* own = cells.first() + task.begin;
-      copy(team_.lanes, inward ? own : stream + task.begin, inward ? stream + task.begin : own, task.end - task.begin);
-      return;
-    }
-    cells.with_unit([&]<class Unit>() {
-      constexpr std::uint32_t in_flight = sizeof(Unit) < 8 ? 1 : sizeof(Unit) / 4;
-      const std::uint32_t round = static_cast<std::uint32_t>(team_.lanes.size) * item_bytes;
-      PEERHEAP_NO_UNROLL
-      for (auto first = task.begin + (static_cast<std::uint32_t>(team_.lanes.lane) * item_bytes); first < task.end;
-           first += in_flight * round) {
-        Item items[in_flight]{};
-        PEERHEAP_UNROLL
-        for (std::uint32_t k = 0, at = first; k < in_flight; ++k, at += round) {
-          if (at < task.end) items[k] = inward ? Item::read(stream + at) : cells.read_in<Unit>(at, task.end);
-        }
-        PEERHEAP_UNROLL
-        for (std::uint32_t k = 0, at = first; k < in_flight; ++k, at += round) {
-          if (at < task.end) inward ? cells.write_in<Unit>(at, task.end, items[k]) : items[k].write(stream + at);
-        }
-      }
     });
   }
 

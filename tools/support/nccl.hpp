@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -7,7 +8,7 @@
 #include "peerheap/communicator.hpp"
 #include "support/stopwatch.hpp"
 
-namespace peerheap::tool {
+namespace peerheap::support {
 
 /// NCCL, loaded at run time, as the peer to race.
 class Nccl {
@@ -19,7 +20,7 @@ class Nccl {
   };
 
   /// Collective on `hosts`. Gives nothing on all ranks if NCCL cannot run here. `note` says why, or what runs.
-  static std::unique_ptr<Nccl> open(Communicator& hosts, support::Processor& processor, const Settings& settings,
+  static std::unique_ptr<Nccl> open(Communicator& hosts, Processor& processor, const Settings& settings,
                                     std::string& note);
 
   Nccl(const Nccl&) = delete;
@@ -27,7 +28,21 @@ class Nccl {
   ~Nccl();
 
   /// The same all-reduce in each way that NCCL can do it: on ordinary memory, and in registered windows.
-  [[nodiscard]] std::vector<support::Workload> all_reduces(const support::Workload& ours, std::size_t count) const;
+  [[nodiscard]] std::vector<Workload> all_reduces(const Workload& ours, std::size_t count) const;
+
+  [[nodiscard]] const char* memory_note() const;
+
+  static constexpr int nobody = -1;
+  struct Side {
+    int peer;
+    const void* out;
+    void* in;
+  };
+
+  /// Sends to a lower and an upper neighbour and receives from both, as one group.
+  void swap(const std::array<Side, 2>& sides, std::size_t bytes, StreamRef stream) const;
+
+  void find_largest(const float* own, float* largest, StreamRef stream) const;
 
  private:
   struct Library;
@@ -36,7 +51,7 @@ class Nccl {
     void* output;
   };
 
-  Nccl(std::unique_ptr<Library> library, Communicator& hosts, support::Processor& processor, std::size_t bytes);
+  Nccl(std::unique_ptr<Library> library, Communicator& hosts, Processor& processor, std::size_t bytes);
 
   std::unique_ptr<Library> library_;
   void* comm_ = nullptr;
@@ -46,4 +61,4 @@ class Nccl {
   StreamRef stream_;
 };
 
-}  // namespace peerheap::tool
+}  // namespace peerheap::support

@@ -1,4 +1,4 @@
-#include "bench/nccl.hpp"
+#include "support/nccl.hpp"
 
 #include <dlfcn.h>
 
@@ -9,7 +9,7 @@
 #include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
 
-namespace peerheap::tool {
+namespace peerheap::support {
 namespace {
 
 struct UniqueId {
@@ -19,6 +19,8 @@ struct UniqueId {
 constexpr int first_to_share_a_gpu = 23000;
 constexpr int symmetric_window = 1;
 constexpr int sum = 0;
+constexpr int maximum = 2;
+constexpr int byte_type = 1;
 
 int nccl_type(DataType type) {
   switch (type) {
@@ -58,7 +60,7 @@ struct Nccl::Library {
   }
 };
 
-std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, support::Processor& processor, const Settings& settings,
+std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, Processor& processor, const Settings& settings,
                                  std::string& note) {
   auto library = std::make_unique<Library>();
   int version = 0;
@@ -80,12 +82,14 @@ std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, support::Processor& proces
     suggest("NCCL_MAX_CTAS", text(settings.blocks));
     note += text(", at most ", settings.blocks, " blocks");
   }
-  std::unique_ptr<Nccl> nccl(new Nccl(std::move(library), hosts, processor, settings.most_bytes));
-  note += nccl->window_ != nullptr ? ", the faster of ordinary memory and registered windows" : ", ordinary memory";
-  return nccl;
+  return std::unique_ptr<Nccl>(new Nccl(std::move(library), hosts, processor, settings.most_bytes));
 }
 
-Nccl::Nccl(std::unique_ptr<Library> library, Communicator& hosts, support::Processor& processor, std::size_t bytes)
+const char* Nccl::memory_note() const {
+  return window_ != nullptr ? ", the faster of ordinary memory and registered windows" : ", ordinary memory";
+}
+
+Nccl::Nccl(std::unique_ptr<Library> library, Communicator& hosts, Processor& processor, std::size_t bytes)
     : library_(std::move(library)), ranks_(hosts.size()), stream_(processor.stream()) {
   UniqueId id;
   if (hosts.rank() == 0) library_->call("ncclGetUniqueId", &id);
@@ -104,8 +108,8 @@ Nccl::Nccl(std::unique_ptr<Library> library, Communicator& hosts, support::Proce
 // The communicator is left to the end of the process: destroying it would wait for the graphs that captured it.
 Nccl::~Nccl() = default;
 
-std::vector<support::Workload> Nccl::all_reduces(const support::Workload& ours, std::size_t count) const {
-  std::vector<support::Workload> workloads;
+std::vector<Workload> Nccl::all_reduces(const Workload& ours, std::size_t count) const {
+  std::vector<Workload> workloads;
   for (const Arrays& arrays : arrays_) {
     const auto call = [this, arrays, count, type = nccl_type(ours.type)] {
       library_->call("ncclAllReduce", arrays.input, arrays.output, count, type, sum, comm_, stream_.cuda());
@@ -115,4 +119,19 @@ std::vector<support::Workload> Nccl::all_reduces(const support::Workload& ours, 
   return workloads;
 }
 
-}  // namespace peerheap::tool
+void Nccl::swap(const std::array<Side, 2>& sides, std::size_t bytes, StreamRef stream) const {
+  library_->call("ncclGroupStart");
+  // Crosswise, since both neighbours may be one rank, and NCCL pairs its messages by their order.
+  for (const auto& [to, from] : {std::pair(sides[0], sides[1]), std::pair(sides[1], sides[0])}) {
+    if (to.peer != nobody) library_->call("ncclSend", to.out, bytes, byte_type, to.peer, comm_, stream.cuda());
+    if (from.peer != nobody) library_->call("ncclRecv", from.in, bytes, byte_type, from.peer, comm_, stream.cuda());
+  }
+  library_->call("ncclGroupEnd");
+}
+
+void Nccl::find_largest(const float* own, float* largest, StreamRef stream) const {
+  library_->call("ncclAllReduce", own, largest, std::size_t{1}, nccl_type(DataType::float32), maximum, comm_,
+                 stream.cuda());
+}
+
+}  // namespace peerheap::support
