@@ -101,7 +101,9 @@ def programs_in(page):
 
 
 @pytest.mark.parametrize("memory", DEVICES)
-@pytest.mark.parametrize(("program", "promised"), programs_in("README.md") + programs_in("docs/python.md"))
+@pytest.mark.parametrize(
+    ("program", "promised"), [*programs_in("README.md"), *programs_in("docs/python.md"), *programs_in("docs/halo.md")]
+)
 def test_the_manuals_examples_print_what_they_say(program, promised, memory, tmp_path):
     if memory == "host" and "torch.cuda" in program:
         pytest.skip("it needs a GPU")
