@@ -41,7 +41,7 @@ class SplitConvolution(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         padded = nn.functional.pad(x, (0, 0, 1, 1))
         if self.halo is None:
-            self.halo = self.comm.halo(padded, grid=(1, 1, self.comm.size, 1), width=(0, 0, 1, 0), zero=True)
+            self.halo = self.comm.halo(padded, grid=(1, 1, self.comm.size, 1), width=(0, 0, 1, 0), boundary="zero")
         padded = peerheap.torch.halo_exchange(self.halo, padded)
         return nn.functional.conv2d(padded, self.weight, stride=self.stride, padding=(0, 1))
 
@@ -78,7 +78,7 @@ def check(comm: peerheap.Communicator, stride: int, height: int = 45) -> float:
     comm.synchronize()
     for actual, wanted in pairs:
         torch.testing.assert_close(actual, wanted)
-    return max((actual - wanted).abs().max().item() for actual, wanted in pairs)
+    return max(float((actual - wanted).detach().abs().max()) for actual, wanted in pairs)
 
 
 def main() -> None:

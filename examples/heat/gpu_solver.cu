@@ -74,6 +74,7 @@ class GpuSolver final : public Solver {
       network_.exchange_halos({now, count_}, stream_);
       relax<<<tiles, dim3(tile_columns, 4), 0, stream_>>>(now, next, rows, columns, change(iteration),
                                                           change(iteration + 1));
+      check(cudaGetLastError());
       network_.find_largest(change(iteration), residual(), stream_);
     }
     cudaGraph_t graph = nullptr;

@@ -80,15 +80,15 @@ int main(int argc, char** argv) try {
 
   std::vector<float> plate = solve(comm, side, iterations, comm.rank() == 0);
   all_reduce(hosts, plate, plate);  // adding zeros changes no bit
-  auto alone = comm.split(comm.rank() == 0 ? std::optional(0) : std::nullopt);
+  auto alone = hosts.split(comm.rank() == 0 ? std::optional(0) : std::nullopt);
   if (!alone) return 0;
 
   std::printf("\n");
   draw(plate, side);
   const std::vector<float> expected = solve(*alone, side, iterations, false);
   const bool same = std::memcmp(plate.data(), expected.data(), plate.size() * sizeof(float)) == 0;
-  std::printf("The field of %d ranks on the %s %s one rank's, bit for bit.\n", comm.size(), comm.gpu() ? "GPU" : "CPU",
-              same ? "equals" : "DOES NOT EQUAL");
+  std::printf("The field of %d ranks on the %s %s one rank's on the CPU, bit for bit.\n", comm.size(),
+              comm.gpu() ? "GPU" : "CPU", same ? "equals" : "DOES NOT EQUAL");
   return same ? 0 : 1;
 } catch (const std::exception& error) {
   (void)std::fprintf(stderr, "%s\n", error.what());

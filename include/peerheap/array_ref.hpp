@@ -12,6 +12,7 @@ namespace detail {
 template <class Void>
 class ArrayRef {
  public:
+  ArrayRef() noexcept = default;
   ArrayRef(Void* data, std::size_t count, DataType type) noexcept : data_(data), count_(count), type_(type) {}
 
   template <class T>
@@ -41,9 +42,9 @@ class ArrayRef {
     return count > SIZE_MAX / factor ? SIZE_MAX : count * factor;
   }
 
-  Void* data_;
-  std::size_t count_;
-  DataType type_;
+  Void* data_ = nullptr;
+  std::size_t count_ = 0;
+  DataType type_ = DataType::byte;
 };
 
 }  // namespace detail

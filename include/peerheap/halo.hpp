@@ -1,16 +1,19 @@
 // Halo exchange: each rank holds a padded part of a larger array, and gets its padding from its neighbours' edges.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <span>
 #include <type_traits>
 #include <vector>
 
 #include "peerheap/algorithm.hpp"
 #include "peerheap/array_ref.hpp"
 #include "peerheap/communicator.hpp"
+#include "peerheap/limits.hpp"
 #include "peerheap/stream.hpp"
 
 namespace peerheap {
@@ -40,7 +43,7 @@ struct HaloAxis {
 
 /// This rank's part of a field, with its padding. Ranks may differ in strides, and in the lengths of split axes.
 struct FieldLayout {
-  DataType type;
+  DataType type = DataType::byte;
   std::vector<std::size_t> shape;
   std::vector<std::size_t> strides{};  ///< in elements; row-major if empty. No two elements may overlap
   std::size_t element_bytes = 0;       ///< for elements that are several values of `type`, such as structs
@@ -60,22 +63,37 @@ struct HaloOptions {
 
 /// The arrays of one call, in the order of the plan's layouts: one array, `{u, v}`, or a vector of ArrayRef.
 /// Each starts at its field's first element, and reaches at least to the last.
-class Fields {
+class HaloFields {
  public:
   template <class Array>
-    requires std::is_convertible_v<Array, ArrayRef> && (!std::is_convertible_v<Array, std::vector<ArrayRef>>)
-  Fields(Array&& array) : arrays_(1, ArrayRef(array)) {}  // NOLINT(bugprone-forwarding-reference-overload)
+    requires std::is_convertible_v<Array, ArrayRef> && (!std::is_convertible_v<Array, std::span<const ArrayRef>>)
+  HaloFields(Array&& array) noexcept {  // NOLINT(bugprone-forwarding-reference-overload)
+    add(array);
+  }
 
   template <class T>
-  Fields(T* data, std::size_t count) : arrays_(1, ArrayRef(data, count)) {}
+  HaloFields(T* data, std::size_t count) noexcept {
+    add({data, count});
+  }
 
-  Fields(std::initializer_list<ArrayRef> arrays) : arrays_(arrays) {}
-  Fields(std::vector<ArrayRef> arrays) noexcept : arrays_(std::move(arrays)) {}
+  HaloFields(std::initializer_list<ArrayRef> arrays) noexcept {
+    for (const ArrayRef& array : arrays) add(array);
+  }
 
-  [[nodiscard]] const std::vector<ArrayRef>& arrays() const noexcept { return arrays_; }
+  HaloFields(const std::vector<ArrayRef>& arrays) noexcept {
+    for (const ArrayRef& array : arrays) add(array);
+  }
 
  private:
-  std::vector<ArrayRef> arrays_;
+  friend class Halo;
+
+  void add(const ArrayRef& array) noexcept {
+    if (count_ < arrays_.size()) arrays_[count_++] = array;
+  }
+  [[nodiscard]] std::span<const ArrayRef> arrays() const noexcept { return {arrays_.data(), count_}; }
+
+  std::array<ArrayRef, halo_field_limit + 1> arrays_;  // one too many, for a call to refuse
+  std::size_t count_ = 0;
 };
 
 /// A plan for exchanging the halos of fields with given layouts, in any memory that the rank's processor can reach.
@@ -99,18 +117,18 @@ class Halo {
   ~Halo();
 
   /// Fills the halos. Collective.
-  void exchange(const Fields& fields, StreamRef stream = {});
+  void exchange(const HaloFields& fields, StreamRef stream = {});
 
   /// The first half of `exchange`: sends the edges, and waits for nobody. Later work in the stream may overwrite them.
-  void begin(const Fields& fields, StreamRef stream = {});
+  void begin(const HaloFields& fields, StreamRef stream = {});
 
-  /// The second half, which must be the plan's next call: fills the halos. Collective, and matches another rank's
-  /// `exchange` too.
-  void end(const Fields& fields, StreamRef stream = {});
+  /// The second half, which must be the plan's next call, and in the same capture if any: fills the halos. Collective,
+  /// and matches another rank's `exchange` too.
+  void end(const HaloFields& fields, StreamRef stream = {});
 
   /// The transpose of `exchange`, for gradients and assembly: adds each halo cell to the cell that it is a copy of, and
   /// then sets to zero all that `exchange` would write. Sums go in a fixed order, and round once. Collective.
-  void reverse(const Fields& fields, StreamRef stream = {});
+  void reverse(const HaloFields& fields, StreamRef stream = {});
 
  private:
   friend detail::HaloPlan& detail::plan_of(const Halo& halo);

@@ -13,7 +13,7 @@ from peerheap import _arrays, _core, _streams
 from peerheap._arrays import Array
 from peerheap._buffer import Buffer
 from peerheap._errors import Error, refusal, wrong_type
-from peerheap._halo import Halo, PerAxis
+from peerheap._halo import Boundary, Halo
 from peerheap._reporter import Reporter
 
 ReduceOp = Literal["sum", "average", "min", "max", "product"]
@@ -174,9 +174,9 @@ class Communicator:
         field: Array | Sequence[Array],
         grid: Sequence[int],
         width: Sequence[int],
-        periodic: PerAxis = False,
+        periodic: bool | Sequence[bool] = False,
         *,
-        zero: PerAxis = False,
+        boundary: Boundary | Sequence[Boundary] = "keep",
         corners: bool = False,
         algorithm: Literal["automatic", "push", "one_shot"] = "automatic",
         max_blocks: int = 0,
@@ -190,10 +190,10 @@ class Communicator:
             grid: For each axis, how many ranks it is split over. Ranks fill the grid in row-major order.
             width: For each axis, the padding at each end.
             periodic: For each axis or for all, whether the edge of the grid wraps round.
-            zero: Likewise, whether a halo beyond an edge that does not wrap is set to zero. Else it is left as it is.
+            boundary: Likewise, whether a halo beyond an edge that does not wrap is left as it is, or set to zero.
             corners: Also fills the cells in the padding of several axes, which a 9-point stencil or 3x3 kernel reads.
         """
-        return Halo._plan(self, field, grid, width, periodic, zero, corners, algorithm, max_blocks)
+        return Halo._plan(self, field, grid, width, periodic, boundary, corners, algorithm, max_blocks)
 
     def synchronize(self, stream: object = None) -> None:
         """Waits for all work in `stream`, then raises the communicator's failure if there is one.

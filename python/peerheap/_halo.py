@@ -1,18 +1,20 @@
 """A plan for exchanging halos."""
 
 import itertools
+import sys
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from peerheap import _core, _streams
+from peerheap import _streams
 from peerheap._arrays import Array
+from peerheap._core import HaloPlan, Rank
 from peerheap._errors import InvalidArgument, refusal, wrong_type
 
 if TYPE_CHECKING:
     from peerheap._communicator import Communicator
 
-PerAxis = bool | Sequence[bool]
+Boundary = Literal["keep", "zero"]
 Fields = Array | Sequence[Array]
 
 # A compiled graph can hold a plan only by name.
@@ -24,15 +26,23 @@ def _listed(field: Any) -> list[Any]:
     return list(field) if isinstance(field, list | tuple) else [field]
 
 
-def _per_axis(name: str, values: Any, axes: int | None = None, *, one_for_all: bool = False) -> list[Any]:
-    if one_for_all and axes is not None and isinstance(values, bool):
-        return [values] * axes
+def _per_axis(name: str, values: Any, axes: int | None = None) -> list[Any]:
     try:
         listed = list(values)
     except TypeError:
         raise wrong_type("halo", name, values, "a sequence with an entry for each axis") from None
     if axes is not None and len(listed) != axes:
         raise refusal("halo", f"{name} has {len(listed)} entries, and grid has {axes}")
+    return listed
+
+
+def _choices(name: str, values: object, axes: int, allowed: tuple[object, ...]) -> list[Any]:
+    """From one value for all axes, or one for each."""
+    for_all = isinstance(values, str) or not isinstance(values, Iterable)
+    listed = [values] * axes if for_all else _per_axis(name, values, axes)
+    for value in listed:
+        if value not in allowed:
+            raise refusal("halo", f"{name} has {value!r}, and takes {' or '.join(map(repr, allowed))}")
     return listed
 
 
@@ -46,7 +56,7 @@ class Halo:
 
     __module__ = "peerheap"
     _comm: "Communicator"
-    _core: _core.HaloPlan
+    _core: HaloPlan
     _name: str
     _shape: tuple[int, ...]
     _strides: tuple[int, ...]
@@ -55,7 +65,7 @@ class Halo:
         raise TypeError("a Halo comes from Communicator.halo")
 
     @classmethod
-    def _of(cls, comm: "Communicator", core: _core.HaloPlan) -> "Halo":
+    def _of(cls, comm: "Communicator", core: HaloPlan) -> "Halo":
         halo = cls.__new__(cls)
         halo._comm, halo._core, halo._name = comm, core, f"halo{next(_numbers)}"
         halo._shape, halo._strides = tuple(core.shape), tuple(core.strides)  # of the first field
@@ -70,7 +80,7 @@ class Halo:
         grid: object,
         width: object,
         periodic: object,
-        zero: object,
+        boundary: object,
         corners: bool,
         algorithm: str,
         max_blocks: int,
@@ -78,20 +88,26 @@ class Halo:
         try:
             ranks = _per_axis("grid", grid)
             widths = _per_axis("width", width, len(ranks))
-            wrapping = _per_axis("periodic", periodic, len(ranks), one_for_all=True)
-            zeroed = _per_axis("zero", zero, len(ranks), one_for_all=True)
+            wrapping = _choices("periodic", periodic, len(ranks), (False, True))
+            beyond = _choices("boundary", boundary, len(ranks), ("keep", "zero"))
         except InvalidArgument as error:
             comm._core.refuse_on_all_ranks("halo", str(error))
             raise
-        boundaries = [
-            "periodic" if wraps else "zero" if zeroes else "keep"
-            for wraps, zeroes in zip(wrapping, zeroed, strict=True)
-        ]
+        boundaries = ["periodic" if wraps else other for wraps, other in zip(wrapping, beyond, strict=True)]
         axes = list(zip(ranks, widths, boundaries, strict=True))
         return cls._of(comm, comm._core.halo(_listed(field), axes, bool(corners), algorithm, max_blocks))
 
-    def _arguments(self, operation: str, field: Fields, stream: object) -> tuple[_core.Rank, list[Any], int | None]:
+    def _arguments(self, operation: str, field: Fields, stream: object) -> tuple[Rank, list[Any], int | None]:
         fields = _listed(field)
+        for each in fields:
+            if (
+                getattr(each, "requires_grad", False)
+                and "torch" in sys.modules
+                and sys.modules["torch"].is_grad_enabled()
+            ):
+                raise refusal(
+                    operation, "autograd would miss the halos of field; use peerheap.torch.halo_exchange, or detach it"
+                )
         return self._comm._core, fields, _streams.choose(operation, self._comm._gpu, stream, *fields)
 
     def exchange(self, field: Fields, *, stream: object = None) -> None:

@@ -44,6 +44,9 @@ class Executor {
   virtual void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
                                StreamRef stream) const = 0;
 
+  /// Which capture of a graph the stream is in, if any.
+  [[nodiscard]] virtual std::optional<std::uint64_t> capture_of(StreamRef stream) const = 0;
+
   /// Waits for all work in the stream, whoever queued it, or until the thread is interrupted.
   virtual void synchronize(StreamRef stream) = 0;
 

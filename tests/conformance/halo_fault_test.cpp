@@ -56,10 +56,11 @@ TEST_P(ThreeRanks, RefusesAFieldThatDoesNotFitItsPlan) {
     TestField v(rank, {laid_out(DataType::byte, {10}, {0})}, axes);
     Communicator comm = rank.comm.split(0).value();  // NOLINT(bugprone-unchecked-optional-access)
     Halo halo(comm, {u.layout, v.layout}, axes);
-    const auto refuses = [&](void (Halo::*call)(const Fields&, StreamRef), const Fields& fields, const char* phrase) {
+    const auto refuses = [&](void (Halo::*call)(const HaloFields&, StreamRef), const HaloFields& fields,
+                             const char* phrase) {
       expect_error<InvalidArgument>([&] { (halo.*call)(fields, rank.stream); }, {phrase});
     };
-    const Fields both{u.array(), v.array()};
+    const HaloFields both{u.array(), v.array()};
     refuses(&Halo::exchange, u.array(), "halo.exchange: the plan has 2 fields, and the call 1");
     refuses(&Halo::exchange, {v.array(), u.array()},
             "field 0 has 10 elements of byte, and its layout needs 10 of float32");
@@ -81,6 +82,19 @@ TEST_P(ThreeRanks, RefusesAFieldThatDoesNotFitItsPlan) {
     refuses(&Halo::exchange, both, "the communicator is closed");
     const Halo moved = std::move(halo);
     refuses(&Halo::exchange, both, "moved from");
+  });
+}
+
+TEST_P(OnGpu, KeepsBothHalvesOfAnExchangeInOneCapture) {
+  on_ranks([](Rank& rank) {
+    const std::vector<HaloAxis> axes{{2, 1, Boundary::periodic}};
+    TestField field(rank, {laid_out(f32, {10}, {0})}, axes);
+    Halo halo(rank.comm, {field.layout}, axes);
+    (void)rank.processor.capture([&] { halo.begin(field.array(), rank.stream); });
+    expect_error<InvalidArgument>([&] { halo.end(field.array(), rank.stream); }, {"both begin and end, or neither"});
+    rank.meet();
+    rank.run([&] { halo.exchange(field.array(), rank.stream); });
+    EXPECT_TRUE(field.is_exchanged());
   });
 }
 

@@ -18,7 +18,9 @@ def in_group(ranks, tmp_path):
     def run(size, work):
         def joined(comm):
             with contextlib.ExitStack() as stack:
-                stack.enter_context(pytest.MonkeyPatch.context()).setenv("PEERHEAP_MEMORY", comm.memory)
+                patch = stack.enter_context(pytest.MonkeyPatch.context())
+                patch.setenv("PEERHEAP_MEMORY", comm.memory)
+                patch.setenv("LOCAL_WORLD_SIZE", str(size))
                 dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=comm.rank, world_size=size)
                 stack.callback(dist.destroy_process_group)
                 result = work(comm.rank, comm.device)
@@ -100,6 +102,30 @@ def test_left_right_exchange_in_two_groups(in_group, name):
         assert torch.equal(own, torch.cat([expected[0], image(rank)[:, 1:5], expected[1]], 1))
 
     in_group(4, work)
+
+
+def test_layouts_may_differ_by_rank_old_plans_are_dropped_and_a_lone_new_shape_is_reported(in_group):
+    def work(rank, device):
+        exchanger = apex.HaloExchangerSendRecv([0, 1], rank)
+        plans = len(peerheap._halo.by_name)
+
+        def exchange(width, layout="nchw"):
+            x = in_layout(torch.full((2, 3, 2, width), rank + 1.0, device=device), layout)
+            return [halo.unique().item() for halo in exchanger.left_right_halo_exchange(x, x)]
+
+        calls = [
+            (5, ["nchw", "channels_last"][rank]),
+            (5, "channels_last"),
+            *((width,) for width in range(1, 80)),
+            (5,),
+        ]
+        assert all(exchange(*call) == [[0, 2], [1, 0]][rank] for call in calls)
+        assert len(peerheap._halo.by_name) - plans <= 2 * 32
+        with pytest.raises(peerheap.Mismatch, match=r"new shape \(2, 3, 2, 6\)" if rank else "barrier"):
+            exchange(5 + rank)
+            exchanger._row._comm.synchronize()
+
+    in_group(2, work)
 
 
 def test_no_comm_swaps_its_own():

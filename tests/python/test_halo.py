@@ -37,7 +37,7 @@ class Model:
             "grid": self.grid,
             "width": [width for _, width, _ in axes],
             "periodic": [boundary == "periodic" for _, _, boundary in axes],
-            "zero": [boundary == "zero" for _, _, boundary in axes],
+            "boundary": ["zero" if boundary == "zero" else "keep" for _, _, boundary in axes],
             "corners": corners,
         }
         shape = [sum(lengths) for lengths, _, _ in axes]
@@ -152,6 +152,8 @@ def test_planning_fails_on_all_ranks_and_names_the_axis(cpu_ranks):
             ({"field": torch.zeros(8).expand(6, 8)}, ValueError, "may overlap"),
             ({"field": [good["field"]] * 17}, ValueError, "1 to 16 fields"),
             ({"periodic": True}, peerheap.Mismatch, "boundary periodic"),
+            ({"periodic": "no"}, ValueError, "periodic has 'no', and takes False or True"),
+            ({"boundary": ("zero", "wrap")}, ValueError, "boundary has 'wrap'"),
             ({"algorithm": "two_shot"}, ValueError, "algorithm is 'two_shot'"),
         ]:
             with pytest.raises(kind, match=re.escape(phrase)):
@@ -166,7 +168,7 @@ def test_planning_fails_on_all_ranks_and_names_the_axis(cpu_ranks):
 def test_a_field_that_does_not_fit_is_refused_before_anything_is_written():
     comm = peerheap.init("cpu")
     u, v = torch.ones(4, 6), torch.ones(4, 6, dtype=torch.uint8)
-    halo = comm.halo([u, v], (1, 1), (1, 1), zero=True)
+    halo = comm.halo([u, v], (1, 1), (1, 1), boundary="zero")
     frozen = v.numpy().view()
     frozen.flags.writeable = False
     for call, fields, phrase in [
@@ -177,6 +179,7 @@ def test_a_field_that_does_not_fit_is_refused_before_anything_is_written():
         (halo.exchange, [u, frozen], "field 1 is read-only"),
         (halo.reverse, [u, v], "field 1 has dtype uint8, and must have float16"),
         (halo.end, [u, v], "has not begun"),
+        (halo.exchange, [u.clone().requires_grad_(), v], "autograd would miss the halos"),
         (lambda field: pt.halo_exchange(halo, field), u[1:], "field has shape (3, 6), and its plan has (4, 6)"),
         (lambda fields: (comm.close(), halo.exchange(fields)), [u, v], "the communicator is closed"),
     ]:
@@ -199,7 +202,7 @@ def test_its_gradient_is_that_of_the_padded_whole(ranks, compiled):
         own = (slice(3 * row, 3 * row + 3), slice(4 * column, 4 * column + 4))
         x = whole.detach()[own].requires_grad_()
         halo = comm.halo(
-            symmetric(comm, (6, 5), torch.float64).T, (2, 2), (1, 1), (True, False), zero=True, corners=True
+            symmetric(comm, (6, 5), torch.float64).T, (2, 2), (1, 1), (True, False), boundary="zero", corners=True
         )
 
         def part(x):

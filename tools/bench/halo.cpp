@@ -54,7 +54,7 @@ class Race {
         Halo halo(bench_.comm, {{bench_.type, {shape_.outer, shape_.length, shape_.inner}}},
                   {{}, {bench_.comm.size(), 1, Boundary::periodic}, {}},
                   {.algorithm = algorithm, .max_blocks = max_blocks});
-        const Fields field = ArrayRef(field_, bytes_ / size_of(bench_.type), bench_.type);
+        const HaloFields field = ArrayRef(field_, bytes_ / size_of(bench_.type), bench_.type);
         const double ours = time([&] { halo.exchange(field, bench_.processor.stream()); });
         const detail::HaloPlan& plan = detail::plan_of(halo);
         rows.push_back({face_, "ordinary", to_string(plan.wiring().algorithm), static_cast<int>(plan.wiring().blocks),

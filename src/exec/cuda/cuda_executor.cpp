@@ -100,6 +100,11 @@ class CudaExecutor final : public Executor {
     }
   }
 
+  [[nodiscard]] std::optional<std::uint64_t> capture_of(StreamRef stream) const override {
+    const GpuScope scope(context_);
+    return StreamState::of(stream.cuda()).capture;
+  }
+
   void synchronize(StreamRef stream) override {
     const GpuScope scope(context_);
     cudaStream_t handle = unwrap("synchronize", stream);

@@ -22,6 +22,7 @@ class HostExecutor final : public Executor {
   void launch(const char* operation, const Launch& launch, StreamRef stream) override;
   void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
                        StreamRef stream) const override;
+  [[nodiscard]] std::optional<std::uint64_t> capture_of(StreamRef /*stream*/) const override { return std::nullopt; }
   void synchronize(StreamRef stream) override;
   [[nodiscard]] bool idle() noexcept override { return pending_ == 0; }
   [[nodiscard]] std::shared_ptr<const Marker> mark_all_streams() override;

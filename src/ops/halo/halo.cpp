@@ -20,19 +20,19 @@ Halo::Halo(Halo&& other) noexcept = default;
 Halo& Halo::operator=(Halo&& other) noexcept = default;
 Halo::~Halo() = default;
 
-void Halo::exchange(const Fields& fields, StreamRef stream) {
+void Halo::exchange(const HaloFields& fields, StreamRef stream) {
   plan_of(*this).run(HaloPlan::Call::exchange, fields.arrays(), stream);
 }
 
-void Halo::begin(const Fields& fields, StreamRef stream) {
+void Halo::begin(const HaloFields& fields, StreamRef stream) {
   plan_of(*this).run(HaloPlan::Call::begin, fields.arrays(), stream);
 }
 
-void Halo::end(const Fields& fields, StreamRef stream) {
+void Halo::end(const HaloFields& fields, StreamRef stream) {
   plan_of(*this).run(HaloPlan::Call::end, fields.arrays(), stream);
 }
 
-void Halo::reverse(const Fields& fields, StreamRef stream) {
+void Halo::reverse(const HaloFields& fields, StreamRef stream) {
   plan_of(*this).run(HaloPlan::Call::reverse, fields.arrays(), stream);
 }
 

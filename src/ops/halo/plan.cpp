@@ -125,10 +125,17 @@ void HaloPlan::skip_to(std::uint64_t rounds) {
   Context::usable(*shared_->context).executor().write(args_.rounds, copies.data(), copies.size() * sizeof(rounds));
 }
 
-void HaloPlan::check_turn(const ops::Invocation& invocation, Call call) const {
-  if (call == Call::end && !shared_->begun) invocation.refuse("this plan has not begun an exchange");
-  if (call != Call::end && shared_->begun)
+void HaloPlan::check_turn(const ops::Invocation& invocation, Call call, StreamRef stream) const {
+  if (!shared_->begun) {
+    if (call == Call::end) invocation.refuse("this plan has not begun an exchange");
+    return;
+  }
+  const bool same_capture = invocation.context().executor().capture_of(stream) == shared_->begun_in_capture;
+  if (call == Call::end && !same_capture) invocation.refuse("a graph must capture both begin and end, or neither");
+  // A capture that was given up between the two has sent nothing.
+  if (call != Call::end && (same_capture || !shared_->begun_in_capture)) {
     invocation.refuse("this plan has begun an exchange, and needs its end first");
+  }
 }
 
 std::byte* HaloPlan::check_array(const ops::Invocation& invocation, Call call, std::size_t index,
@@ -146,10 +153,10 @@ std::byte* HaloPlan::check_array(const ops::Invocation& invocation, Call call, s
   return invocation.check_array(name, {array.data(), count, layout.type}).data;
 }
 
-void HaloPlan::run(Call call, const std::vector<peerheap::ArrayRef>& arrays, StreamRef stream) {
+void HaloPlan::run(Call call, std::span<const peerheap::ArrayRef> arrays, StreamRef stream) {
   const ops::ProfilerRange range(name_of(call));
   const ops::Invocation invocation(name_of(call), Context::usable(*shared_->context), stream);
-  check_turn(invocation, call);
+  check_turn(invocation, call, stream);
   if (arrays.size() != names_.size())
     invocation.refuse("the plan has ", names_.size(), " fields, and the call ", arrays.size());
 
@@ -175,6 +182,7 @@ void HaloPlan::run(Call call, const std::vector<peerheap::ArrayRef>& arrays, Str
   invocation.launch({kernel, &args, sizeof(args), exec::Ordering::collective, static_cast<int>(wiring().blocks),
                      static_cast<int>(wiring().threads)});
   shared_->begun = call == Call::begin;
+  if (shared_->begun) shared_->begun_in_capture = invocation.context().executor().capture_of(stream);
 }
 
 }  // namespace peerheap::detail

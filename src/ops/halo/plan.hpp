@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <span>
 
 #include "ops/context.hpp"
 #include "ops/halo/tables.hpp"
@@ -19,7 +21,7 @@ class HaloPlan {
   /// The same plan, with the same inbox, for four separate rows (see HaloArrays) that have these strides. Local.
   [[nodiscard]] HaloPlan for_rows(const std::vector<ops::Lengths>& strides) const;
 
-  void run(Call call, const std::vector<peerheap::ArrayRef>& arrays, StreamRef stream);
+  void run(Call call, std::span<const peerheap::ArrayRef> arrays, StreamRef stream);
 
   [[nodiscard]] const ops::Wiring& wiring() const { return shared_->wiring; }
   [[nodiscard]] std::size_t workspace_bytes() const { return wiring().shared_bytes() + table_bytes_; }
@@ -39,10 +41,11 @@ class HaloPlan {
     std::shared_ptr<const Allocation> inbox{};
     std::shared_ptr<std::byte> rounds{};
     bool begun = false;
+    std::optional<std::uint64_t> begun_in_capture{};
   };
 
   void bind(Context& context, ops::HaloArrays arrays);
-  void check_turn(const ops::Invocation& invocation, Call call) const;
+  void check_turn(const ops::Invocation& invocation, Call call, StreamRef stream) const;
   std::byte* check_array(const ops::Invocation& invocation, Call call, std::size_t index,
                          const peerheap::ArrayRef& array) const;
 

@@ -1,5 +1,5 @@
 // One round of a halo plan, as one block sees it. A rank writes its faces into its neighbours' inboxes, and reads only
-// its own: one hop, no packing pass, and no block waits for another of its rank.
+// its own: one hop, and no packing pass. Every block sends before it waits, and a rank's whole grid must be resident.
 //
 // Who writes what. Each face has a slot in both halves of the receiver's inbox, with one writer, and round n uses half
 // n % 2. With `Wire::packets` each word carries its own flag, and nothing is released. With `Wire::payload` a block
@@ -78,18 +78,19 @@ class Round {
     return part_of(owner) + args_.halves[number_ & 1] + offset;
   }
 
-  /// Packets go out even after a failure, since their flags keep them from being taken for an earlier round's.
+  /// After a failure nothing is sent, since the neighbours may still be reading either half.
   PEERHEAP_HOST_DEVICE void send() const {
+    const bool failed = has_failed(comm());
     if constexpr (wire == Wire::packets) {
       for_own_faces(first_task_, [&](const FaceTask& task) {
         if (task.peer == FaceTask::nobody) return;
         const Cells source = sent(task);
         team_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
           const Item item = source.read(at, task.end);
-          FacePackets(slot(task.peer, task.remote), number_).send(at, item);
+          if (!failed) FacePackets(slot(task.peer, task.remote), number_).send(at, item);
         });
       });
-    } else if (group_.all(!has_failed(comm()))) {
+    } else if (group_.all(!failed)) {
       for_own_faces(first_task_, [&](const FaceTask& task) {
         if (task.peer != FaceTask::nobody)
           sent(task).template copy</*inward=*/false>(team_.lanes, slot(task.peer, task.remote), task.begin, task.end);

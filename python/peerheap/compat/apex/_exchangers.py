@@ -1,13 +1,16 @@
 """apex's halo exchangers. All that communicate use peerheap's one-launch exchange."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from peerheap._errors import refusal, wrong_type
+from peerheap._errors import Mismatch, refusal, wrong_type
 from peerheap._halo import Halo
 from peerheap.compat.apex._ranks import join, own_rank
+
+_KEPT = 32  # plans
 
 
 class _Row:
@@ -19,30 +22,45 @@ class _Row:
                 operation, f"this is rank {own_rank(operation)}, and not entry {rank_in_group} of {list(ranks)}"
             )
         self._comm = join(operation, ranks)
-        # Ranks plan together by what they all see alike. Strides differ with uneven splits, and are each rank's own.
-        self._by_face: dict[object, Halo] = {}
-        self._by_layout: dict[object, Halo] = {}
+        # Ranks plan and evict together, so the key is only what all see alike. Strides are each rank's own.
+        self._by_face: OrderedDict[object, tuple[Halo, dict[object, Halo]]] = OrderedDict()
+        self._captured: set[Halo] = set()
 
-    def exchange(self, left_in: Tensor, left_out: Tensor, right_out: Tensor, right_in: Tensor) -> None:
-        rows = [left_in, left_out, right_out, right_in]
-        layout = (left_out.shape, left_out.dtype, *(row.stride() for row in rows))
-        halo = self._by_layout.get(layout)
-        if halo is None:
-            halo = self._by_layout[layout] = self._plan(rows)
-        halo.exchange(rows)
-
-    def _plan(self, rows: list[Tensor]) -> Halo:
-        comm, face = self._comm, rows[1]
-        if comm.device != "cpu" and torch.cuda.is_current_stream_capturing():
+    def exchange(self, *given: Tensor) -> None:
+        """Takes the left input, the left and right outputs, and the right input."""
+        comm, rows = self._comm, [row.detach() if row.requires_grad else row for row in given]
+        capturing = comm.device != "cpu" and torch.cuda.is_current_stream_capturing()
+        face, strides = (rows[1].shape, rows[1].dtype), tuple(row.stride() for row in rows)
+        if capturing and (face not in self._by_face or strides not in self._by_face[face][1]):
             raise refusal("halo", "a CUDA graph cannot capture the first exchange of a shape; make one call before")
-        axes = face.dim()
-        order = tuple(sorted((axis for axis in range(axes) if face.shape[axis] != 1), key=face.stride))
-        key = (face.shape, face.dtype, order)
-        if key not in self._by_face:
-            like = torch.empty_like(face, device="meta")
-            field = face.new_empty_strided((4, *face.shape), (face.numel(), *like.stride()))
-            self._by_face[key] = comm.halo(field, (comm.size, *[1] * axes), (1, *[0] * axes), zero=True)
-        return Halo._of(comm, self._by_face[key]._core.for_rows(comm._core, rows))
+        if face not in self._by_face:
+            self._by_face[face] = self._plan(rows[1]), {}
+            if len(self._by_face) > _KEPT:
+                self._by_face.popitem(last=False)
+        self._by_face.move_to_end(face)
+
+        plan, by_strides = self._by_face[face]
+        if strides not in by_strides:
+            if len(by_strides) == _KEPT:
+                by_strides.clear()
+            by_strides[strides] = Halo._of(comm, plan._core.for_rows(comm._core, rows))
+        if capturing:
+            self._captured.add(by_strides[strides])
+        by_strides[strides].exchange(rows)
+
+    def _plan(self, face: Tensor) -> Halo:
+        comm, axes = self._comm, face.dim()
+        if axes > 4:
+            raise refusal("halo", f"a halo has shape {tuple(face.shape)}, and may have at most 4 axes")
+        try:
+            comm.barrier()  # a rank that knows its shape is in an exchange instead, and both are told at once
+            comm.synchronize()
+        except Mismatch as error:
+            error.args = (f"only some ranks have halos of the new shape {tuple(face.shape)}: {error}",)
+            raise
+        like = torch.empty_like(face, device="meta")
+        field = face.new_empty_strided((4, *face.shape), (face.numel(), *like.stride()))
+        return comm.halo(field, (comm.size, *[1] * axes), (1, *[0] * axes), boundary="zero")
 
 
 class PeerHaloExchanger1d:
@@ -54,6 +72,7 @@ class PeerHaloExchanger1d:
         self._row = _Row("PeerHaloExchanger1d", ranks, rank_in_group)
         self.ranks, self.peer_rank, self.peer_group_size = ranks, rank_in_group, len(ranks)
         self.peer_pool, self.half_halo = peer_pool, half_halo
+        self.low_neighbor, self.high_neighbor = (rank_in_group - 1) % len(ranks), (rank_in_group + 1) % len(ranks)
         self.low_zero, self.high_zero = rank_in_group == 0, rank_in_group == len(ranks) - 1
 
     def __call__(
@@ -70,17 +89,19 @@ class PeerHaloExchanger1d:
                 f"of which axis {axis} has two halos of {width} and an interior as wide",
             )
         starts = (0, width, y.shape[axis] - 2 * width, y.shape[axis] - width)
-        self._row.exchange(*(y.detach().narrow(axis, start, width) for start in starts))
+        self._row.exchange(*(y.narrow(axis, start, width) for start in starts))
 
 
-class _HaloExchanger:
-    """The attributes are those that apex's SpatialBottleneck reads."""
+class HaloExchanger:
+    """The base of the four below."""
 
     def __init__(self, ranks: Sequence[int], rank_in_group: int) -> None:
         self.ranks, self.rank_in_group, self.group_size = ranks, rank_in_group, len(ranks)
         self.left_zero, self.right_zero = rank_in_group == 0, rank_in_group == len(ranks) - 1
         self.left_rank = -1 if self.left_zero else ranks[rank_in_group - 1]
         self.right_rank = -1 if self.right_zero else ranks[rank_in_group + 1]
+        self.wrap_around_left_rank_in_group = (rank_in_group - 1) % len(ranks)
+        self.wrap_around_right_rank_in_group = (rank_in_group + 1) % len(ranks)
         streams = [torch.cuda.Stream() if torch.cuda.is_available() else None for _ in range(3)]
         self.stream1, self.stream2, self.stream3 = streams
 
@@ -106,11 +127,11 @@ class _HaloExchanger:
         return left, right
 
 
-class HaloExchangerNoComm(_HaloExchanger):
+class HaloExchangerNoComm(HaloExchanger):
     """Swaps this rank's own halos, for timing a model without communication. The results are wrong."""
 
 
-class HaloExchangerSendRecv(_HaloExchanger):
+class HaloExchangerSendRecv(HaloExchanger):
     """Exchanges with the neighbours in `ranks`. The two ends of the row get zeros."""
 
     def __init__(self, ranks: Sequence[int], rank_in_group: int) -> None:
@@ -136,4 +157,4 @@ class HaloExchangerPeer(HaloExchangerSendRecv):
         self, ranks: Sequence[int], rank_in_group: int, peer_pool: object, explicit_nhwc: bool, numSM: int = 0
     ) -> None:
         super().__init__(ranks, rank_in_group)
-        self.peer_pool, self.explicit_nhwc, self.numSM = peer_pool, explicit_nhwc, numSM
+        self.peer_pool, self.explicit_nhwc, self.numSM, self.diagnostics = peer_pool, explicit_nhwc, numSM, False

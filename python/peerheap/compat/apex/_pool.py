@@ -28,7 +28,8 @@ class PeerMemoryPool:
             raise refusal("PeerMemoryPool", f"static_size is {static_size} and dynamic_size is {dynamic_size}")
         if peer_ranks is None:
             rank = own_rank("PeerMemoryPool")
-            here = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+            told = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("PEERHEAP_SIZE")
+            here = min(int(told or 0) or torch.cuda.device_count() or dist.get_world_size(), dist.get_world_size())
             peer_ranks = range(rank - rank % here, rank - rank % here + here)
         self.peer_ranks = list(peer_ranks)
         self.alignment = _ALIGNMENT
