@@ -21,8 +21,8 @@ heat::Network through(const support::Nccl& nccl, const heat::Block& block, int r
   const auto exchange = [&nccl, block, rank](std::span<float> field, StreamRef stream) {
     const auto row = [&](std::size_t index) { return &field[(index * block.pitch()) + 1]; };
     const int below = rank + 1 < block.down ? rank + 1 : support::Nccl::nobody;
-    nccl.swap({{{rank - 1, row(1), row(0)}, {below, row(block.rows), row(block.rows + 1)}}},
-              block.columns * sizeof(float), stream);
+    nccl.exchange({{{rank - 1, row(1), row(0)}, {below, row(block.rows), row(block.rows + 1)}}},
+                  block.columns * sizeof(float), stream);
   };
   return {exchange,
           [&nccl](const float* own, float* largest, StreamRef stream) { nccl.find_largest(own, largest, stream); }};

@@ -62,6 +62,7 @@ target_compile_options(peerheap PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-
 target_link_libraries(peerheap PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # The CUDA runtime inside stays hidden, so that a program may have another. Background threads forbid unloading.
 target_link_options(peerheap PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+set_source_files_properties(exec/host/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # takes longest
 set_source_files_properties(ops/names.cpp PROPERTIES COMPILE_DEFINITIONS PEERHEAP_VERSION="${PROJECT_VERSION}")
 # Inline code in the headers knows the layout of shared words, so a program is rebuilt for each minor release.
 set_target_properties(peerheap PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

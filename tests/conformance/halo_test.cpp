@@ -49,6 +49,7 @@ class RandomPlan {
 
   [[nodiscard]] std::vector<ArrayRef> arrays() const {
     std::vector<ArrayRef> all;
+    all.reserve(fields.size());
     for (const TestField& field : fields) all.push_back(field.array());
     return all;
   }
@@ -151,6 +152,7 @@ TEST_P(FewPeers, MixesHaloPlansInAnyOrderWithLateRanks) {
       halos.emplace_back(rank.comm, std::vector{fields.back().layout}, axes,
                          HaloOptions{.algorithm = halo_algorithms.at(halos.size() % 2)});
     }
+    calls.reserve(2 * halos.size());
     for (std::size_t i = 0; i < 2 * halos.size(); ++i) {
       calls.push_back(rank.prepare([&, i] {
         i % 2 == 0 ? halos[i / 2].exchange(fields[i / 2].array(), rank.stream)

@@ -42,7 +42,7 @@ TEST(HaloWiring, SendsMostlyPayloadInLittleRoom) {
   constexpr HaloAxis split{8, 1, Boundary::periodic};
   for (const Link link : {Link::same_gpu, Link::nvlink, Link::pcie, Link::pinned}) {
     for (const auto& axes : {std::vector<HaloAxis>{{}, split, {}}, std::vector<HaloAxis>{{}, {}, split}}) {
-      for (const Lengths& strides : {Lengths{}, Lengths{1, 64 * 202, 64}}) {
+      for (const Lengths& strides : {Lengths{}, Lengths{1, 64UL * 202, 64}}) {
         const Planned small({DataType::float16, {64, 202, 202}, strides}, axes, link);
         EXPECT_EQ(small.wiring.algorithm, Algorithm::push);
         EXPECT_GT(small.payload_share(), 0.66);

@@ -10,7 +10,6 @@ namespace peerheap::tool {
 namespace {
 
 using support::Sample;
-using support::Workload;
 
 /// Every image that is split along one axis is such a field: [outer][length][inner], with a halo of 1 on `length`.
 struct Case {
@@ -110,17 +109,17 @@ class Race {
     const auto row = [&](std::size_t index) { return support::Rows{field_ + (index * row_), shape_.length * row_}; };
     const std::array edges{row(1), row(shape_.length - 2)};
     const std::array halos{row(0), row(shape_.length - 1)};
-    const auto swap = [&](const auto& out, const auto& in) {
-      bench_.nccl->swap({{{neighbour(-1), out[0].first, in[0].first}, {neighbour(1), out[1].first, in[1].first}}},
-                        face_, bench_.processor.stream());
+    const auto send_and_receive = [&](const auto& out, const auto& in) {
+      bench_.nccl->exchange({{{neighbour(-1), out[0].first, in[0].first}, {neighbour(1), out[1].first, in[1].first}}},
+                            face_, bench_.processor.stream());
     };
-    if (shape_.outer == 1) return swap(edges, halos);
+    if (shape_.outer == 1) return send_and_receive(edges, halos);
 #if defined(PEERHEAP_HAS_CUDA)
     const auto slot = [&](std::size_t index) { return support::Rows{packed_ + (index * face_), row_}; };
     const std::array out{slot(0), slot(1)};
     const std::array in{slot(2), slot(3)};
     support::enqueue_pack(out, edges, row_, shape_.outer, bench_.processor.stream());
-    swap(out, in);
+    send_and_receive(out, in);
     support::enqueue_pack(halos, in, row_, shape_.outer, bench_.processor.stream());
 #endif
   }

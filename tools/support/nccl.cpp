@@ -119,7 +119,7 @@ std::vector<Workload> Nccl::all_reduces(const Workload& ours, std::size_t count)
   return workloads;
 }
 
-void Nccl::swap(const std::array<Side, 2>& sides, std::size_t bytes, StreamRef stream) const {
+void Nccl::exchange(const std::array<Side, 2>& sides, std::size_t bytes, StreamRef stream) const {
   library_->call("ncclGroupStart");
   // Crosswise, since both neighbours may be one rank, and NCCL pairs its messages by their order.
   for (const auto& [to, from] : {std::pair(sides[0], sides[1]), std::pair(sides[1], sides[0])}) {

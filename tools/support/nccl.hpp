@@ -40,7 +40,7 @@ class Nccl {
   };
 
   /// Sends to a lower and an upper neighbour and receives from both, as one group.
-  void swap(const std::array<Side, 2>& sides, std::size_t bytes, StreamRef stream) const;
+  void exchange(const std::array<Side, 2>& sides, std::size_t bytes, StreamRef stream) const;
 
   void find_largest(const float* own, float* largest, StreamRef stream) const;
 

@@ -46,8 +46,8 @@ class HaloPlan {
 
   void bind(Context& context, ops::HaloArrays arrays);
   void check_turn(const ops::Invocation& invocation, Call call, StreamRef stream) const;
-  std::byte* check_array(const ops::Invocation& invocation, Call call, std::size_t index,
-                         const peerheap::ArrayRef& array) const;
+  [[nodiscard]] std::byte* check_array(const ops::Invocation& invocation, Call call, std::size_t index,
+                                       const peerheap::ArrayRef& array) const;
 
   std::shared_ptr<Shared> shared_;
   ops::HaloArrays arrays_;

@@ -31,7 +31,7 @@ class Builder {
                                  .end = static_cast<std::uint32_t>(std::min((index + 1) * part, face.bytes)),
                                  .remote_flag = static_cast<std::uint16_t>(remote.first_flag + index),
                                  .local_flag = static_cast<std::uint16_t>(local.first_flag + index),
-                                 .peer = face.peer ? static_cast<std::int8_t>(*face.peer) : FaceTask::nobody,
+                                 .peer = static_cast<std::int8_t>(face.peer.value_or(FaceTask::nobody)),
                                  .edge_array = edge_array,
                                  .halo_array = halo_array});
       }
