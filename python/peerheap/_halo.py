@@ -42,7 +42,8 @@ def _choices(name: str, values: object, axes: int, allowed: tuple[object, ...]) 
     listed = [values] * axes if for_all else _per_axis(name, values, axes)
     for value in listed:
         if value not in allowed:
-            raise refusal("halo", f"{name} has {value!r}, and takes {' or '.join(map(repr, allowed))}")
+            hint = "; to wrap round, pass periodic=True" if value == "periodic" else ""
+            raise refusal("halo", f"{name} has {value!r}, and takes {' or '.join(map(repr, allowed))}{hint}")
     return listed
 
 

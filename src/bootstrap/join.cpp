@@ -136,7 +136,8 @@ class Joiner {
     }
     return {Failure::Kind::timeout,
             text(std::has_single_bit(missing_) ? "rank " : "ranks ", ranks, " did not join within ", seconds(timeout_),
-                 ". Ranks must run as one user on one machine; in separate network namespaces, they need a shared "
+                 ". If they are only slow, raise the timeout. Ranks must run as one user on one machine; in separate "
+                 "network namespaces, they need a shared "
                  "directory in PEERHEAP_SOCKET_DIR"),
             std::countr_zero(missing_), "init"};
   }

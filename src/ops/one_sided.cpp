@@ -35,7 +35,7 @@ Sides check_sides(const Invocation& call, const char* name, ConstArrayRef symmet
   call.check_same_shape(name, symmetric, local_name, local);
   if (checked.bytes == 0) return {};
   if (checked.identity == 0)
-    call.refuse(name, " must lie in this rank's copy of a symmetric buffer of this communicator");
+    call.refuse(name, " must lie in this rank's copy of a symmetric buffer that this communicator allocated");
   std::byte* remote = checked.data + ((peer - call.context().rank()) * static_cast<std::ptrdiff_t>(checked.stride));
   call.check_no_partial_overlap(remote, here, checked.bytes);
   return {remote, here, checked.bytes};

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from datetime import timedelta
 
 import pytest
 import torch
@@ -152,6 +153,16 @@ def test_the_pool_hands_out_every_peers_copy_and_reuses_only_the_dynamic_region(
         assert pool.allocate_peer_tensors([3], torch.float32, False, False)[1].data_ptr() == static[1].data_ptr() + 256
 
     in_group(3, work)
+
+
+def test_names_a_rank_that_does_not_make_its_exchanger(in_group):
+    def work(rank, device):
+        if rank == 0:
+            dist.group.WORLD.get_group_store().set_timeout(timedelta(seconds=0.3))
+            with pytest.raises(peerheap.Timeout, match="HaloExchangerSendRecv: rank 1 did not join"):
+                apex.HaloExchangerSendRecv([0, 1], 0)
+
+    in_group(2, work)
 
 
 def test_refuses_bad_arguments(in_group):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 import peerheap
-from peerheap._errors import refusal
+from peerheap._errors import Timeout, refusal
 
 # How often each list has met in a process group, since its members must all use the same keys of its store.
 _meetings: weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter[tuple[int, ...]]] = (
@@ -36,9 +36,17 @@ def join(operation: str, ranks: Sequence[int]) -> peerheap.Communicator:
     meetings[members] += 1
     store = dist.PrefixStore(f"peerheap/{members}/{meetings[members]}", world.get_group_store())
 
+    def part_of(rank: int) -> bytes:
+        try:
+            return bytes.fromhex(store.get(str(rank)).decode())
+        except RuntimeError as error:
+            late = Timeout(f"{operation}: rank {rank} did not join within the process group's timeout")
+            late.rank, late.operation = rank, operation
+            raise late from error
+
     def all_gather(mine: bytes) -> list[bytes]:
         store.set(str(dist.get_rank()), mine.hex())
-        return [bytes.fromhex(store.get(str(rank)).decode()) for rank in members]
+        return [part_of(rank) for rank in members]
 
     # Halos and pools have memory of their own, so the smallest workspace will do.
     return peerheap.init(
