@@ -220,7 +220,7 @@ TEST_P(ThreeRanks, BeginsWithoutWaitingAndLetsOtherWorkComeBeforeTheEnd) {
       }
       rank.meet();
     }
-    rank.run([&] {
+    rank.run_alone([&] {
       all_reduce(rank.comm, sum, sum, rank.stream);
       rank.me == 2 ? two.exchange(second.array(), rank.stream) : two.end(second.array(), rank.stream);
       rank.me == 2 ? one.exchange(first.array(), rank.stream) : one.end(first.array(), rank.stream);
