@@ -13,7 +13,7 @@ from programs import run
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
-QUICKLY = "-DCMAKE_CXX_FLAGS_RELEASE=-Og -DCMAKE_CUDA_ARCHITECTURES=90-virtual"  # halves the time of a build
+QUICKLY = "-DCMAKE_CXX_FLAGS_RELEASE=-Og -DCMAKE_CUDA_ARCHITECTURES=90-virtual"  # speed is not tested here
 
 PROGRAM = """
 import ctypes, peerheap
