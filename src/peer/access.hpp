@@ -34,8 +34,9 @@ class Access {
   template <class Visit>
   void for_each_mapping(const char* operation, const char* argument, const void* data, std::size_t bytes, Visit visit) {
     const auto* first = static_cast<const std::byte*>(data);
+    Mapping mapping;
     for (std::size_t done = 0; done < bytes;) {
-      const Mapping mapping = driver_.mapping_at(first + done);
+      mapping = done == 0 ? driver_.mapping_at(first) : driver_.mapping_after(mapping);
       // Only virtual memory goes on from one mapping into the next.
       if (mapping.kind == Mapping::Kind::unknown || (done != 0 && mapping.kind != Mapping::Kind::virtual_memory))
         refuse_range(operation, argument, done, bytes);

@@ -40,6 +40,17 @@ bool has_handle(const void* address) {
          exec::driver().cuMemRelease(handle) == CUDA_SUCCESS;
 }
 
+template <class... Answers>
+void examine(const void* address, std::array<CUpointer_attribute, sizeof...(Answers)> wanted, Answers&... answers) {
+  std::array places{static_cast<void*>(&answers)...};
+  check(exec::driver().cuPointerGetAttributes(wanted.size(), wanted.data(), places.data(), number_of(address)),
+        "cannot examine an address");
+}
+
+Mapping if_it_holds(const Mapping& mapping, const void* address) {
+  return number_of(address) - number_of(mapping.begin) < mapping.bytes ? mapping : Mapping{};
+}
+
 class CudaDriver final : public Driver {
  public:
   int gpu_count() override { return exec::gpu_count(); }
@@ -61,26 +72,13 @@ class CudaDriver final : public Driver {
     unsigned from_malloc = 0;
     Mapping whole;
     Mapping part;
-    std::array wanted{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                      CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                      CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                      CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
-                      CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                      CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-                      CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
-                      CU_POINTER_ATTRIBUTE_MAPPING_SIZE};
-    std::array<void*, wanted.size()> answers{&type,
-                                             &managed,
-                                             &from_malloc,
-                                             &whole.gpu,
-                                             static_cast<void*>(&whole.pool),
-                                             static_cast<void*>(&whole.begin),
-                                             &whole.bytes,
-                                             static_cast<void*>(&part.begin),
-                                             &part.bytes};
-    check(exec::driver().cuPointerGetAttributes(wanted.size(), wanted.data(), answers.data(), number_of(address)),
-          "cannot examine an address");
+    examine(
+        address,
+        {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+         CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+         CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+         CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, CU_POINTER_ATTRIBUTE_MAPPING_SIZE},
+        type, managed, from_malloc, whole.gpu, whole.pool, whole.begin, whole.bytes, part.begin, part.bytes);
     if (type != CU_MEMORYTYPE_DEVICE) whole.gpu = cpu_device;
     if (type != 0) whole.kind = Mapping::Kind::everywhere;
     if (whole.pool != nullptr) {
@@ -91,9 +89,25 @@ class CudaDriver final : public Driver {
       whole.kind = from_malloc != 0 ? Mapping::Kind::allocation : Mapping::Kind::virtual_memory;
     }
     // The range of virtual memory is its whole reservation.
-    if (whole.kind == Mapping::Kind::virtual_memory)
+    if (whole.kind == Mapping::Kind::virtual_memory) {
+      whole.reserved_end = whole.begin + whole.bytes;
       std::tie(whole.begin, whole.bytes) = std::pair(part.begin, part.bytes);
-    return number_of(address) - number_of(whole.begin) < whole.bytes ? whole : Mapping{};
+    }
+    return if_it_holds(whole, address);
+  }
+
+  /// Within a reservation the kind is known, and the attributes that tell it are the slow ones.
+  Mapping mapping_after(const Mapping& before) override {
+    const std::byte* address = before.begin + before.bytes;
+    if (number_of(address) >= number_of(before.reserved_end)) return mapping_at(address);
+    unsigned type = 0;
+    Mapping next{.kind = Mapping::Kind::virtual_memory, .reserved_end = before.reserved_end};
+    examine(address,
+            {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+             CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, CU_POINTER_ATTRIBUTE_MAPPING_SIZE},
+            type, next.gpu, next.begin, next.bytes);
+    if (type != CU_MEMORYTYPE_DEVICE) return mapping_at(address);
+    return if_it_holds(next, address);
   }
 
   Grant grant_allocations(int gpu, int peer) override {

@@ -38,6 +38,7 @@ struct Mapping {
   const std::byte* begin = nullptr;
   std::size_t bytes = 0;
   void* pool = nullptr;
+  const std::byte* reserved_end = nullptr;  // of the addresses that virtual memory is mapped into, if that is known
 };
 
 struct Stream {
@@ -70,6 +71,7 @@ class Driver {
   virtual std::string uuid(int gpu) = 0;
   virtual Reach reach(int gpu, int peer) = 0;
   virtual Mapping mapping_at(const void* address) = 0;
+  virtual Mapping mapping_after(const Mapping& before) { return mapping_at(before.begin + before.bytes); }
 
   /// For all of `peer`'s allocations. It is refused if `gpu` can have no more peers.
   virtual Grant grant_allocations(int gpu, int peer) = 0;
