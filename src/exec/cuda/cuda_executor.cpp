@@ -65,7 +65,7 @@ class CudaExecutor final : public Executor {
     const StreamState state = StreamState::of(unwrap(operation, stream));
     check_not_shared(operation, state.stream);
     return chains_.add(chain, state, [&](cudaStream_t chosen) {
-      for (const Task& task : chain.tasks) tasks_.enqueue(operation, task, chosen);
+      for (const Task& task : chain.tasks) tasks_.enqueue(operation, task, chosen, HostCopies::by_engine);
     });
   }
 
@@ -73,7 +73,12 @@ class CudaExecutor final : public Executor {
     const GpuScope scope(context_);
     const StreamState state = StreamState::of(unwrap(operation, stream));
     check_not_shared(operation, state.stream);
-    const auto enqueue = [&](const Task& task, cudaStream_t chosen) { tasks_.enqueue(operation, task, chosen); };
+    // A graph's copies by engine get in line with its other branches, and with the graphs of other threads. So they
+    // overlap with little, and one that follows a barrier can hold up the copy that the barrier waits for.
+    const HostCopies host_copies = state.capture ? HostCopies::by_kernel : HostCopies::by_engine;
+    const auto enqueue = [&](const Task& task, cudaStream_t chosen) {
+      tasks_.enqueue(operation, task, chosen, host_copies);
+    };
     const auto prepare = [&] {
       for (const Schedule::Entry& entry : schedule.entries()) tasks_.prepare(operation, entry.task);
     };

@@ -49,9 +49,9 @@ void CudaTasks::prepare(const char* operation, const Task& task) {
   if (matmul->depth != 0) blas_->prepare(*matmul);
 }
 
-void CudaTasks::enqueue(const char* operation, const Task& task, cudaStream_t stream) {
+void CudaTasks::enqueue(const char* operation, const Task& task, cudaStream_t stream, HostCopies host_copies) {
   if (const auto* kernel = std::get_if<Launch>(&task)) return launch(operation, *kernel, stream);
-  if (const auto* bytes = std::get_if<Copy>(&task)) return copy(operation, *bytes, stream);
+  if (const auto* bytes = std::get_if<Copy>(&task)) return copy(operation, *bytes, stream, host_copies);
   if (const auto* foreign = std::get_if<Foreign>(&task)) return foreign->enqueue(stream);
   if (const auto* write = std::get_if<Write>(&task)) {
     const auto word = reinterpret_cast<CUdeviceptr>(write->word);
@@ -88,9 +88,10 @@ void CudaTasks::launch(const char* operation, const Launch& launch, cudaStream_t
   }
 }
 
-void CudaTasks::copy(const char* operation, const Copy& copy, cudaStream_t stream) const {
+void CudaTasks::copy(const char* operation, const Copy& copy, cudaStream_t stream, HostCopies host_copies) const {
+  const int on_host = (is_host_memory(copy.destination) ? 1 : 0) + (is_host_memory(copy.source) ? 1 : 0);
   // CUDA would make the host wait for a copy from host memory to host memory, and takes no pitch above 2 GiB.
-  if ((is_host_memory(copy.destination) && is_host_memory(copy.source)) ||
+  if (on_host == 2 || (on_host == 1 && host_copies == HostCopies::by_kernel) ||
       (copy.slabs > 1 && std::max(copy.destination_pitch, copy.source_pitch) > INT_MAX)) {
     const protocol::CopySlabs::Args args{static_cast<std::byte*>(copy.destination),
                                          static_cast<const std::byte*>(copy.source),

@@ -9,6 +9,9 @@
 
 namespace peerheap::exec {
 
+/// What copies to and from host memory.
+enum class HostCopies : std::uint8_t { by_engine, by_kernel };
+
 /// Puts single tasks on CUDA streams. The GPU must be current.
 class CudaTasks {
  public:
@@ -18,11 +21,11 @@ class CudaTasks {
   /// Does what may fail or take long, before anything is queued. Matmuls go one at a time.
   void prepare(const char* operation, const Task& task);
 
-  void enqueue(const char* operation, const Task& task, cudaStream_t stream);
+  void enqueue(const char* operation, const Task& task, cudaStream_t stream, HostCopies host_copies);
   void launch(const char* operation, const Launch& launch, cudaStream_t stream) const;
 
  private:
-  void copy(const char* operation, const Copy& copy, cudaStream_t stream) const;
+  void copy(const char* operation, const Copy& copy, cudaStream_t stream, HostCopies host_copies) const;
 
   Executor& executor_;
   bool dependent_launch_;
