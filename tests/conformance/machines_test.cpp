@@ -170,7 +170,7 @@ TEST_P(Machines, TellEveryRankOfAMachineThatDisagrees) {
 }
 
 TEST_P(Machines, NameALateRankOnAnotherAndFillOutputsWithNan) {
-  options.timeout = GetParam().on_gpu ? 8s : 1s;  // it covers NCCL's start too
+  options.timeout = GetParam().on_gpu ? 3s : 1s;
   on_ranks([](Rank& rank) {
     const int late = rank.size - 1;
     const auto x = rank.ordinary<float>(5000);
@@ -192,7 +192,7 @@ TEST_P(Machines, NameALateRankOnAnotherAndFillOutputsWithNan) {
 }
 
 TEST_P(Machines, DisownWhatAFailedMachineSends) {
-  options.timeout = GetParam().on_gpu ? 8s : 1s;
+  options.timeout = GetParam().on_gpu ? 3s : 1s;
   on_ranks([](Rank& rank) {
     // As if a kernel of rank 0 had given up, with the broadcast queued behind it.
     const auto x = rank.ordinary<int>(100);
@@ -296,7 +296,7 @@ TEST_P(Machines, ReportMessagesThatWouldCross) {
 }
 
 TEST_P(Machines, NeverAcceptAMessageOfAnotherSize) {
-  options.timeout = GetParam().on_gpu ? 8s : 1s;
+  options.timeout = GetParam().on_gpu ? 3s : 1s;
   for (const std::size_t sent : {std::size_t{3}, std::size_t{5}}) {
     on_ranks([&](Rank& rank) {
       const int far = far_from(rank, 0);

@@ -47,6 +47,11 @@ def symmetric(in_group):
     return run
 
 
+def operators(namespace):
+    """Work that names `torch.ops` cannot be pickled."""
+    return getattr(torch.ops, namespace)
+
+
 def needs_gpu(in_group):
     if not in_group.on_gpu:
         pytest.skip("PyTorch has this only for GPUs")
@@ -260,7 +265,7 @@ def test_pytorchs_all_reduces_run_on_it(symmetric, in_group):
     needs_gpu(in_group)
 
     def work(rank, device):
-        name, ops = dist.group.WORLD.group_name, torch.ops.symm_mem
+        name, ops = dist.group.WORLD.group_name, operators("symm_mem")
         for dtype, size, offset in itertools.product([torch.float32, torch.bfloat16], [4, 8192, 8196], [0, 16]):
             whole = symm.empty(16384, dtype=dtype, device=device).fill_(7)
             meet(whole)
@@ -274,7 +279,7 @@ def test_pytorchs_all_reduces_run_on_it(symmetric, in_group):
         x = symm.empty(2048, device=device).fill_(rank)
         assert ops.reduce_scatter_out(x, name, False, x.new_empty(512)).unique().item() == 6
         for source in (x.fill_(rank), x.clone()):
-            whole = torch.ops._c10d_functional.wait_tensor(ops._low_contention_all_gather(source, name))
+            whole = operators("_c10d_functional").wait_tensor(ops._low_contention_all_gather(source, name))
             assert whole[::2048].tolist() == [0, 1, 2, 3]
 
     symmetric(4, work)
@@ -284,7 +289,7 @@ def test_pytorchs_fused_matmuls_and_its_pool_run_on_it(symmetric, in_group):
     needs_gpu(in_group)
 
     def work(rank, device):
-        name, ops = dist.group.WORLD.group_name, torch.ops.symm_mem
+        name, ops = dist.group.WORLD.group_name, operators("symm_mem")
         torch.manual_seed(0)
         every, weights = torch.randn(2, 8, 64, 32, device=device), list(torch.randn(3, 32, 16, device=device))
         for axis in (0, 1):
