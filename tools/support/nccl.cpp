@@ -34,10 +34,11 @@ int nccl_type(DataType type) {
   }
 }
 
-/// NCCL adds in its own order and rounds at each step. The inputs are below 4, and a poisoned output is NaN.
+/// NCCL adds in its own order and rounds at each step, and we round on each machine. The inputs are below 4, and a
+/// poisoned output is NaN.
 double tolerance(DataType type, int ranks) {
   if (type == DataType::int32 || type == DataType::int64) return 0;
-  return ranks * ranks * (size_of(type) == 2 ? 0x1p-7 : 0x1p-22);
+  return ranks * ranks * (size_of(type) == 2 ? 0x1p-6 : 0x1p-21);
 }
 
 void suggest(const char* name, const std::string& value) {

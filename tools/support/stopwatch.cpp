@@ -60,8 +60,10 @@ double Stopwatch::checked_run(const Workload& workload, const Work& calls) {
   const std::size_t index = first_difference(workload.type, sample.expected, actual, workload.tolerance);
   const bool wrong = index * size_of(workload.type) != actual.size();
   if (most(wrong ? 1 : 0) != 0) {
-    throw std::runtime_error(wrong ? text("element ", index, " is wrong, with seed ", seed_)
-                                   : "another rank's result is wrong");
+    if (!wrong) throw std::runtime_error("another rank's result is wrong");
+    const auto value = [&](const Bytes& all) { return to_doubles(workload.type, all)[index]; };
+    throw std::runtime_error(text("element ", index, " is ", value(actual), ", and should be within ",
+                                  workload.tolerance, " of ", value(sample.expected), ", with seed ", seed_));
   }
   return most(microseconds);
 }
