@@ -88,7 +88,7 @@ class Context {
   /// For a kernel whose peers may be waiting for another machine. Their deadline comes first, since they know for whom.
   [[nodiscard]] protocol::Workspace patient_workspace() const {
     protocol::Workspace patient = workspace_;
-    if (cluster_) patient.comm.timeout_ns += 1'500'000'000;
+    if (cluster_) patient.comm.timeout_ns += std::chrono::nanoseconds(ops::extra_patience_within_a_machine).count();
     return patient;
   }
 

@@ -1,8 +1,8 @@
 // What is particular to ranks on several machines. The tests of `Anywhere` check the results.
-#include <dlfcn.h>
-
 #include <bit>
+#include <thread>
 
+#include "conformance/find_in_nccl.hpp"
 #include "conformance/harness.hpp"
 #include "ops/all_reduce_plan.hpp"
 #include "ops/context.hpp"
@@ -122,8 +122,7 @@ TEST_P(Machines, SendEachByteAcrossOnce) {
     EXPECT_EQ(rank.read(sent)[0], needed);
     if (GetParam().on_gpu || ranks_here() == 1) return;
 
-    const auto counted = reinterpret_cast<std::size_t (*)()>(
-        dlsym(dlopen(os::env("PEERHEAP_NCCL_LIBRARY").value_or("").c_str(), RTLD_NOW), "fakeNcclBytesSent"));
+    const auto counted = find_in_nccl<std::size_t()>("fakeNcclBytesSent");
     rank.fill(x, 1.0F);
     rank.meet();
     const std::size_t before = counted();
@@ -187,6 +186,24 @@ TEST_P(Machines, NameALateRankOnAnotherAndFillOutputsWithNan) {
     }
     rank.meet();
     if (rank.me == late) expect_error<Error>([&] { rank.run_alone(call); });
+    rank.meet();
+  });
+}
+
+TEST_P(Machines, NameALateRankOfTheirOwnThoughNcclFailsFirst) {
+  if (GetParam().on_gpu) GTEST_SKIP() << "real NCCL cannot be told to fail";
+  if (GetParam().machines != "abbb") GTEST_SKIP() << "one placement will do";
+  const auto fail_all = find_in_nccl<void(bool)>("fakeNcclFailAll");
+  options.timeout = 1s;
+  on_ranks([&](Rank& rank) {
+    if (rank.me == 1) {
+      const StreamRef stream = rank.processor.new_stream();
+      wait_signal(rank.comm, 2, 0, stream);
+      std::this_thread::sleep_for(500ms);
+      fail_all(true);
+      expect_error<Timeout>([&] { rank.comm.synchronize(stream); }, {"waiting for rank 2"});
+      fail_all(false);
+    }
     rank.meet();
   });
 }

@@ -1,18 +1,11 @@
 // What is particular to `nccl` memory. The rest of the suite runs on it too.
-#include <dlfcn.h>
-
+#include "conformance/find_in_nccl.hpp"
 #include "conformance/harness.hpp"
 #include "nccl/comm.hpp"
 #include "ops/context.hpp"
 
 namespace peerheap::test {
 namespace {
-
-template <class Function>
-Function* find_in_nccl(const char* name) {
-  return reinterpret_cast<Function*>(
-      dlsym(dlopen(os::env("PEERHEAP_NCCL_LIBRARY").value_or("libnccl.so.2").c_str(), RTLD_NOW), name));
-}
 
 bool comes_to_hold(int comms) {
   return os::poll_for(10s, [&] {

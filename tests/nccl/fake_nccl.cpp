@@ -64,6 +64,7 @@ struct Process {
   std::atomic<int> meetings = 0;
   std::atomic<std::size_t> bytes_sent = 0;
   std::atomic<int> start_ms = 0;
+  std::atomic<bool> all_fail = false;
 };
 
 Process& process() { return os::per_process<Process>(); }
@@ -158,6 +159,7 @@ int fakeNcclComms() { return process().comms; }
 int fakeNcclWindows() { return process().windows; }
 std::size_t fakeNcclBytesSent() { return process().bytes_sent; }
 void fakeNcclStartsIn(int milliseconds) { process().start_ms = milliseconds; }
+void fakeNcclFailAll(bool fail) { process().all_fail = fail; }
 void fakeNcclFail(ncclComm* comm) { comm->error = Result::remote_error; }
 
 int ncclGetVersion(int* version) {
@@ -203,7 +205,10 @@ int ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child, nccl::Co
 int ncclCommCount(ncclComm* comm, int* count) { return *count = comm->team->size(), Result::success; }
 int ncclCommUserRank(ncclComm* comm, int* rank) { return *rank = comm->team->rank(), Result::success; }
 int ncclCommCuDevice(ncclComm* /*comm*/, int* /*device*/) { return Result::invalid_usage; }
-int ncclCommGetAsyncError(ncclComm* comm, int* error) { return *error = comm->error, Result::success; }
+int ncclCommGetAsyncError(ncclComm* comm, int* error) {
+  *error = process().all_fail ? Result::remote_error : comm->error.load();
+  return Result::success;
+}
 
 int ncclCommRevoke(ncclComm* comm, int /*flags*/) {
   comm->revoked = true;

@@ -94,7 +94,8 @@ TEST(Stopwatch, RefusesToTimeAWrongResult) {
       0.001};
   EXPECT_GT(stopwatch.measure(workload), 0);
   count = 99;
-  expect_error<std::runtime_error>([&] { stopwatch.measure(workload); }, {"element 99 is wrong"});
+  expect_error<std::runtime_error>([&] { stopwatch.measure(workload); },
+                                   {"element 99 is ", "nan, and should be within 0.001 of"});
 }
 
 }  // namespace

@@ -9,7 +9,11 @@ namespace {
 using device::detail::Reason;
 using protocol::Order;
 
-constexpr std::chrono::seconds time_for_nccl_to_stop{1};
+constexpr os::Duration time_for_nccl_to_stop = std::chrono::seconds(1);
+
+// NCCL also fails in a crossing that is still queued. The other machine may then have given up on a rank of this one,
+// and the kernel that waits for that rank here is about to name it.
+constexpr os::Duration time_to_name_a_late_rank = extra_patience_within_a_machine + os::Duration(500);
 
 /// Only the first counts. Hosts' threads are the word's only writers.
 void give_verdict(protocol::Gate& gate, Reason verdict) {
@@ -73,8 +77,7 @@ std::optional<bootstrap::Failure> Lane::look(int rank, os::Duration timeout) {
   if (verdict == Reason::none || verdict == Reason::far_abort) return std::nullopt;
   if (!judged_at_) judged_at_ = now;
   comm_->stop();
-  // On the first look, a kernel may have passed the gate since it was read.
-  if (now < *judged_at_ + (under_way ? time_for_nccl_to_stop : os::Duration(1))) return std::nullopt;
+  if (now < *judged_at_ + (under_way ? time_for_nccl_to_stop : time_to_name_a_late_rank)) return std::nullopt;
   using Kind = bootstrap::Failure::Kind;
   if (verdict == Reason::far_timeout)
     return {

@@ -12,6 +12,9 @@
 
 namespace peerheap::ops {
 
+/// How much longer than the deadline a rank waits for its own machine, whose ranks may be waiting for another.
+inline constexpr std::chrono::milliseconds extra_patience_within_a_machine{1500};
+
 /// A NCCL communicator that carries data between machines, one crossing at a time: see protocol/crossing.hpp.
 class Lane {
  public:
