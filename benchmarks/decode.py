@@ -24,7 +24,7 @@ from torch_stopwatch import RUNS, nccl_can_run, nccl_group, pytorchs_grids_fit, 
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "tensor_parallel"))
 from llama import Decoder, Llama, Shapes, Team, random_weights
-from teams import InProcessGroup, OnPeerheap, Unfused
+from teams import InProcessGroup, OnPeerheap, Unfused, blocks_beside_a_model
 
 PROMPT, STEPS = 64, 32
 
@@ -67,7 +67,8 @@ def main() -> None:
     ranks_on_gpu = start()
     if not ranks_on_gpu:
         raise SystemExit("this needs a GPU")
-    comm, device = peerheap.torch.init(timeout=60), torch.device("cuda")
+    blocks = blocks_beside_a_model(ranks_on_gpu)
+    comm, device = peerheap.torch.init(timeout=20, max_blocks=blocks), torch.device("cuda")
     teams: dict[str, Team] = {
         "none": Silent(),
         "peerheap": OnPeerheap(comm),
@@ -76,7 +77,7 @@ def main() -> None:
     if pytorchs_grids_fit(ranks_on_gpu):
         teams["PyTorch's symmetric memory"] = InSymmetricMemory()
     if nccl_can_run(ranks_on_gpu):
-        teams["NCCL"] = InProcessGroup(nccl_group(ranks_on_gpu))
+        teams["NCCL"] = InProcessGroup(nccl_group(ranks_on_gpu, blocks))
 
     model = Llama(Shapes(), random_weights(device), teams["none"], PROMPT + 2 * STEPS + 1, device, torch.bfloat16)
     decoders = {}

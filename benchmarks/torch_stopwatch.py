@@ -42,13 +42,14 @@ def nccl_can_run(ranks_on_gpu: int) -> bool:
     return ranks_on_gpu == 1 or version.value >= 23000
 
 
-def nccl_group(ranks_on_gpu: int) -> Any:
+def nccl_group(ranks_on_gpu: int, blocks: int = 0) -> Any:
+    """Ranks that share a GPU get `blocks` each, or else their whole share."""
     if ranks_on_gpu > 1:
         share = (torch.cuda.get_device_properties().multi_processor_count - 4) // ranks_on_gpu
         settings = {
             "MULTI_RANK_GPU_ENABLE": 1,
             "NVLS_ENABLE": 0,
-            "MAX_CTAS": share,
+            "MAX_CTAS": blocks or share,
             "SOCKET_IFNAME": "lo",
             "IB_DISABLE": 1,
         }

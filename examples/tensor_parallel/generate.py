@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import peerheap
 from llama import Decoder, Llama, Shapes, Team, Weights, random_weights
-from teams import InProcessGroup, OnPeerheap
+from teams import InProcessGroup, OnPeerheap, blocks_beside_a_model
 
 
 def parse() -> argparse.Namespace:
@@ -71,7 +71,9 @@ def load(model: str) -> tuple[Shapes, Weights, Any]:
 
 def join(backend: str, device: str) -> tuple[Team, torch.device]:
     if backend == "peerheap":
-        comm = peerheap.init(device)
+        ranks_here, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), max(torch.cuda.device_count(), 1)
+        blocks = blocks_beside_a_model(-(-ranks_here // gpus)) if device == "cuda" else 0
+        comm = peerheap.init(device, max_blocks=blocks)
         return OnPeerheap(comm), torch.device(comm.device)
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())

@@ -178,7 +178,7 @@ class Llama:
         votes[0, team.rank], votes[1, team.rank] = score, word + self._words.start
         scores, words = team.sum(votes)
         best: Tensor = words.gather(0, scores.argmax(0, keepdim=True))
-        return best.long()
+        return best.nan_to_num().long()  # after a failure it is NaN, which must not become an index
 
 
 class Decoder:

@@ -7,6 +7,11 @@ from torch import Tensor
 import peerheap
 
 
+def blocks_beside_a_model(ranks_on_gpu: int) -> int:
+    """A `max_blocks` with which the ranks that wait leave room for a late one's matmuls, if they share a GPU."""
+    return max(64 // ranks_on_gpu, 1) if ranks_on_gpu > 1 else 0
+
+
 class Unfused:
     rank: int
     size: int

@@ -93,7 +93,8 @@ def init(
             which becomes current.
         timeout: The deadline of every wait, in seconds. The default is PEERHEAP_TIMEOUT, or else 10 minutes.
         memory: Where symmetric memory lies. The default is PEERHEAP_MEMORY, or else the device's own.
-        max_blocks: The most blocks, or CPU threads, that an operation takes. 0 means 32 on a GPU and 1 on the CPU.
+        max_blocks: The most blocks, or CPU threads, that an operation takes. 0 means 1 on the CPU, and on a GPU
+            PEERHEAP_MAX_BLOCKS or else 32.
         workspace_bytes: Each rank's room for messages in flight. 0 means 48 MiB on a GPU and 4 MiB on the CPU.
         dependent_launch: Lets a kernel be set up while the one before it still runs. Stream order holds either way.
         on_error: Called with the error, on a thread of its own, when this communicator fails or one that `split` or

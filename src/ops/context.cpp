@@ -58,6 +58,9 @@ void Context::start_watchdog() {
     advice.on_matmul =
         "; threads on one GPU need five work queues each for this, and if their shapes differ, must all capture a "
         "new call in a graph before any runs it";
+  if (site_.gpu && site_.gpu->capability >= 90 && site_.neighbours.on_gpu > 1 &&
+      (site_.gpu->under_mps || site_.neighbours.in_context > 1))
+    advice.blocks_that_leave_room = ops::blocks_that_leave_room(site_.gpu->multiprocessors, site_.neighbours.on_gpu);
   watchdog_ = std::make_unique<ops::Watchdog>(*team_, *workspace_.comm.status, site_.options.on_error, advice,
                                               ops::Watchdog::Nccl{cluster(), windows()});
 }

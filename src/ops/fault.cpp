@@ -12,7 +12,11 @@ using bootstrap::Failure;
 using device::detail::Fault;
 using device::detail::Reason;
 
-const char* advice_on(const Call& late, const Advice& advice) {
+std::string advice_on(const Call& late, const Advice& advice) {
+  if (const auto room = advice.blocks_that_leave_room; room && late.blocks > *room) {
+    return text("; the ranks that wait may leave it no room on their GPU for a matmul, which PEERHEAP_MAX_BLOCKS=",
+                *room, " prevents");
+  }
   if (late.operation == Operation::recv) return advice.on_receive;
   if (late.operation == Operation::all_gather_matmul || late.operation == Operation::matmul_reduce_scatter)
     return advice.on_matmul;

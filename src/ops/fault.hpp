@@ -10,6 +10,7 @@ namespace peerheap::ops {
 struct Advice {
   const char* on_receive = "";
   const char* on_matmul = "";
+  std::optional<int> blocks_that_leave_room{};
 };
 
 /// `network_error` is what NCCL has said of the connections between machines.

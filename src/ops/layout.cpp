@@ -65,6 +65,12 @@ int block_budget(std::span<const RankProfile> ranks) {
   return budget;
 }
 
+int blocks_that_leave_room(int multiprocessors, int ranks_on_gpu) {
+  // A cluster takes up to 8 whole multiprocessors in one of at most 8 groups, and blocks are spread over all groups.
+  constexpr int room_for_a_cluster = (8 * 7) + 1;
+  return std::max((multiprocessors - room_for_a_cluster) / (ranks_on_gpu - 1), 1);
+}
+
 const char* advice_on_work_queues(std::optional<int> chosen, bool under_mps) {
   if (chosen ? *chosen >= 8 : !under_mps) return "";
   return "; with so few CUDA work queues, a request that waits can block later calls: use one batch, or set "

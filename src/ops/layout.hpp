@@ -42,6 +42,9 @@ void check_same_options(std::span<const RankProfile> ranks, int rank);
 /// Throws InvalidArgument if a GPU has too few multiprocessors for its ranks.
 int block_budget(std::span<const RankProfile> ranks);
 
+/// The most blocks with which the ranks that wait leave a late one room for any kernel, if several share a GPU.
+int blocks_that_leave_room(int multiprocessors, int ranks_on_gpu);
+
 /// What to add to a message's Timeout if so few work queues may be its cause; else nothing.
 const char* advice_on_work_queues(std::optional<int> chosen, bool under_mps);
 

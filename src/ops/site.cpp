@@ -51,7 +51,9 @@ CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
   if (cpu && options.gpu) throw InvalidArgument("a GPU was named, but host memory runs on the CPU");
   if (options.max_blocks < 0)
     throw InvalidArgument(text("max_blocks is ", options.max_blocks, ", and cannot be negative"));
-  if (options.max_blocks == 0) options.max_blocks = cpu ? 1 : default_gpu_blocks;
+  if (options.max_blocks == 0)
+    options.max_blocks =
+        cpu ? 1 : os::env_integer("PEERHEAP_MAX_BLOCKS", 1, protocol::block_limit).value_or(default_gpu_blocks);
   if (options.workspace_bytes == 0) options.workspace_bytes = cpu ? 4 * mib : 48 * mib;
   if (options.workspace_bytes < mib || options.workspace_bytes > protocol::workspace_limit) {
     throw InvalidArgument(text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ",

@@ -1,6 +1,7 @@
 """What PyTorch has only on a GPU: streams, graphs and allocators."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -44,6 +45,29 @@ def test_goes_on_the_current_stream_unless_one_is_given(ranks, how):
         return x.unique().tolist()
 
     assert ranks(2, work) == [[3], [3]]
+
+
+@pytest.mark.parametrize("cap", [32, 9])
+def test_a_timeout_shows_the_cap_on_blocks_and_leaves_the_gpu_fit_for_a_matmul(gpu_ranks, cap):
+    def work(comm):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PEERHEAP_MAX_BLOCKS", str(cap))
+            brief = peerheap.init(timeout=3, rank=comm.rank, size=4, all_gather=gather, on_error=lambda error: None)
+        x, said = full(comm, (1 << 22,), 1), ""
+        with brief:
+            if comm.rank != 0:
+                with pytest.raises(peerheap.Timeout, match=f"waiting for rank 0.* on {cap} blocks") as caught:
+                    brief.all_reduce(x)
+                    brief.synchronize()
+                said = str(caught.value)
+            gather()
+        ones = full(comm, (64, 64), 1)
+        assert (ones @ ones).unique().item() == 64
+        crowded = "CUDA_MPS_PIPE_DIRECTORY" in os.environ and torch.cuda.device_count() == 1
+        return said, crowded and torch.cuda.get_device_capability() >= (9, 0)
+
+    said, crowded = gpu_ranks(4, work)[1]
+    assert ("PEERHEAP_MAX_BLOCKS=" in said) == (crowded and cap == 32), said
 
 
 def test_returns_while_the_other_rank_has_yet_to_call(ranks):

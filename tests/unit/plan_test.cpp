@@ -63,6 +63,12 @@ TEST(Layout, DividesASharedGpuAndKnowsGpusByUuid) {
   expect_error<InvalidArgument>([&] { block_budget(crowded); }, {"3 ranks share a GPU that has room for 2"});
 }
 
+TEST(Layout, LeavesALateRankRoomForACluster) {
+  EXPECT_EQ(blocks_that_leave_room(132, 4), 25);
+  EXPECT_EQ(blocks_that_leave_room(132, 8), 10);
+  EXPECT_EQ(blocks_that_leave_room(16, 2), 1);
+}
+
 TEST(Layout, WarnsOnceOfProcessesThatWouldTakeTurns) {
   auto ranks = ranks_on({{"p", "A"}, {"q", "B"}, {"r", "B"}});
   EXPECT_THAT(check_sharing(ranks, 0, good), ElementsAre());
