@@ -61,8 +61,9 @@ void Context::start_watchdog() {
   if (site_.gpu && site_.gpu->capability >= 90 && site_.neighbours.on_gpu > 1 &&
       (site_.gpu->under_mps || site_.neighbours.in_context > 1))
     advice.blocks_that_leave_room = ops::blocks_that_leave_room(site_.gpu->multiprocessors, site_.neighbours.on_gpu);
-  watchdog_ = std::make_unique<ops::Watchdog>(*team_, *workspace_.comm.status, site_.options.on_error, advice,
-                                              ops::Watchdog::Nccl{cluster(), windows()});
+  watchdog_ =
+      std::make_unique<ops::Watchdog>(*team_, *workspace_.comm.status, site_.options.on_error, advice,
+                                      ops::Watchdog::Nccl{cluster(), windows()}, site_.gpu && site_.gpu->under_mps);
 }
 
 std::vector<Part> Context::agree(const char* operation, const std::function<std::string()>& step) {

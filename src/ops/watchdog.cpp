@@ -1,5 +1,6 @@
 #include "ops/watchdog.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <set>
@@ -19,16 +20,13 @@ using device::detail::Reason;
 constexpr os::Duration period{10};
 constexpr os::Duration time_to_answer{50};
 
+// Under MPS, a kernel that outlives its process faults all other clients. No event tells when a graph's have ended.
+constexpr os::Duration time_to_end{20};
+
 /// Ranks whose process ends through `exit` have left, not died.
 struct Living {
   std::mutex mutex;
   std::set<Watchdog*> watchdogs;
-
-  static void abandon_all() {
-    auto& living = os::per_process<Living>();
-    const std::scoped_lock lock(living.mutex);
-    for (Watchdog* watchdog : living.watchdogs) watchdog->abandon();
-  }
 };
 
 void hand_to(const std::function<void(const Error&)>& handler, const Failure& failure) noexcept {
@@ -45,9 +43,9 @@ void hand_to(const std::function<void(const Error&)>& handler, const Failure& fa
 }  // namespace
 
 Watchdog::Watchdog(bootstrap::Team& team, device::detail::Status& status, std::function<void(const Error&)> handler,
-                   Advice advice, Nccl nccl)
-    : team_(team), status_(status), handler_(std::move(handler)), advice_(advice), nccl_(nccl) {
-  [[maybe_unused]] static const int registered = std::atexit(&Living::abandon_all);
+                   Advice advice, Nccl nccl, bool under_mps)
+    : team_(team), status_(status), handler_(std::move(handler)), advice_(advice), nccl_(nccl), under_mps_(under_mps) {
+  [[maybe_unused]] static const int registered = std::atexit(&abandon_all);
   thread_ = os::start_thread("peerheap-watch", [this] { watch(); });
   auto& living = os::per_process<Living>();
   const std::scoped_lock lock(living.mutex);
@@ -69,6 +67,14 @@ Watchdog::~Watchdog() {  // NOLINT(bugprone-exception-escape): only if the host 
 void Watchdog::replace_handler(std::function<void(const Error&)> handler) {
   const std::scoped_lock lock(mutex_);
   handler_.swap(handler);
+}
+
+void Watchdog::abandon_all() {
+  auto& living = os::per_process<Living>();
+  const std::scoped_lock lock(living.mutex);
+  for (Watchdog* watchdog : living.watchdogs) watchdog->abandon();
+  if (std::ranges::any_of(living.watchdogs, &Watchdog::under_mps_)) std::this_thread::sleep_for(time_to_end);
+  living.watchdogs.clear();
 }
 
 void Watchdog::abandon() noexcept {

@@ -23,7 +23,7 @@ class Watchdog {
   };
 
   Watchdog(bootstrap::Team& team, device::detail::Status& status, std::function<void(const Error&)> handler,
-           Advice advice, Nccl nccl);
+           Advice advice, Nccl nccl, bool under_mps);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
@@ -40,10 +40,12 @@ class Watchdog {
 
   void replace_handler(std::function<void(const Error&)> handler);
 
-  /// For a process that exits with the communicator open.
-  void abandon() noexcept;
+  /// For a process that ends with communicators open: its ranks leave, and their kernels stop waiting. `exit` calls it.
+  static void abandon_all();
 
  private:
+  void abandon() noexcept;
+
   [[nodiscard]] bool fault_posted() const {
     return device::detail::load<device::detail::Order::synchronizing>(&status_.fault_posted) != 0;
   }
@@ -62,6 +64,7 @@ class Watchdog {
   std::function<void(const Error&)> handler_;
   Advice advice_;
   Nccl nccl_;
+  bool under_mps_;
   std::atomic<bool> alarmed_ = false;
   std::atomic<bool> stopping_ = false;
 

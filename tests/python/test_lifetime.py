@@ -111,7 +111,17 @@ def test_exit_lets_the_handler_finish():
     assert lines_of(1, program) == ["Timeout"]
 
 
-@pytest.mark.parametrize(("ending", "verb"), [("1 / 0", "left"), ("os.kill(os.getpid(), signal.SIGKILL)", "died")])
+NEVER_COLLECTED = "import ctypes; ctypes.pythonapi.Py_IncRef(ctypes.py_object(comm))"
+
+
+@pytest.mark.parametrize(
+    ("ending", "verb"),
+    [
+        ("1 / 0", "left"),
+        (NEVER_COLLECTED + "; raise KeyboardInterrupt", "left"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "died"),
+    ],
+)
 def test_survivors_are_told_and_go_on(ending, verb):
     program = f"""
         comm = peerheap.init("cpu", timeout=1000, on_error=lambda error: None)
