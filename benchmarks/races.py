@@ -117,7 +117,8 @@ class Races:
             options = "--no-nccl", sizes(KIB, MIB)
             both = [self._bench(f"{name}-on-{kind}", name, *options, f"--memory={kind}") for kind in ("cuda", "nccl")]
             for cuda, nccl in zip(*both, strict=True):
-                rows.append([name, readable(cuda["bytes"]), *against(cuda["microseconds"], nccl["microseconds"])])
+                label = f"{cuda['case']['shape']}, {cuda['algorithm']}" if name == "send-recv" else name
+                rows.append([label, readable(cuda["bytes"]), *against(cuda["microseconds"], nccl["microseconds"])])
         return rows
 
     def machines(self) -> Rows:
