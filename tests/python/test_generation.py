@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from programs import run
+from real_nccl import real_nccl
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tensor_parallel" / "generate.py"
 PROMPT, COUNT = "The capital of France is", 12
@@ -80,3 +81,9 @@ def test_a_folder_with_scaled_positions_and_its_own_head_does_on_both_back_ends(
 @pytest.mark.gpu
 def test_random_weights_give_the_same_tokens_on_one_rank_and_four():
     assert generated(1, "--random=2") == generated(4, "--random=2")
+
+
+@pytest.mark.gpu
+def test_nccl_gives_the_same_tokens():
+    real_nccl(2)
+    assert generated(2, "--random=2", "--backend=nccl") == generated(2, "--random=2")

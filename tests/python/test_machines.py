@@ -17,6 +17,7 @@ from arrays import full, symmetric
 from peerheap.compat import apex
 from programs import PRELUDE, launch
 from ranks import Ranks, gather
+from real_nccl import real_nccl
 from test_pipeline import CASES, train
 
 LETTERS = "abba"
@@ -29,16 +30,10 @@ def fake_nccl():
     return {"PEERHEAP_NCCL_LIBRARY": os.environ["PEERHEAP_FAKE_NCCL"]}
 
 
-def real_nccl():
-    if torch.cuda.device_count() < len(LETTERS) and not os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE"):
-        pytest.skip("ranks that share a GPU need NCCL 2.30: run `tests/gpu-suite BIN python-nccl`")
-    return {}
-
-
 @pytest.fixture(scope="module", params=["host", pytest.param("cuda", marks=pytest.mark.gpu)])
 def machines(request):
     """The first ranks of LETTERS."""
-    settings = request.getfixturevalue("fake_nccl") if request.param == "host" else real_nccl()
+    settings = request.getfixturevalue("fake_nccl") if request.param == "host" else real_nccl(len(LETTERS))
     ranks = Ranks(request.param, machines=LETTERS, **settings)
     yield ranks
     ranks.close()
@@ -46,7 +41,9 @@ def machines(request):
 
 @pytest.fixture(scope="module", params=["host", pytest.param("cuda", marks=pytest.mark.gpu)])
 def on_nccl(request):
-    ranks = Ranks("nccl", **(request.getfixturevalue("fake_nccl") if request.param == "host" else real_nccl()))
+    ranks = Ranks(
+        "nccl", **(request.getfixturevalue("fake_nccl") if request.param == "host" else real_nccl(len(LETTERS)))
+    )
     yield ranks
     ranks.close()
 
@@ -119,7 +116,7 @@ def test_nccl_memory_gives_its_handles_and_takes_a_communicator(on_nccl):
 
 @pytest.mark.gpu
 def test_nccl_memory_serves_pytorchs_nccl_group_and_pool(gpu_ranks, tmp_path):
-    real_nccl()
+    real_nccl(len(LETTERS))
 
     def work(comm):
         dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=comm.rank, world_size=2)

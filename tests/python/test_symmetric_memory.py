@@ -151,7 +151,7 @@ def test_bad_arguments_and_sizes_that_differ_are_refused(symmetric):
             (lambda: handle.barrier(-1), "channel -1 is out of range"),
             (lambda: handle.put_signal(2), "peer 2 is out of range"),
             (lambda: meet(symm.empty(10 + rank, device=device)), "40 bytes.*44 bytes|44 bytes.*40 bytes"),
-            (lambda: peerheap.torch.use_for_symmetric_memory("nccl"), "for 'cuda' memory already"),
+            (lambda: peerheap.torch.use_for_symmetric_memory("pinned"), "for '(cuda|nccl)' memory already"),
             (lambda: peerheap.torch.use_for_symmetric_memory("host"), "must be 'cuda'"),
         ]:
             with pytest.raises(RuntimeError, match=phrase):
