@@ -33,7 +33,8 @@ struct CommunicatorOptions {
   /// number on its machine modulo the visible GPUs, which then becomes the thread's current device.
   std::optional<int> gpu{};
 
-  /// The most blocks that an operation takes, or threads on the CPU. 0 means 32 on a GPU and 1 on the CPU.
+  /// The most blocks that an operation takes, or threads on the CPU. 0 means 1 on the CPU, and on a GPU
+  /// PEERHEAP_MAX_BLOCKS or else 32.
   int max_blocks = 0;
 
   /// Each rank's room for messages in flight, from 1 MiB to 2 GiB. Larger messages go through in pieces.

@@ -15,10 +15,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
                .is_neg = PyUnicode_InternFromString("is_neg"),
                .make_error = fetch("peerheap._errors", "make")};
   nb::set_leak_warnings(false);  // objects that are alive at exit are no fault
-  // After a KeyboardInterrupt, Python ends by the signal, and so without the handlers of `exit`.
-  Py_AtExit(&peerheap::ops::Watchdog::abandon_all);
-
   module.def("version", &peerheap::version);
+  module.def("leave_when_python_ends", [] { Py_AtExit(&peerheap::ops::Watchdog::abandon_all); });
   Failures::bind(module);
   View::bind(module);
   RankClass rank(module, "Rank");

@@ -297,6 +297,8 @@ class Communicator(Collectives, Progress, Layers):
 def _finish_queued_work() -> None:
     """The other ranks need what a program has queued just before its end. After an exception, they get PeerLost."""
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    if crashed and isinstance(sys.last_value, KeyboardInterrupt):
+        _core.leave_when_python_ends()  # by the signal, and so without the handlers of C's exit
     in_flight.abandon()
     for comm in list(by_name.values()):
         if not crashed and not comm._given_up:

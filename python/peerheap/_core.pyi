@@ -4,6 +4,7 @@ from typing_extensions import CapsuleType
 
 import peerheap._errors
 
+def leave_when_python_ends() -> None: ...
 def version() -> str: ...
 
 class Failures:

@@ -30,7 +30,7 @@ struct Launch {
   std::uint32_t end_piece = pieces;
 };
 
-/// By a copy engine, where the processor has one.
+/// By a copy engine, where the processor has one that suits: see CudaTasks::copy.
 struct Copy {
   void* destination;
   const void* source;

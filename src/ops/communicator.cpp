@@ -182,7 +182,7 @@ void Communicator::synchronize(StreamRef stream) {
   const ops::ProfilerRange range("synchronize");
   Context& context = detail::context_of(*this);
   context.executor().synchronize(stream);
-  context.watchdog().notice();
+  context.watchdog().conclude();
   context.watchdog().check();
 }
 
@@ -190,7 +190,7 @@ void Communicator::synchronize() {
   const ops::ProfilerRange range("synchronize");
   Context& context = detail::context_of(*this);
   wait_until_idle(context);
-  context.watchdog().notice();
+  context.watchdog().conclude();
   context.watchdog().check();
 }
 

@@ -12,11 +12,14 @@ using bootstrap::Failure;
 using device::detail::Fault;
 using device::detail::Reason;
 
-std::string advice_on(const Call& late, const Advice& advice) {
-  if (const auto room = advice.blocks_that_leave_room; room && late.blocks > *room) {
-    return text("; the ranks that wait may leave it no room on their GPU for a matmul, which PEERHEAP_MAX_BLOCKS=",
-                *room, " prevents");
-  }
+std::string advice_on_room(const Call& late, const Advice& advice) {
+  const auto room = advice.blocks_that_leave_room;
+  if (!room || late.blocks <= *room) return "";
+  return text("; the ranks that wait may leave it no room on their GPU for a matmul, which a max_blocks of ", *room,
+              " prevents, or where none is given PEERHEAP_MAX_BLOCKS=", *room);
+}
+
+const char* advice_on(const Call& late, const Advice& advice) {
   if (late.operation == Operation::recv) return advice.on_receive;
   if (late.operation == Operation::all_gather_matmul || late.operation == Operation::matmul_reduce_scatter)
     return advice.on_matmul;
@@ -91,10 +94,11 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
                    network_error ? "; NCCL says " + *network_error : "");
   }
   if (fault.reason == Reason::timeout || fault.reason == Reason::far_timeout) {
-    return failure(Failure::Kind::timeout, peer, "rank ", self, " timed out after ",
-                   on_a_pad ? seconds(std::chrono::nanoseconds(call.output)) : seconds(team.timeout()),
-                   on_a_word && peer == self ? "" : text(" waiting for rank ", peer), " in ", where,
-                   by_seat ? advice_on(call, advice) : advice_between_machines(call, fault.reason));
+    return failure(
+        Failure::Kind::timeout, peer, "rank ", self, " timed out after ",
+        on_a_pad ? seconds(std::chrono::nanoseconds(call.output)) : seconds(team.timeout()),
+        on_a_word && peer == self ? "" : text(" waiting for rank ", peer), " in ", where,
+        by_seat ? advice_on(call, advice) + advice_on_room(call, advice) : advice_between_machines(call, fault.reason));
   }
   if (fault.reason == Reason::peer_left) {
     return failure(Failure::Kind::peer_lost, peer, "rank ", peer, " left while rank ", self, " was waiting for it in ",

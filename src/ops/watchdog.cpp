@@ -1,6 +1,5 @@
 #include "ops/watchdog.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <set>
@@ -27,6 +26,7 @@ constexpr os::Duration time_to_end{20};
 struct Living {
   std::mutex mutex;
   std::set<Watchdog*> watchdogs;
+  std::atomic<os::Clock::time_point> may_exit_at;
 };
 
 void hand_to(const std::function<void(const Error&)>& handler, const Failure& failure) noexcept {
@@ -73,8 +73,8 @@ void Watchdog::abandon_all() {
   auto& living = os::per_process<Living>();
   const std::scoped_lock lock(living.mutex);
   for (Watchdog* watchdog : living.watchdogs) watchdog->abandon();
-  if (std::ranges::any_of(living.watchdogs, &Watchdog::under_mps_)) std::this_thread::sleep_for(time_to_end);
   living.watchdogs.clear();
+  std::this_thread::sleep_until(living.may_exit_at.load());
 }
 
 void Watchdog::abandon() noexcept {
@@ -85,7 +85,10 @@ void Watchdog::abandon() noexcept {
   nccl::wait_for_background();
 }
 
-void Watchdog::abort_kernels() noexcept { device::detail::store<Order::synchronizing>(&status_.abort, 1); }
+void Watchdog::abort_kernels() noexcept {
+  device::detail::store<Order::synchronizing>(&status_.abort, 1);
+  if (under_mps_) os::per_process<Living>().may_exit_at = os::Clock::now() + time_to_end;
+}
 
 void Watchdog::watch() {
   News news;
@@ -95,6 +98,14 @@ void Watchdog::watch() {
     update(news);
     if (!alarmed_ && !last) look_at_nccl();
   }
+  conclude();
+}
+
+void Watchdog::conclude() {
+  if (nccl_.cluster != nullptr && !alarmed_ && !fault_posted()) {
+    if (const auto failure = nccl_.cluster->verdict(team_.name(), team_.timeout())) team_.fail(*failure);
+  }
+  notice();
 }
 
 void Watchdog::look_at_nccl() {

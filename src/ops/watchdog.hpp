@@ -38,6 +38,9 @@ class Watchdog {
   /// Takes in the team's latest news now, without waiting for the thread to.
   void notice() { update(team_.news()); }
 
+  /// The same once the kernels have ended, so that a failure of the network need not wait for one to report it.
+  void conclude();
+
   void replace_handler(std::function<void(const Error&)> handler);
 
   /// For a process that ends with communicators open: its ranks leave, and their kernels stop waiting. `exit` calls it.

@@ -208,6 +208,24 @@ TEST_P(Machines, NameALateRankOfTheirOwnThoughNcclFailsFirst) {
   });
 }
 
+TEST_P(Machines, ReportAFailureOfNcclThatNoKernelMeets) {
+  if (GetParam().on_gpu) GTEST_SKIP() << "real NCCL cannot be told to fail";
+  if (GetParam().machines != "ab" || ranks_here() == 1) GTEST_SKIP() << "two threads will do";
+  const auto fail_all = find_in_nccl<void(bool)>("fakeNcclFailAll");
+  std::atomic<int> reports = 0;
+  options.on_error = [&](const Error&) { ++reports; };
+  on_ranks([&](Rank& rank) {
+    fail_all(true);
+    const ops::Cluster& cluster = *detail::context_of(rank.comm).cluster();
+    EXPECT_TRUE(os::poll_for(10s, [&] { return cluster.verdict(rank.me, 1s).has_value(); }));
+    rank.meet();
+    fail_all(false);
+    // The other rank closes.
+    if (rank.me == 0) expect_error<PeerLost>([&] { rank.comm.synchronize(); }, {"has lost another machine"});
+  });
+  EXPECT_EQ(reports, 2);
+}
+
 TEST_P(Machines, DisownWhatAFailedMachineSends) {
   options.timeout = GetParam().on_gpu ? 3s : 1s;
   on_ranks([](Rank& rank) {

@@ -90,6 +90,11 @@ std::optional<Failure> Cluster::look(int rank, os::Duration timeout) {
   return failure ? failure : messages_->look(rank, timeout);
 }
 
+std::optional<Failure> Cluster::verdict(int rank, os::Duration timeout) const {
+  auto failure = collectives_->verdict(rank, timeout);
+  return failure ? failure : messages_->verdict(rank, timeout);
+}
+
 void Cluster::stop() const noexcept {
   collectives_->stop();
   messages_->stop();

@@ -36,6 +36,7 @@ class Cluster {
 
   /// As for a Lane.
   std::optional<bootstrap::Failure> look(int rank, os::Duration timeout);
+  [[nodiscard]] std::optional<bootstrap::Failure> verdict(int rank, os::Duration timeout) const;
   [[nodiscard]] bool is_crossing() const { return collectives_->is_crossing() || messages_->is_crossing(); }
   void stop() const noexcept;
   [[nodiscard]] std::optional<std::string> error() const;

@@ -73,13 +73,20 @@ std::optional<bootstrap::Failure> Lane::look(int rank, os::Duration timeout) {
   if (error()) give_verdict(*gate_, Reason::far_loss);
   if (under_way && now > passed_at_ + timeout) give_verdict(*gate_, Reason::far_timeout);
 
-  const auto verdict = static_cast<Reason>(protocol::load<Order::synchronizing>(&gate_->verdict));
-  if (verdict == Reason::none || verdict == Reason::far_abort) return std::nullopt;
+  auto failure = verdict(rank, timeout);
+  if (!failure) return std::nullopt;
   if (!judged_at_) judged_at_ = now;
   comm_->stop();
-  if (now < *judged_at_ + (under_way ? time_for_nccl_to_stop : time_to_name_a_late_rank)) return std::nullopt;
+  const auto due =
+      under_way ? std::max(*judged_at_, passed_at_) + time_for_nccl_to_stop : *judged_at_ + time_to_name_a_late_rank;
+  return now < due ? std::nullopt : std::move(failure);
+}
+
+std::optional<bootstrap::Failure> Lane::verdict(int rank, os::Duration timeout) const {
+  const auto reason = static_cast<Reason>(protocol::load<Order::synchronizing>(&gate_->verdict));
+  if (reason == Reason::none || reason == Reason::far_abort) return std::nullopt;
   using Kind = bootstrap::Failure::Kind;
-  if (verdict == Reason::far_timeout)
+  if (reason == Reason::far_timeout)
     return {
         {Kind::timeout, text("rank ", rank, " timed out after ", seconds(timeout), " waiting for another machine")}};
   return {{Kind::peer_lost, text("rank ", rank, " has lost another machine: NCCL says ", error().value_or("nothing"))}};

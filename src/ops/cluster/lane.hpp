@@ -34,7 +34,8 @@ class Lane {
   /// For the watchdog's thread: ends a crossing that is overdue or broken. Gives a failure if no kernel will report it.
   std::optional<bootstrap::Failure> look(int rank, os::Duration timeout);
 
-  /// Thread-safe, and they make no CUDA call.
+  /// Thread-safe, and they make no CUDA call. `verdict` is the failure that `look` holds back for a kernel to report.
+  [[nodiscard]] std::optional<bootstrap::Failure> verdict(int rank, os::Duration timeout) const;
   void stop() const noexcept;
   [[nodiscard]] std::optional<std::string> error() const { return comm_->error(); }
 
