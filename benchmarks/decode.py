@@ -23,7 +23,8 @@ import peerheap.torch
 from torch_stopwatch import RUNS, nccl_can_run, nccl_group, pytorchs_grids_fit, report, start, time_once
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "tensor_parallel"))
-from llama import Decoder, Llama, Shapes, Team, random_weights
+from decoding import Decoder, Team
+from llama import Llama, Shapes, random_weights
 from teams import InProcessGroup, OnPeerheap, Unfused, blocks_beside_a_model
 
 PROMPT, STEPS = 64, 32

@@ -1,4 +1,4 @@
-"""Greedy generation with a Llama-style model that is split over the ranks, on GPUs if there are any.
+"""Greedy generation with a Llama-style model or a GPT-2 that is split over the ranks, on GPUs if there are any.
 
     pip install torch transformers
     torchrun --standalone --nproc-per-node 4 examples/tensor_parallel/generate.py "The capital of France is"
@@ -7,6 +7,7 @@ In float32 the tokens are those of the unsplit model.
 """
 
 import argparse
+import json
 import os
 import time
 from pathlib import Path
@@ -16,7 +17,9 @@ import torch
 import torch.distributed as dist
 
 import peerheap
-from llama import Decoder, Llama, Shapes, Team, Weights, random_weights
+from decoding import Decoder, Model, Team, Weights
+from gpt2 import Gpt2
+from llama import Llama, Shapes, random_weights
 from teams import InProcessGroup, OnPeerheap, blocks_beside_a_model
 
 
@@ -46,8 +49,8 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
-def load(model: str) -> tuple[Shapes, Weights, Any]:
-    """And the tokenizer."""
+def load(model: str) -> tuple[dict[str, Any], Weights, Any]:
+    """Its config.json, its weights and its tokenizer."""
     from huggingface_hub import snapshot_download
     from safetensors import safe_open
     from tokenizers import Tokenizer
@@ -56,17 +59,19 @@ def load(model: str) -> tuple[Shapes, Weights, Any]:
         model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
     )
     files = [safe_open(path, "pt") for path in folder.glob("*.safetensors")]
-    holding = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    # Some GPT-2s have the prefix, and some do not.
+    holding = {name.removeprefix("transformer."): (file, name) for file in files for name in file.keys()}  # noqa: SIM118
 
     def read(name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if name not in holding:
             raise ValueError(f"no safetensors file in {folder} has {name}")
-        tensor: torch.Tensor = holding[name].get_tensor(name)
+        file, full_name = holding[name]
+        tensor: torch.Tensor = file.get_tensor(full_name)
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and config.json says {shape}")
         return tensor
 
-    return Shapes.read(folder / "config.json"), read, Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return json.loads((folder / "config.json").read_text()), read, Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
 def join(backend: str, device: str) -> tuple[Team, torch.device]:
@@ -85,15 +90,17 @@ def join(backend: str, device: str) -> tuple[Team, torch.device]:
 def main() -> None:
     arguments = parse()
     team, device = join(arguments.backend, arguments.device)
-    if arguments.random:
-        shapes, weights, tokenizer = Shapes(layers=arguments.random), random_weights(device), None
-    else:
-        shapes, weights, tokenizer = load(arguments.model)
+    config, weights, tokenizer = ({}, random_weights(device), None) if arguments.random else load(arguments.model)
     prompt = tokenizer.encode(arguments.prompt).ids if tokenizer else list(arguments.prompt.encode())
     if not prompt:
         raise SystemExit("the prompt has no tokens")
 
-    model = Llama(shapes, weights, team, len(prompt) + arguments.tokens, device, getattr(torch, arguments.dtype))
+    common = weights, team, len(prompt) + arguments.tokens, device, getattr(torch, arguments.dtype)
+    model: Model
+    if config.get("model_type") == "gpt2":
+        model = Gpt2(config, *common)
+    else:
+        model = Llama(Shapes(layers=arguments.random) if arguments.random else Shapes.read(config), *common)
     graph = device.type == "cuda" and arguments.backend != "gloo"
     decoder = Decoder(model, torch.tensor(prompt, device=device), arguments.tokens, graph)
     decoder.tokens.cpu()  # waits for the prompt

@@ -4,29 +4,15 @@ Ranks split the attention heads, the feed-forward units and the vocabulary. So e
 and both come just before a residual and a norm. How those are done is left to a `Team`.
 """
 
-import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-Weights = Callable[[str, tuple[int, ...]], Tensor]
-"""Gives a whole tensor by its name in Hugging Face's format, and its shape."""
-
-
-class Team(Protocol):
-    rank: int
-    size: int
-
-    def sum(self, x: Tensor) -> Tensor: ...
-
-    def sum_add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """The norm of the new residual, and that. It may overwrite its arguments."""
+from decoding import Team, Weights, likeliest, share
 
 
 @dataclass(frozen=True)
@@ -45,14 +31,15 @@ class Shapes:
     rope: tuple[tuple[str, Any], ...] = (("rope_theta", 500000.0),)
 
     @staticmethod
-    def read(path: Path) -> "Shapes":
-        config = json.loads(path.read_text())
+    def read(config: dict[str, Any]) -> "Shapes":
         rope = {"rope_theta": config.get("rope_theta", 1e4)}
         rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
         plain = not config.get("attention_bias") and not config.get("mlp_bias") and config.get("hidden_act") == "silu"
         kind = rope.get("rope_type", rope.get("type", "default"))
         if config.get("model_type") != "llama" or not plain or kind not in ("default", "llama3"):
-            raise ValueError(f"{path} is not a Llama with no biases, SiLU, and plain or llama3 rotary positions")
+            raise ValueError(
+                "the model is neither a GPT-2 nor a Llama with no biases, SiLU, and plain or llama3 rotary positions"
+            )
         heads = config["num_attention_heads"]
         return Shapes(
             hidden=config["hidden_size"],
@@ -77,10 +64,6 @@ class Shapes:
         fast = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
         scaled: Tensor = (1 - fast) * plain / rope["factor"] + fast * plain
         return scaled
-
-
-def share(total: int, team: Team) -> range:
-    return range(total * team.rank // team.size, total * (team.rank + 1) // team.size)
 
 
 def random_weights(device: torch.device) -> Weights:
@@ -159,7 +142,6 @@ class Llama:
         return linear(seen.transpose(1, 2).reshape(len(x), -1), layer["back"])
 
     def next_token(self, tokens: Tensor, places: Tensor) -> Tensor:
-        """The likeliest one after `tokens`, which are at `places` of the sequence. A CUDA graph can capture it."""
         team, eps = self.team, self.shapes.eps
         turn, mask = (self._cos[places], self._sin[places]), self._places <= places[:, None]
         residual = self._embedding[tokens]
@@ -172,38 +154,4 @@ class Llama:
             gate, up = linear(x, layer["up"]).chunk(2, -1)
             x, residual = team.sum_add_norm(linear(silu(gate) * up, layer["down"]), residual, next_norm, eps)
 
-        # Each rank puts its best word and that word's score into its own column. fp32 holds the word exactly.
-        score, word = linear(x[-1], self._head).max(0)
-        votes = torch.zeros(2, team.size, device=x.device)
-        votes[0, team.rank], votes[1, team.rank] = score, word + self._words.start
-        scores, words = team.sum(votes)
-        best: Tensor = words.gather(0, scores.argmax(0, keepdim=True))
-        return best.nan_to_num().long()  # after a failure it is NaN, which must not become an index
-
-
-class Decoder:
-    """Goes on from a prompt, a token at each `step`. On a GPU a step is a graph's replay, and the host never waits."""
-
-    def __init__(self, model: Llama, prompt: Tensor, count: int, graph: bool) -> None:
-        self._model, self._prompt = model, prompt
-        self.tokens = torch.cat([prompt, prompt.new_zeros(count)])
-        self._place = prompt.new_zeros(1)
-        self.step: Callable[[], None] = self._step
-        self.restart()
-        if graph:
-            self._step()  # libraries set themselves up in their first call
-            captured = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(captured):
-                self._step()
-            self.step = captured.replay
-            self.restart()
-
-    def restart(self) -> None:
-        """Reads the prompt, which gives the first new token."""
-        self._place.fill_(len(self._prompt))
-        places = torch.arange(len(self._prompt), device=self._prompt.device)
-        self.tokens.index_copy_(0, self._place, self._model.next_token(self._prompt, places))
-
-    def _step(self) -> None:
-        token = self._model.next_token(self.tokens[self._place], self._place)
-        self.tokens.index_copy_(0, self._place.add_(1), token)
+        return likeliest(linear(x[-1], self._head), self._words, team)

@@ -35,26 +35,29 @@ def unsplit(folder):
     return str(prompt[0, -COUNT:].tolist())
 
 
-@pytest.fixture(scope="module")
-def pretrained():
-    """It has 9 heads in 3 groups, which neither 2 nor 4 ranks divide."""
+@pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def pretrained(request):
+    """A name and its tokens. The first has 9 heads in 3 groups, which neither 2 nor 4 ranks divide."""
     from huggingface_hub import snapshot_download
 
     try:
-        folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+        folder = snapshot_download(request.param, allow_patterns=["*.json", "*.safetensors"])
     except Exception as error:
         pytest.skip(f"the model cannot be downloaded: {type(error).__name__}")
-    return unsplit(folder)
+    return request.param, unsplit(folder)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_pretrained_model_gives_the_unsplit_tokens(pretrained, device, ranks):
-    assert generated(ranks, f"--device={device}") == pretrained
+    name, tokens = pretrained
+    assert generated(ranks, f"--model={name}", f"--device={device}") == tokens
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_folder_with_scaled_positions_and_its_own_head_does_on_both_back_ends(device, tmp_path):
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_folder_with_random_weights_does_on_both_back_ends(kind, device, tmp_path):
+    """The Llama has scaled positions and its own head."""
     import tokenizers
     import transformers
 
@@ -69,8 +72,11 @@ def test_a_folder_with_scaled_positions_and_its_own_head_does_on_both_back_ends(
         initializer_range=0.3,
         rope_parameters={**rope, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     )
+    if kind == "gpt2":
+        sizes = {"vocab_size": 101, "n_embd": 48, "n_inner": 91, "n_layer": 2, "n_head": 3}
+        config = transformers.GPT2Config(**sizes, initializer_range=0.3, bos_token_id=0, eos_token_id=0)
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(PROMPT.split())}))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
