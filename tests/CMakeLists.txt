@@ -53,6 +53,7 @@ add_test_program(unit-test
   unit/offset_allocator_test.cpp
   unit/plan_test.cpp
   unit/support_test.cpp
+  unit/team_test.cpp
   unit/tuning_test.cpp)
 
 if(peerheap_nccl_headers)

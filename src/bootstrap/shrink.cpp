@@ -20,12 +20,15 @@ struct Count {
 
 }  // namespace
 
-// Each round, a rank tells those that it still counts whom it counts, and drops whoever is silent or was dropped by
-// another. It stops when all that it counts have named the same set, so every member of the result has chosen it.
 std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
   // These rounds are numbered apart, since after a failure the ranks may differ in how many others they have had.
   const std::uint64_t first_round = (std::uint64_t{1} << 63) | (++shrinks_ << 16);
-  auto address = child_address(first_round);
+  return form_child(first_round, [&] { return count_survivors(first_round, timeout); });
+}
+
+// Each round, a rank tells those that it still counts whom it counts, and drops whoever is silent or was dropped by
+// another. It stops when all that it counts have named the same set, so every member of the result has chosen it.
+std::vector<int> Team::count_survivors(std::uint64_t first_round, os::Duration timeout) {
   RankSet counted = first_ranks(size());
   const auto too_late = [&](int peer) {
     return Timeout(text("rank ", rank_, " came too late for shrink, and rank ", peer, " went on without it"), rank_,
@@ -81,7 +84,7 @@ std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
   for (int peer = 0; peer < size(); ++peer) {
     if (contains(counted, peer)) ranks.push_back(peer);
   }
-  return std::unique_ptr<Team>(new Team(*this, std::move(address), ranks));
+  return ranks;
 }
 
 }  // namespace peerheap::bootstrap

@@ -177,8 +177,17 @@ Failure Team::why_incomplete(const Round& round, const char* operation) const {
           peer, operation};
 }
 
-std::unique_ptr<Team::Address> Team::child_address(std::uint64_t round) const {
-  return std::make_unique<Address>(transport_, fingerprint(pack(address_->id(), round)));
+std::unique_ptr<Team> Team::form_child(std::uint64_t round, const std::function<std::vector<int>()>& vote) {
+  const std::uint64_t id = fingerprint(pack(address_->id(), round));
+  auto address = std::make_unique<Address>(transport_, id);
+  try {
+    const std::vector<int> ranks = vote();
+    return ranks.empty() ? nullptr : std::unique_ptr<Team>(new Team(*this, std::move(address), ranks));
+  } catch (const std::exception&) {
+    // Others may have completed the vote. They would wait for this rank in the child, and hear only its news.
+    tell_others({.kind = Message::Kind::failure, .team = id, .body = Failure::current().encode()});
+    throw;
+  }
 }
 
 std::string Team::ballot(std::optional<int> color, int key) { return pack(color.has_value(), color.value_or(0), key); }
@@ -197,9 +206,12 @@ std::vector<int> Team::choose(const std::vector<Part>& ballots, std::optional<in
 }
 
 std::unique_ptr<Team> Team::split(std::optional<int> color, int key) {
-  auto address = child_address(rounds_ + 1);  // one for all colours, which have no rank in common
-  const std::vector<int> ranks = choose(agree("split", [&] { return Part{ballot(color, key)}; }), color);
-  return ranks.empty() ? nullptr : std::unique_ptr<Team>(new Team(*this, std::move(address), ranks));
+  // One address serves all colours, which have no rank in common.
+  return form_child(rounds_ + 1, [&] {
+    // What a rank told the child before its address was open here is lost, but that rank failed this team first.
+    if (const auto failure = news().failure) failure->raise();
+    return choose(agree("split", [&] { return Part{ballot(color, key)}; }), color);
+  });
 }
 
 News Team::read_news(const Inbox& inbox) const {

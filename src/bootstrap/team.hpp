@@ -120,6 +120,12 @@ class Team final : StatusSource {
 
   Team(const Team& parent, std::unique_ptr<Address> address, const std::vector<int>& ranks);
 
+  /// The team of the ranks that `vote` gives, if any. A vote that throws fails that team on the ranks that have it.
+  std::unique_ptr<Team> form_child(std::uint64_t round, const std::function<std::vector<int>()>& vote);
+
+  /// The vote of `shrink`.
+  std::vector<int> count_survivors(std::uint64_t first_round, os::Duration timeout);
+
   /// Sends to `ranks` and collects their messages, until all have come, the deadline passes, `enough` says so or the
   /// thread is interrupted.
   Round exchange(const char* operation, const Message& mine, RankSet ranks, os::Duration timeout,
@@ -139,7 +145,6 @@ class Team final : StatusSource {
   void tell_others(const Message& message) noexcept;
   [[nodiscard]] Failure why_incomplete(const Round& round, const char* operation) const;
   [[nodiscard]] News read_news(const Inbox& inbox) const;
-  [[nodiscard]] std::unique_ptr<Address> child_address(std::uint64_t round) const;
   [[nodiscard]] std::vector<int> members_among(std::vector<int> ranks) const;
   [[nodiscard]] int member(int rank) const { return members_[static_cast<std::size_t>(rank)]; }
 
