@@ -100,8 +100,9 @@ class Communicator {
   [[nodiscard]] std::optional<Communicator> split(std::optional<int> color, int key = 0);
 
   /// Gives the ranks that call this within `timeout` of each other a new communicator, in their old order. The default
-  /// is the communicator's own timeout; nobody waits for a dead rank. A rank that comes too late gets Timeout.
-  /// If another rank is lost meanwhile it throws PeerLost, and may be called again. The ranks must be on one machine.
+  /// is the communicator's own timeout; nobody waits for a dead rank. A rank that comes too late gets Timeout, and
+  /// has left. If another rank is lost meanwhile it throws PeerLost, and may be called again. The ranks must be on one
+  /// machine.
   [[nodiscard]] Communicator shrink(std::optional<std::chrono::milliseconds> timeout = {});
 
   /// Waits for this rank's queued operations, and leaves. Not collective. Closing twice is harmless.

@@ -21,9 +21,24 @@ struct Count {
 }  // namespace
 
 std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
+  if (left_) {
+    throw InvalidArgument(
+        text("shrink: rank ", rank_,
+             " has left this communicator, as one does that is too late for shrink or is interrupted in it"),
+        rank_, "shrink");
+  }
   // These rounds are numbered apart, since after a failure the ranks may differ in how many others they have had.
   const std::uint64_t first_round = (std::uint64_t{1} << 63) | (++shrinks_ << 16);
-  return form_child(first_round, [&] { return count_survivors(first_round, timeout); });
+  try {
+    return form_child(first_round, [&] { return count_survivors(first_round, timeout); }, Failure::Kind::peer_lost);
+  } catch (const std::exception&) {
+    // The others must not wait for this rank's next round. Its second try would not meet their first, and each side
+    // would go on alone.
+    leave();
+    transport_->mailbox().deliver(
+        member(rank_), {.kind = Message::Kind::failure, .team = address_->id(), .body = Failure::current().encode()});
+    throw;
+  }
 }
 
 // Each round, a rank tells those that it still counts whom it counts, and drops whoever is silent or was dropped by

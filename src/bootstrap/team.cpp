@@ -177,7 +177,8 @@ Failure Team::why_incomplete(const Round& round, const char* operation) const {
           peer, operation};
 }
 
-std::unique_ptr<Team> Team::form_child(std::uint64_t round, const std::function<std::vector<int>()>& vote) {
+std::unique_ptr<Team> Team::form_child(std::uint64_t round, const std::function<std::vector<int>()>& vote,
+                                       std::optional<Failure::Kind> told_as) {
   const std::uint64_t id = fingerprint(pack(address_->id(), round));
   auto address = std::make_unique<Address>(transport_, id);
   try {
@@ -185,7 +186,9 @@ std::unique_ptr<Team> Team::form_child(std::uint64_t round, const std::function<
     return ranks.empty() ? nullptr : std::unique_ptr<Team>(new Team(*this, std::move(address), ranks));
   } catch (const std::exception&) {
     // Others may have completed the vote. They would wait for this rank in the child, and hear only its news.
-    tell_others({.kind = Message::Kind::failure, .team = id, .body = Failure::current().encode()});
+    Failure failure = Failure::current();
+    failure.kind = told_as.value_or(failure.kind);
+    tell_others({.kind = Message::Kind::failure, .team = id, .body = failure.encode()});
     throw;
   }
 }

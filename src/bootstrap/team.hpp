@@ -72,6 +72,8 @@ class Team final : StatusSource {
   void answer(const char* operation, const std::function<Part(int)>& step, const std::atomic<bool>& stop);
 
   std::unique_ptr<Team> split(std::optional<int> color, int key);
+
+  /// A rank that is interrupted or dropped here leaves the team, which fails on that rank alone.
   std::unique_ptr<Team> shrink(os::Duration timeout);
 
   /// The two halves of a split's vote. `choose` gives the members in their new order, and none without a colour.
@@ -121,7 +123,8 @@ class Team final : StatusSource {
   Team(const Team& parent, std::unique_ptr<Address> address, const std::vector<int>& ranks);
 
   /// The team of the ranks that `vote` gives, if any. A vote that throws fails that team on the ranks that have it.
-  std::unique_ptr<Team> form_child(std::uint64_t round, const std::function<std::vector<int>()>& vote);
+  std::unique_ptr<Team> form_child(std::uint64_t round, const std::function<std::vector<int>()>& vote,
+                                   std::optional<Failure::Kind> told_as = {});
 
   /// The vote of `shrink`.
   std::vector<int> count_survivors(std::uint64_t first_round, os::Duration timeout);

@@ -61,6 +61,7 @@ TEST_P(ThreeRanks, DropsARankThatIsLateForShrink) {
     if (rank.me == 1) {
       rank.meet();
       EXPECT_EQ(expect_error<Timeout>([&] { (void)rank.comm.shrink(300ms); }, {"rank 1 came too late"}).rank(), 1);
+      expect_error<InvalidArgument>([&] { (void)rank.comm.shrink(300ms); }, {"rank 1 has left"});
     } else {
       Communicator survivors = rank.comm.shrink(300ms);
       EXPECT_EQ(sum_over(rank, survivors, rank.me + 1), 4);

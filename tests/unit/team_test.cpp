@@ -74,5 +74,32 @@ TEST(TornShrink, EndsOnARankThatHadSettledWhenAnotherIsInterrupted) {
   expect_error<PeerLost>([&] { child->together("shrink", [] {}); }, {"rank 1 was interrupted in shrink"});
 }
 
+/// Rank 1 of two is interrupted while it waits for rank 0, which has not yet called shrink.
+class AbandonedShrink : public testing::Test {
+ protected:
+  AbandonedShrink() {
+    const os::Interruptible scope([] { return true; });
+    expect_error<PeerLost>([&] { one_.shrink(10s); }, {"interrupted"});
+  }
+
+  std::shared_ptr<detail::ThreadHub> hub_ = std::make_shared<detail::ThreadHub>(2);
+  Team zero_{hub_->join(0), 0, 2, 10s};
+  Team one_{hub_->join(1), 1, 2, 10s};
+};
+
+TEST_F(AbandonedShrink, IsNotWaitedFor) {
+  ASSERT_EQ(zero_.news().left, bootstrap::only(1));
+  EXPECT_EQ(zero_.shrink(10min)->size(), 1);
+}
+
+TEST_F(AbandonedShrink, FailsTheTeamOnThatRankAlone) {
+  EXPECT_TRUE(one_.news().failure);
+  EXPECT_FALSE(zero_.news().failure);
+}
+
+TEST_F(AbandonedShrink, CannotBeTriedAgainToFormASecondTeam) {
+  expect_error<InvalidArgument>([&] { one_.shrink(10ms); }, {"rank 1 has left"});
+}
+
 }  // namespace
 }  // namespace peerheap::test

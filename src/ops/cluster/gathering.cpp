@@ -107,15 +107,12 @@ std::optional<Gathering> gather_by_colour(detail::Context& parent, Team& team, s
   constexpr const char* splitting = "split";
   std::unique_ptr<Team> child;
   std::shared_ptr<Comm> hosts;
-  if (parent.hosts() == nullptr) {
-    child = team.split(color, key);
-  } else {
-    const std::vector<int> members = Team::choose(agree_across(*parent.hosts(), team, splitting,
-                                                               [&] {
-                                                                 child = team.split(color, key);
-                                                                 return Team::ballot(color, key);
-                                                               }),
-                                                  color);
+  const auto split_across_machines = [&] {
+    const auto ballots = agree_across(*parent.hosts(), team, splitting, [&] {
+      child = team.split(color, key);
+      return Team::ballot(color, key);
+    });
+    const std::vector<int> members = Team::choose(ballots, color);
     std::vector<int> machines(members.size());
     std::ranges::transform(members, machines.begin(), [&](int rank) { return team.roster().machine_of(rank); });
     const Roster roster(machines, static_cast<int>(std::ranges::find(members, team.name()) - members.begin()));
@@ -124,6 +121,16 @@ std::optional<Gathering> gather_by_colour(detail::Context& parent, Team& team, s
       hosts = parent.hosts()->split(group, roster.rank(), Comm::Purpose::hosts, nccl::Patience::of(team, splitting));
     });
     if (child) child->belong_to(roster);
+  };
+  try {
+    if (parent.hosts() == nullptr) {
+      child = team.split(color, key);
+    } else {
+      split_across_machines();
+    }
+  } catch (const std::exception&) {
+    if (child) child->fail(bootstrap::Failure::current());  // its other ranks may have got further, and wait there
+    throw;
   }
   if (!child) return std::nullopt;
   return Gathering{std::move(child), parent.site(), std::move(hosts)};
