@@ -258,6 +258,7 @@ class Communicator(Collectives, Progress, Layers):
         """Gives the ranks that call this within `timeout` of each other a new communicator, in their old order.
 
         The default is the communicator's own timeout; nobody waits for a dead rank. One that is late gets Timeout.
+        That rank has then left, as has one that is interrupted while it waits for the others, and cannot try again.
         """
         return Communicator(self._core.shrink(seconds(timeout)), self._reporter)
 

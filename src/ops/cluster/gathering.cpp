@@ -107,7 +107,12 @@ std::optional<Gathering> gather_by_colour(detail::Context& parent, Team& team, s
   constexpr const char* splitting = "split";
   std::unique_ptr<Team> child;
   std::shared_ptr<Comm> hosts;
-  const auto split_across_machines = [&] {
+  if (parent.hosts() == nullptr) {
+    child = team.split(color, key);
+    if (!child) return std::nullopt;
+    return Gathering{std::move(child), parent.site(), nullptr};
+  }
+  try {
     const auto ballots = agree_across(*parent.hosts(), team, splitting, [&] {
       child = team.split(color, key);
       return Team::ballot(color, key);
@@ -121,13 +126,6 @@ std::optional<Gathering> gather_by_colour(detail::Context& parent, Team& team, s
       hosts = parent.hosts()->split(group, roster.rank(), Comm::Purpose::hosts, nccl::Patience::of(team, splitting));
     });
     if (child) child->belong_to(roster);
-  };
-  try {
-    if (parent.hosts() == nullptr) {
-      child = team.split(color, key);
-    } else {
-      split_across_machines();
-    }
   } catch (const std::exception&) {
     if (child) child->fail(bootstrap::Failure::current());  // its other ranks may have got further, and wait there
     throw;
