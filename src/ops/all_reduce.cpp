@@ -86,7 +86,6 @@ struct Prepared {
                                      .last_share = schedule.last_share,
                                      .op = op,
                                      .receives = protocol::has(wanting, self),
-                                     .root = root.value_or(0),
                                      .receivers = wanting & call.all_but(self)};
   call.submit({.kernel = kernel_for(plan, input.type(), op, call.context().size()),
                .args = &args,

@@ -29,7 +29,7 @@ Counts count(const AllReduceProblem& problem, Algorithm algorithm) {
   const double sent = 2 * others / ranks;
   const int opening_fences = problem.link == Link::pinned ? 1 : 0;
   if (problem.direct) return {algorithm, false, problem.ranks, byte_limit, 3, 1 + opening_fences, sent, 2};
-  return {algorithm, true, problem.ranks, problem.staging_slot / 2, 2, 2, sent, 2 + (2 * sent)};
+  return {algorithm, true, problem.ranks, problem.staging_slot, 3, 2, sent, 1 + (2 / ranks) + (2 * sent)};
 }
 
 AllReduceSchedule cut_up(const AllReduceProblem& problem, const Counts& counts) {

@@ -52,7 +52,6 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
                                      .last_share = cut.last_share,
                                      .op = options.op,
                                      .receives = true,
-                                     .root = 0,
                                      .receivers = call.all_but(self)};
   call.submit({ReducingKernels::reducing_id<protocol::ReduceScatterPush>(type, options.op, ranks), &args, sizeof(args),
                exec::Ordering::collective, cut.plan.blocks, cut.threads,

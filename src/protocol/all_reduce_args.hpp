@@ -29,7 +29,6 @@ struct AllReduceArgs {
   std::uint32_t last_share;  // what is left over after those
   ReduceOp op;
   bool receives;       // false in a `reduce` to another rank
-  int root;            // of a `reduce`
   RankMask receivers;  // the other ranks that want the result
 
   /// This block's part of the message, where a piece is cut into `slices`.

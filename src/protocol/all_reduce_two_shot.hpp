@@ -47,9 +47,9 @@ struct AllReduceTwoShot {
 
 /// On any memory.
 ///
-/// Block b of rank r alone writes its shares of `staging[parity][r]` on each peer: in the slot's first half its input
-/// for that peer's slice, released by one flag, and in the second half the result of its own slice, released by the
-/// next. step.hpp says why the slots can be reused. No peer touches the user's arrays.
+/// Block b of rank r alone writes its share of `staging[parity][r]` on every rank: on each peer its input for that
+/// peer's slice, released by one flag, and at home the result of its own slice, released by the next. The peers fetch
+/// that straight into their outputs. step.hpp says why the slots can be reused. No peer touches the user's arrays.
 template <class R>
 struct AllReduceTwoShotStaged {
   using Args = AllReduceArgs;
@@ -64,33 +64,32 @@ struct AllReduceTwoShotStaged {
     wait_for_stream();
     Step step(group, grid, args.collective);
     Flags flags(step);
-    const auto inputs = [&](int owner, int sender) {
+    const auto slot = [&](int owner, int sender) {
       return workspace.comm.at<std::byte>(owner, workspace.staging(step.parity(), sender) + args.offset_in_slot(grid));
     };
-    const auto results = [&](int owner, int sender) { return inputs(owner, sender) + (workspace.staging_slot / 2); };
 
     step.post_call();
     if (step.ok()) {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
-        copy(lanes, inputs(peer, self), args.input + part(peer).begin, part(peer).bytes);
+        copy(lanes, slot(peer, self), args.input + part(peer).begin, part(peer).bytes);
       });
     }
     flags.arrive();
     step.check_calls();
     if (flags.meet()) {
       admit_next_kernel();
-      std::byte* first_result = args.receives ? output + part(self).begin : results(args.root, self);
+      std::byte* offered = slot(self, self);
       const Reducer<R> reducer{.workspace = workspace,
                                .op = args.op,
-                               .sources = {inputs(self, 0), workspace.staging_slot, args.input + part(self).begin},
-                               .destinations = {results(0, self), workspace.comm.stride, first_result},
-                               .copies = args.receives && args.receivers != 0 ? workspace.comm.size - 1 : 0};
+                               .sources = {slot(self, 0), workspace.staging_slot, args.input + part(self).begin},
+                               .destinations = {offered, 0, args.receives ? output + part(self).begin : offered},
+                               .copies = args.receives && args.receivers != 0 ? 1 : 0};
       reducer.run(lanes_of(group), part(self).bytes);
     }
     flags.arrive();
     if (flags.meet() && args.receives) {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
-        copy(lanes, output + part(peer).begin, results(self, peer), part(peer).bytes);
+        copy(lanes, output + part(peer).begin, slot(peer, peer), part(peer).bytes);
       });
     }
     step.close_staging();

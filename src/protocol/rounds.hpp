@@ -3,10 +3,10 @@
 // Direct: after `open_buffers` a block reaches the peers' own buffers. Its flag then releases what it wrote there, and
 // says that it reads no more. Two or three hops and one fence.
 //
-// Staged: in each round, block b of rank r alone writes its share of one half of `staging[parity][r]` on each peer,
-// and releases it with its flag. One hop and one fence a round. The halves alternate. A block writes round k + 2 only
-// after it has met the peer in round k + 1, which the peer enters once it has read round k. step.hpp says why the slots
-// can be reused between steps. No peer touches the user's arrays.
+// Staged: in each round, block b of rank r alone writes its share of one half of `staging[parity][r]`, on each peer
+// or at home, and releases it with its flag. One hop and one fence a round. The halves alternate. A block writes round
+// k + 2 only after it has met the peer in round k + 1, which the peer enters once it has read round k. step.hpp says
+// why the slots can be reused between steps. No peer touches the user's arrays.
 #pragma once
 
 #include "protocol/flags.hpp"

@@ -29,8 +29,7 @@ TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
         EXPECT_GE(slice * (two_shot ? ranks : 1) * plan.launches, bytes);
         EXPECT_EQ((std::size_t{share} * whole_shares) + last_share, bytes);
         EXPECT_TRUE(plan.blocks >= 1 && plan.blocks <= 32 && share % 16 == 0 && threads % 32 == 0 && threads <= 512);
-        const std::size_t room =
-            plan.algorithm == Algorithm::push ? asked.inbox_slot / 2 : asked.staging_slot / (two_shot ? 2 : 1);
+        const std::size_t room = plan.algorithm == Algorithm::push ? asked.inbox_slot / 2 : asked.staging_slot;
         EXPECT_TRUE(!plan.staged || slice <= room);
       }
     }

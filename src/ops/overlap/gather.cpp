@@ -18,7 +18,8 @@ Mark gather_by_copies(Relay& relay, const Sharding& sharding, const Checked& inp
                       const std::vector<Box>& bands, const OnArrival& on_arrival) {
   const std::size_t self = relay.call.self();
   const std::vector<std::size_t> peers = relay.peers();
-  Mark met = exec::Schedule::none;
+  const Mark opened = relay.meet();  // until then a peer may be fetching an earlier collective's data from here
+  Mark met = opened;
   const auto fetch = [&](std::size_t peer, const Box& part, const std::byte* source, std::size_t source_pitch) {
     if (part.empty()) return met;
     return relay.schedule.add(exec::Copy{output + sharding.in_whole(peer, part), source, part.length, part.slabs,
@@ -27,7 +28,6 @@ Mark gather_by_copies(Relay& relay, const Sharding& sharding, const Checked& inp
   };
 
   if (input.identity != 0) {
-    met = relay.meet();
     for (std::size_t band = 0; band < bands.size(); ++band) {
       for (const std::size_t peer : peers) {
         const Box part = sharding.in_bytes(bands[band]).within(sharding.shard_pitch(peer));
@@ -46,7 +46,7 @@ Mark gather_by_copies(Relay& relay, const Sharding& sharding, const Checked& inp
       if (const Box own = piece.within(sharding.shard_pitch(self)); !own.empty()) {
         offered = relay.schedule.add(exec::Copy{relay.slot(number, self), input.data + sharding.in_shard(self, own),
                                                 own.length, own.slabs, staged_pitch(piece), sharding.shard_pitch(self)},
-                                     Track::second_side, {number < 2 ? exec::Schedule::none : met});
+                                     Track::second_side, {number < 2 ? opened : met});
       }
       met = relay.meet(offered);
       for (const std::size_t peer : peers) {

@@ -1,5 +1,6 @@
 // An exchange of long segments: straight into the peers' outputs if those are symmetric, and else through their staging
-// areas. A rank sends each of its segments once. rounds.hpp has the protocol.
+// areas. What is the same for all is staged once, at home, and the peers fetch it. Each segment crosses a link once.
+// rounds.hpp has the protocol.
 #pragma once
 
 #include "protocol/exchange/pattern.hpp"
@@ -54,6 +55,9 @@ PEERHEAP_HOST_DEVICE void exchange(Step<G>& step, Flags<G>& flags, const Ends& e
   const int self = workspace.comm.rank;
   const int ranks = workspace.comm.size;
   std::byte* const output = ends.collective.output;
+  const bool at_home = !rounds.direct && pattern.same_for_all();
+  // At most one rank, a broadcast's root, receives nothing.
+  const int any_receiver = workspace.other(ranks > 1 && pattern.of(self, workspace.other(0)).bytes == 0 ? 1 : 0);
 
   const auto offer = [&](std::uint32_t round) {
     struct Move {
@@ -68,14 +72,13 @@ PEERHEAP_HOST_DEVICE void exchange(Step<G>& step, Flags<G>& flags, const Ends& e
       std::byte* to =
           rounds.direct || peer == self
               ? output + ((peer - self) * static_cast<std::ptrdiff_t>(ends.output_stride)) + segment.to + part.begin
-              : rounds.slot(step, round, peer, self);
-      return Move{to == from || part.bytes == 0 ? nullptr : to, from, part.bytes};
+              : rounds.slot(step, round, at_home ? self : peer, self);
+      const bool repeated = at_home && peer != self && peer != any_receiver;
+      return Move{to == from || part.bytes == 0 || repeated ? nullptr : to, from, part.bytes};
     };
     std::uint32_t done = 0;
     if (pattern.same_for_all()) {
-      // At most one rank, a broadcast's root, receives nothing.
-      Move any = move_to(workspace.other(0));
-      if (any.bytes == 0 && ranks > 1) any = move_to(workspace.other(1));
+      const Move any = move_to(any_receiver);
       done = spread(lanes_of(step.group()), any.from, static_cast<std::uint32_t>(any.bytes), ranks,
                     [&](int i) { return move_to(workspace.other(i)).to; });
       if (done == any.bytes) return;
@@ -89,7 +92,7 @@ PEERHEAP_HOST_DEVICE void exchange(Step<G>& step, Flags<G>& flags, const Ends& e
     for_each_other(step.group(), workspace, [&](Lanes lanes, int peer) {
       const Segment segment = pattern.of(peer, self);
       const Range part = rounds.part(step.grid(), round, segment.bytes);
-      copy(lanes, output + segment.to + part.begin, rounds.slot(step, round, self, peer), part.bytes);
+      copy(lanes, output + segment.to + part.begin, rounds.slot(step, round, at_home ? peer : self, peer), part.bytes);
     });
   };
   rounds.run(step, flags, /*reads_peers=*/false, offer, take);
