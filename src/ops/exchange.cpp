@@ -11,6 +11,10 @@ using protocol::CopyingKernels;
 using protocol::EvenPattern;
 using Cell = EvenPattern::Cell;
 
+/// The pattern, if a sender's receivers get different bytes.
+const EvenPattern* if_distinct(const EvenPattern& pattern) { return pattern.same_for_all() ? nullptr : &pattern; }
+const EvenPattern* if_distinct(const protocol::UnevenPattern& /*pattern*/) { return nullptr; }
+
 /// The launches from one array into another.
 class Exchanger {
  public:
@@ -39,8 +43,11 @@ class Exchanger {
     };
     if (plan.algorithm == Algorithm::push) {
       submit.template operator()<protocol::ExchangePush<Pattern>>({ends(), plan.piece_bytes, pattern});
+    } else if (const EvenPattern* distinct = if_distinct(pattern)) {
+      submit.template operator()<protocol::Exchange>({ends(), plan.rounds, *distinct});
     } else {
-      submit.template operator()<protocol::Exchange<Pattern>>({ends(), plan.rounds, pattern});
+      using Spread = protocol::Spread<Pattern>;
+      submit.template operator()<Spread>(Spread::Args::of(ends(), plan.rounds, pattern));
     }
     return {plan.algorithm, plan.blocks, plan.bytes_sent};
   }

@@ -46,6 +46,11 @@ struct Rounds {
     return workspace.comm.at<std::byte>(owner, workspace.staging(step.parity(), sender) + within);
   }
 
+  template <Group G>
+  PEERHEAP_HOST_DEVICE void open(Step<G>& step) const {
+    direct ? (void)step.open_buffers() : step.post_call();
+  }
+
   /// Calls `offer(round)`, and where the data is staged, `take(round)` once the peers' offers have come.
   /// The step's call has been posted, by `open_buffers` if it is direct.
   template <Group G, class Offer, class Take>

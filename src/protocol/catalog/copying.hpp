@@ -5,6 +5,7 @@
 #include "protocol/exchange/bulk.hpp"
 #include "protocol/exchange/push.hpp"
 #include "protocol/exchange/splits.hpp"
+#include "protocol/exchange/spread.hpp"
 #include "protocol/local.hpp"
 #include "protocol/matrices.hpp"
 #include "protocol/one_sided.hpp"
@@ -15,9 +16,9 @@ namespace peerheap::protocol {
 using CopyingKernels =
     Catalog<Family::copying,
             Join<std::tuple<Transfer, WaitSignal, SignalPad, WaitValue<std::uint32_t>, WaitValue<std::uint64_t>,
-                            Barrier, ExchangePush<EvenPattern>, ExchangePush<UnevenPattern>, Exchange<EvenPattern>,
-                            Exchange<UnevenPattern>, ExchangeBySplits, CopySlabs, Poison, CopyMatrices<few_copies>,
-                            CopyMatrices<many_copies>>,
+                            Barrier, ExchangePush<EvenPattern>, ExchangePush<UnevenPattern>, Exchange,
+                            Spread<EvenPattern>, Spread<UnevenPattern>, ExchangeBySplits, CopySlabs, Poison,
+                            CopyMatrices<few_copies>, CopyMatrices<many_copies>>,
                  InGeneralForm<SumMatrices, Float16, BFloat16, float, double, std::int32_t, std::int64_t>>>;
 
 }  // namespace peerheap::protocol

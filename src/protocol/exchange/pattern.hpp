@@ -1,7 +1,6 @@
 // Who copies what to whom. All-gather, all-to-all and broadcast differ only in this.
 //
-// A pattern has `of(sender, receiver)`, where one of the two is this rank, and `same_for_all()`: whether a sender's
-// receivers all get the same bytes.
+// A pattern has `of(sender, receiver)`, where one of the two is this rank.
 #pragma once
 
 #include "protocol/workspace.hpp"
@@ -26,7 +25,8 @@ struct EvenPattern {
   Cell from;
   Cell to;
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE bool same_for_all() const { return from != Cell::receivers; }
+  /// Whether a sender's receivers all get the same bytes, in the same place.
+  [[nodiscard]] bool same_for_all() const { return from != Cell::receivers; }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Segment of(int sender, int receiver) const {
     const auto index = [&](Cell cell) {
@@ -49,7 +49,6 @@ struct Shards {
 struct UnevenPattern {
   Shards shards;
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE static bool same_for_all() { return true; }
   [[nodiscard]] PEERHEAP_HOST_DEVICE Segment of(int sender, int /*receiver*/) const {
     return {0, shards.start[sender], shards.bytes(sender)};
   }
@@ -60,6 +59,10 @@ struct Ends {
   Collective collective;
   const std::byte* input;
   std::size_t output_stride;  // between the ranks' copies, where peers write to them directly
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* output_of(int rank) const {
+    return collective.output + ((rank - collective.workspace.comm.rank) * static_cast<std::ptrdiff_t>(output_stride));
+  }
 };
 
 }  // namespace peerheap::protocol

@@ -61,7 +61,6 @@ struct ExchangeBySplits {
     std::size_t row_bytes;
     int self;
 
-    [[nodiscard]] PEERHEAP_HOST_DEVICE static bool same_for_all() { return false; }
     [[nodiscard]] PEERHEAP_HOST_DEVICE Segment of(int sender, int receiver) const {
       if (sender != self) return {0, table.to[sender] * row_bytes, table.received[sender] * row_bytes};
       return {table.from[receiver] * row_bytes, table.there[receiver] * row_bytes, table.sent[receiver] * row_bytes};
