@@ -133,6 +133,30 @@ TEST_P(Machines, SendEachByteAcrossOnce) {
   });
 }
 
+TEST_P(Machines, SendASmallSumToEveryRankAndGetTheBitsOfALargeOne) {
+  on_ranks([](Rank& rank) {
+    const std::size_t most = 256 * kib / static_cast<std::size_t>(rank.size) / sizeof(float);
+    std::vector<float> values(most + 1);
+    for (int i = 0; float& value : values) value = 1.0F / static_cast<float>(++i + (7 * rank.me));
+    const auto x = rank.ordinary<float>(values.size());
+    const auto [small, large] = std::array{rank.ordinary<float>(most), rank.ordinary<float>(most + 1)};
+    rank.processor.write(x.data(), values);
+    for (const ReduceOp op : {ReduceOp::sum, ReduceOp::average}) {
+      rank.run([&, small = small, large = large] {
+        all_reduce(rank.comm, x.first(most), small, rank.stream, {.op = op});
+        all_reduce(rank.comm, x, large, rank.stream, {.op = op});
+      });
+      EXPECT_TRUE(rank.read(small) == rank.read(large.first(most)));
+    }
+
+    const auto sent = rank.ordinary<std::int64_t>(1);
+    rank.fill(sent, static_cast<std::int64_t>(plan_all_reduce(rank.comm, small, small).bytes_sent));
+    rank.run([&] { all_reduce(rank.comm, sent, sent, rank.stream); });
+    EXPECT_EQ(rank.read(sent)[0],
+              static_cast<std::size_t>(rank.size * (rank.comm.machines() - 1)) * small.size_bytes());
+  });
+}
+
 TEST_P(Machines, TellEveryRankOfOneThatDisagrees) {
   on_ranks([](Rank& rank) {
     expect_mismatch(rank,

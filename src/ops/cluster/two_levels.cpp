@@ -14,6 +14,9 @@ using exec::Track;
 
 constexpr std::size_t part_grain = 256;
 
+/// So many bytes take about as long on a fast network as one more crossing.
+constexpr std::size_t worth_a_crossing = 256 * kib;
+
 class TwoLevels {
  public:
   TwoLevels(CollectiveCall& call, int max_blocks)
@@ -49,19 +52,35 @@ class TwoLevels {
       std::byte* received = partials + area;
       const std::size_t stride = round_up(own(piece).size(), part_grain);
       const DataType type = call_.description.type;
-      const ReduceOp op = call_.description.op;
       const auto [counts, first] = seats_shares(packing, piece, size_of(type));
 
       packing.pack(schedule_);
       CollectiveCall step(call_, schedule_);
-      ops::reduce_scatter(
-          step, {packing.data(), packing.bytes() / size_of(type), type}, {partials, counts[seat()], type},
-          {.op = op == ReduceOp::average ? ReduceOp::sum : op, .counts = counts, .max_blocks = max_blocks_});
+      ops::reduce_scatter(step, {packing.data(), packing.bytes() / size_of(type), type},
+                          {partials, counts[seat()], type},
+                          {.op = op_within_a_machine(), .counts = counts, .max_blocks = max_blocks_});
       const auto partial_of = [&](int rank) { return partials + (packing.offset(rank) - first); };
       cross(piece, /*to_owners=*/true, partial_of,
             [&](int machine) { return received + (static_cast<std::size_t>(machine) * stride); });
       combine(received, stride, partial_of(me()), {output + done, own(piece).size()});
     });
+  }
+
+  /// Each rank gets every machine's result for the whole array, and combines them itself.
+  void reduce_everywhere(std::span<std::byte> input, std::byte* output) {
+    const DataType type = call_.description.type;
+    const std::size_t count = input.size() / size_of(type);
+    const std::size_t stride = round_up(input.size(), part_grain);
+    std::byte* partial = cluster_.scratch().data();
+    std::byte* received = partial + stride;
+
+    CollectiveCall step(call_, schedule_);
+    ops::all_reduce(step, {input.data(), count, type}, {partial, count, type},
+                    {.op = op_within_a_machine(), .max_blocks = max_blocks_});
+    cross(
+        Parts(call_.ranks(), input), /*to_owners=*/true, [&](int /*rank*/) { return partial; },
+        [&](int machine) { return received + (static_cast<std::size_t>(machine) * stride); });
+    combine(received, stride, partial, {output, input.size()});
   }
 
   /// Gives all ranks each rank's part. This rank's comes from `input`, which may be that part itself.
@@ -125,6 +144,9 @@ class TwoLevels {
   [[nodiscard]] bool stands_for(int rank) const { return roster_.gateway(roster_.machine(), rank) == me(); }
   [[nodiscard]] std::span<std::byte> own(const Parts& parts) const { return at(parts, me()); }
   [[nodiscard]] std::vector<int> order() const { return order_for(call_.context().size()); }
+  [[nodiscard]] ReduceOp op_within_a_machine() const {
+    return call_.description.op == ReduceOp::average ? ReduceOp::sum : call_.description.op;
+  }
 
   /// `area` is the room that all parts of a piece need.
   template <class Function>
@@ -239,6 +261,10 @@ Parts all_of_root(const CollectiveCall& call, const Checked& array, int root) {
 
 Choice all_reduce(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks) {
   TwoLevels levels(call, max_blocks);
+  if (input.bytes != 0 && input.bytes <= worth_a_crossing / call.ranks()) {
+    levels.reduce_everywhere({input.data, input.bytes}, output.data);
+    return levels.finish(output);
+  }
   // Any rank may own any byte, so they get them in the order that saves the packing.
   const std::vector<int> order = levels.order_for(rank_limit);
   const std::size_t most = levels.piece_bytes(call.ranks()) * call.ranks();

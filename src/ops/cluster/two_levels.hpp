@@ -3,7 +3,7 @@
 // Every byte belongs to one rank, which has a gateway on each machine (Roster::gateway). A reduction goes first to the
 // gateways, within each machine, and then from them to the owner, which combines the machines in order. A gather goes
 // the other way. So a byte crosses the network once for each machine that gives or needs it, and has one value on all
-// ranks. The other collectives are made of those two.
+// ranks. The other collectives are made of those two. A small all-reduce saves the gather: every rank owns all of it.
 //
 // A collective opens with a roll call, whose shape does not depend on the call: each rank swaps tickets with its
 // gateways and with those whose gateway it is, and then meets its own machine. So all know that all made the same call
