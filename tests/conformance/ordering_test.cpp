@@ -180,6 +180,20 @@ TEST_P(FewAnywhere, RunsTwoCommunicatorsAtOnce) {
   });
 }
 
+TEST_P(FewPeers, StartsOnNewStreamsOnAllRanksAtOnce) {
+  on_ranks([](Rank& rank) {
+    Program program(rank, rank.comm, 12, 6);
+    for (int round = 0; round < 20; ++round) {
+      const StreamRef stream = rank.processor.new_stream();
+      program.load(round);
+      rank.meet();
+      program.enqueue([&] { return stream; });
+      rank.comm.synchronize();
+      program.check();
+    }
+  });
+}
+
 TEST_P(Conformance, ReturnsWhileTheStreamIsHeld) {
   on_ranks([](Rank& rank) {
     const StreamRef held = rank.processor.new_stream();

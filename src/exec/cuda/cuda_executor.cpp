@@ -42,7 +42,7 @@ class CudaExecutor final : public Executor {
       : gpu_(gpu.ordinal),
         context_(context_of(gpu_)),
         shares_context_(options.shares_context),
-        tasks_(*this, options.dependent_launch && gpu.capability >= 90),
+        tasks_(*this, options.dependent_launch && gpu.capability >= 90, options.shares_context),
         chains_(context_, work_queues()) {}
 
   void launch(const char* operation, const Launch& launch, StreamRef stream) override {

@@ -34,6 +34,20 @@ StreamState StreamState::of(cudaStream_t stream) {
   return {stream, id, std::nullopt};
 }
 
+std::unique_lock<std::mutex> FirstLaunches::turn_for(cudaStream_t stream) {
+  const StreamState now = StreamState::of(stream);
+  if (now.capture) return {};
+  {
+    const std::scoped_lock lock(mutex_);
+    if (used_.contains(now.id)) return {};
+    constexpr std::size_t kept = 1024;
+    if (used_.size() == kept) used_.erase(used_.begin());
+    used_.insert(now.id);
+  }
+  static std::mutex turns;
+  return std::unique_lock(turns);
+}
+
 void StreamOrder::note(const StreamState& now) {
   if (now.capture) return;
   const std::scoped_lock lock(others_mutex_);

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "exec/cuda/driver.hpp"
 #include "peerheap/stream.hpp"
@@ -26,6 +27,19 @@ struct StreamState {
   std::optional<unsigned long long> capture;
 
   static StreamState of(cudaStream_t stream);
+};
+
+/// Streams on which several threads make their first launches at one moment can get the same work queue, however many
+/// are free, and ranks on them then deadlock. So those launches take turns. Later ones must not: they block while their
+/// queue is full.
+class FirstLaunches {
+ public:
+  /// To hold during a launch.
+  [[nodiscard]] std::unique_lock<std::mutex> turn_for(cudaStream_t stream);
+
+ private:
+  std::mutex mutex_;
+  std::set<unsigned long long> used_;
 };
 
 /// Keeps a communicator's collectives in the order of issue, and knows when its launches have all run.

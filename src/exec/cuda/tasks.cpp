@@ -25,8 +25,10 @@ bool is_host_memory(const void* address) {
 
 }  // namespace
 
-CudaTasks::CudaTasks(Executor& executor, bool dependent_launch)
-    : executor_(executor), dependent_launch_(dependent_launch) {
+CudaTasks::CudaTasks(Executor& executor, bool dependent_launch, bool shares_context)
+    : executor_(executor),
+      dependent_launch_(dependent_launch),
+      first_launches_(shares_context ? std::make_unique<FirstLaunches>() : nullptr) {
   const auto families = protocol::for_all_families([]<protocol::Family family> { return cuda_kernels<family>(); });
   for (std::size_t family = 0; family < families.size(); ++family) {
     for (const void* kernel : families.at(family)) {
@@ -83,6 +85,7 @@ void CudaTasks::launch(const char* operation, const Launch& launch, cudaStream_t
       dependent_launch_ ? 1U : 0U};
   CUfunction kernel = kernels_[static_cast<std::size_t>(launch.kernel.family)][launch.kernel.index];
   for (Piece piece{launch.first_piece, launch.pieces}; piece.index < launch.end_piece; ++piece.index) {
+    const auto turn = first_launches_ ? first_launches_->turn_for(stream) : std::unique_lock<std::mutex>();
     std::array<void*, 2> parameters{const_cast<void*>(launch.args), &piece};
     check(driver().cuLaunchKernelEx(&config, kernel, parameters.data(), nullptr), operation);
   }

@@ -5,6 +5,7 @@
 
 #include "exec/cuda/blas.hpp"
 #include "exec/cuda/driver.hpp"
+#include "exec/cuda/stream_order.hpp"
 #include "exec/task.hpp"
 
 namespace peerheap::exec {
@@ -16,7 +17,7 @@ enum class HostCopies : std::uint8_t { by_engine, by_kernel };
 class CudaTasks {
  public:
   /// Loads every kernel, so that no launch has to while another rank's kernel waits.
-  CudaTasks(Executor& executor, bool dependent_launch);
+  CudaTasks(Executor& executor, bool dependent_launch, bool shares_context);
 
   /// Does what may fail or take long, before anything is queued. Matmuls go one at a time.
   void prepare(const char* operation, const Task& task);
@@ -29,6 +30,7 @@ class CudaTasks {
 
   Executor& executor_;
   bool dependent_launch_;
+  std::unique_ptr<FirstLaunches> first_launches_;  // where ranks are threads on one GPU
   std::array<std::vector<CUfunction>, protocol::family_count> kernels_;
   std::unique_ptr<Blas> blas_;
 };
