@@ -1,5 +1,7 @@
 #include "bench/bench.hpp"
 
+#include <malloc.h>
+
 #include <cstdlib>
 #include <future>
 #include <iostream>
@@ -86,6 +88,14 @@ void run_threads(BenchOptions options, int ranks) {
   for (auto& thread : threads) thread.get();
 }
 
+/// Each run makes large arrays on the host. Mapping them anew would take several times as long as all the rest.
+void keep_freed_memory() {
+  // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread yet
+  ::mallopt(M_MMAP_MAX, 0);
+  ::mallopt(M_TRIM_THRESHOLD, -1);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
 bool processes_would_take_turns(const BenchOptions& options, int ranks) {
   if (options.memory == Memory::host || (options.memory == Memory::automatic && os::env("PEERHEAP_MEMORY") == "host"))
     return false;
@@ -106,6 +116,7 @@ int bench(const BenchOptions& options, const std::vector<std::string>& own_comma
       throw InvalidArgument(
           text(job.launcher, " has started ", job.size, " ranks already; leave out --ranks and --threads"));
     }
+    keep_freed_memory();
     run_rank(options,
              [](const CommunicatorOptions& settings, bool /*hosts*/) { return Communicator::from_env(settings); });
     return 0;
