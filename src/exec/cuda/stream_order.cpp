@@ -1,6 +1,7 @@
 #include "exec/cuda/stream_order.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 
 #include "os/text.hpp"
@@ -34,18 +35,18 @@ StreamState StreamState::of(cudaStream_t stream) {
   return {stream, id, std::nullopt};
 }
 
-std::unique_lock<std::mutex> FirstLaunches::turn_for(cudaStream_t stream) {
+std::unique_lock<std::timed_mutex> FirstLaunches::turn_for(cudaStream_t stream) {
   const StreamState now = StreamState::of(stream);
   if (now.capture) return {};
   {
     const std::scoped_lock lock(mutex_);
     if (used_.contains(now.id)) return {};
     constexpr std::size_t kept = 1024;
-    if (used_.size() == kept) used_.erase(used_.begin());
+    if (used_.size() == kept) used_.clear();
     used_.insert(now.id);
   }
-  static std::mutex turns;
-  return std::unique_lock(turns);
+  static std::timed_mutex turns;
+  return {turns, std::chrono::milliseconds(100)};
 }
 
 void StreamOrder::note(const StreamState& now) {

@@ -30,12 +30,12 @@ struct StreamState {
 };
 
 /// Streams on which several threads make their first launches at one moment can get the same work queue, however many
-/// are free, and ranks on them then deadlock. So those launches take turns. Later ones must not: they block while their
-/// queue is full.
+/// are free, and ranks on them then deadlock. So those launches take turns. But a launch blocks while its queue is
+/// full, perhaps until the rank that is next has launched, so nobody waits long for a turn.
 class FirstLaunches {
  public:
   /// To hold during a launch.
-  [[nodiscard]] std::unique_lock<std::mutex> turn_for(cudaStream_t stream);
+  [[nodiscard]] std::unique_lock<std::timed_mutex> turn_for(cudaStream_t stream);
 
  private:
   std::mutex mutex_;

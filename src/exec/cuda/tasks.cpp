@@ -85,7 +85,7 @@ void CudaTasks::launch(const char* operation, const Launch& launch, cudaStream_t
       dependent_launch_ ? 1U : 0U};
   CUfunction kernel = kernels_[static_cast<std::size_t>(launch.kernel.family)][launch.kernel.index];
   for (Piece piece{launch.first_piece, launch.pieces}; piece.index < launch.end_piece; ++piece.index) {
-    const auto turn = first_launches_ ? first_launches_->turn_for(stream) : std::unique_lock<std::mutex>();
+    const auto turn = first_launches_ ? first_launches_->turn_for(stream) : std::unique_lock<std::timed_mutex>();
     std::array<void*, 2> parameters{const_cast<void*>(launch.args), &piece};
     check(driver().cuLaunchKernelEx(&config, kernel, parameters.data(), nullptr), operation);
   }
