@@ -2,8 +2,10 @@
  *
  * Ranks run any sequence of one-shot, staged two-shot and in-place two-shot steps. Up to FAULTS times, one of them
  * times out, dies, or begins a step after a failure elsewhere. One that gives up warns its peers, and then spoils all
- * that it can: its own buffer with NaN, and its slots in their staging areas with the copies that it had queued.
- * Nobody else has a deadline, so the others must end by the abort word. */
+ * that it can: its own buffer with NaN, and its slots in all staging areas with the copies that it had queued.
+ * Nobody else has a deadline, so the others must end by the abort word.
+ *
+ * A staged result lies with its writer, where all peers fetch it. Here it has a word for each, to tell who has. */
 
 #ifndef FAULTS
 #define FAULTS 1

@@ -28,8 +28,11 @@ class Exchanger {
 
   [[nodiscard]] protocol::Ends ends() const { return {call_.for_kernel(output_), input_.data, output_.stride}; }
 
-  [[nodiscard]] ExchangePlan plan(std::size_t longest, Algorithm algorithm, std::size_t block_cap) const {
-    return plan_exchange(exchange_problem(call_, longest, output_, algorithm, block_cap));
+  [[nodiscard]] ExchangePlan plan(std::size_t longest, Algorithm algorithm, std::size_t block_cap,
+                                  bool same_for_all = false) const {
+    ExchangeProblem problem = exchange_problem(call_, longest, output_, algorithm, block_cap);
+    problem.same_for_all = same_for_all;
+    return plan_exchange(problem);
   }
 
   /// `steps_to_come` keeps the call open for as many more.
@@ -138,8 +141,9 @@ Choice all_gather(CollectiveCall& call, const ConstArrayRef& input, const ArrayR
 
   Exchanger exchanger(call, output, in, out);
   if (call.spans_machines()) return across::all_gather(call, in, out, shards, options.max_blocks);
-  const ExchangePlan plan = exchanger.plan(
-      longest, call.tuned(options.algorithm, Operation::all_gather, out.identity != 0, longest), block_cap);
+  const ExchangePlan plan =
+      exchanger.plan(longest, call.tuned(options.algorithm, Operation::all_gather, out.identity != 0, longest),
+                     block_cap, /*same_for_all=*/true);
   if (!equal) return exchanger.run(protocol::UnevenPattern{shards}, plan);
   return exchanger.run(EvenPattern{longest, out.bytes, call.everyone(), call.everyone(), Cell::first, Cell::senders},
                        plan);
@@ -156,8 +160,8 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
 
   const bool must_relay = options.algorithm == Algorithm::two_shot;
   const std::size_t slice = round_up(divide_up(array.bytes, call.ranks()), protocol::share_grain);
-  const ExchangePlan straight =
-      exchanger.plan(array.bytes, must_relay ? Algorithm::automatic : options.algorithm, block_cap);
+  const ExchangePlan straight = exchanger.plan(array.bytes, must_relay ? Algorithm::automatic : options.algorithm,
+                                               block_cap, /*same_for_all=*/true);
   const ExchangePlan half = exchanger.plan(slice, Algorithm::automatic, block_cap);
   constexpr double launch_us = 1;
   const bool pays = call.ranks() > 2 && (2 * half.microseconds) + launch_us < straight.microseconds;

@@ -37,11 +37,12 @@ ExchangePlan plan_one_shot(const ExchangeProblem& problem) {
                               std::min(problem.block_cap, blocks_for_slot(problem.staging_slot)));
   const auto rounds = protocol::Rounds::of(problem.longest, blocks, problem.staging_slot, problem.direct);
   const std::size_t payload = (problem.ranks - 1) * problem.longest;
+  const std::size_t staging = problem.same_for_all ? problem.longest : 2 * payload;
   const Traffic traffic{.launches = rounds.count,
-                        .hops = problem.direct ? 2 : 1,
+                        .hops = problem.direct || problem.same_for_all ? 2 : 1,
                         .fences = problem.direct && problem.link == Link::pinned ? 2 : 1,
                         .sent = payload,
-                        .moved = (2 * problem.ranks * problem.longest) + (problem.direct ? 0 : 2 * payload),
+                        .moved = (2 * problem.ranks * problem.longest) + (problem.direct ? 0 : staging),
                         .blocks = static_cast<int>(blocks)};
   return {.algorithm = Algorithm::one_shot,
           .blocks = traffic.blocks,

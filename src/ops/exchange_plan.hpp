@@ -18,7 +18,8 @@ struct ExchangeProblem {
   std::size_t staging_slot;
   bool direct;
   Link link;
-  Algorithm algorithm;  // not `two_shot`
+  Algorithm algorithm;        // not `two_shot`
+  bool same_for_all = false;  // then what is staged is staged once, and fetched
 };
 
 struct ExchangePlan {

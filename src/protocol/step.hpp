@@ -5,7 +5,8 @@
 //
 // Why slots can be reused, whatever the sizes and algorithms of the steps. No rank finishes step n + 1 before it has
 // every peer's call of that step, and a peer posts that only after all its blocks have finished step n. So when a rank
-// writes to the half of parity n in step n + 2, nobody still reads what step n put there.
+// writes to the half of parity n in step n + 2, nobody still reads what step n put there. Until then it may not even
+// write to its own staging area there, from which a peer may be fetching.
 //
 // Why a stale packet is never taken for a new one. Call slots are rewritten every other step. Inbox words that a step
 // does not use are cleared twice a lap of the packet flag.
