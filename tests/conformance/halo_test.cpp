@@ -117,6 +117,31 @@ TEST_P(Anywhere, ExchangesAndReversesAnyLayout) {
   });
 }
 
+// A call picks its kernel by its arrays' addresses too, so neighbours may run different ones.
+TEST_P(ThreeRanks, ExchangesWithOnePlanAtEveryAlignment) {
+  on_ranks([](Rank& rank) {
+    const std::vector<HaloAxis> axes{{}, {3, 1, Boundary::periodic}, {}};
+    const FieldLayout layout = laid_out(DataType::byte, {5, 4, 208}, {0, 1, 2});
+    Halo halo(rank.comm, {layout, layout}, axes, {.algorithm = Algorithm::push});
+    for (int turn = 0; turn < 5; ++turn) {
+      TestField aligned(rank, {layout}, axes);
+      TestField shifted(rank, {layout}, axes, false, false, (1U << ((turn + rank.me) % 5)) % 16);
+      const std::vector arrays{aligned.array(), shifted.array()};
+      rank.run([&] { halo.exchange(arrays, rank.stream); });
+      EXPECT_TRUE(aligned.is_exchanged());
+      EXPECT_TRUE(shifted.is_exchanged());
+      aligned.fill(1);
+      shifted.fill(2);
+      rank.run([&] {
+        halo.begin(arrays, rank.stream);
+        halo.end(arrays, rank.stream);
+      });
+      EXPECT_TRUE(aligned.is_exchanged());
+      EXPECT_TRUE(shifted.is_exchanged());
+    }
+  });
+}
+
 TEST_P(ThreeRanks, ExchangesLargeFacesOfImagesInEachLayout) {
   on_ranks([](Rank& rank) {
     for (const Lengths& order : {Lengths{0, 1, 2, 3}, Lengths{0, 2, 3, 1}}) {

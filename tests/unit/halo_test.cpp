@@ -57,6 +57,18 @@ TEST(HaloWiring, SendsMostlyPayloadInLittleRoom) {
   }
 }
 
+TEST(HaloTables, KnowTheWidestUnitThatFitsAllFaces) {
+  const auto unit = [](const FieldLayout& field, const std::vector<HaloAxis>& axes) {
+    return Planned(field, axes, Link::nvlink).tables.unit();
+  };
+  constexpr HaloAxis split{8, 1, Boundary::zero};
+  EXPECT_EQ(unit({DataType::float16, {4, 64}}, {split, {}}), 16);
+  EXPECT_EQ(unit({DataType::float16, {4, 60}, {64, 1}}, {split, {}}), 8);  // by the rows' length
+  EXPECT_EQ(unit({DataType::float16, {4, 64}, {66, 1}}, {split, {}}), 4);  // by where they start
+  EXPECT_EQ(unit({DataType::float16, {4, 64}}, {{}, split}), 2);
+  EXPECT_EQ(unit({DataType::byte, {4, 64}}, {split, {1, 1, Boundary::zero}}), 1);
+}
+
 TEST(HaloTables, GiveEachTeamOneTaskAndReachBeyond4GiB) {
   constexpr HaloAxis split{2, 1, Boundary::periodic};
   const Planned cube({DataType::float64, {1026, 1026, 1026}}, {split, split, split}, Link::nvlink, /*corners=*/true);

@@ -4,30 +4,33 @@
 
 #include "ops/call.hpp"
 #include "ops/range.hpp"
+#include "os/sizes.hpp"
 #include "protocol/catalog/pairwise.hpp"
 
 namespace peerheap::detail {
 namespace {
 
 using ops::halo_planning;
+using protocol::PairwiseKernels;
 using protocol::Wire;
 
-template <template <Wire> class Kernel>
-protocol::KernelId kernel_on(const ops::Wiring& wiring) {
-  return wiring.sends_packets() ? protocol::PairwiseKernels::id<Kernel<Wire::packets>>()
-                                : protocol::PairwiseKernels::id<Kernel<Wire::payload>>();
+template <template <Wire, class> class Kernel>
+protocol::KernelId kernel_on(const ops::Wiring& wiring, std::size_t unit) {
+  if (!wiring.sends_packets()) return PairwiseKernels::id<Kernel<Wire::payload, protocol::AnyUnit>>();
+  switch (unit) {
+    case 16: return PairwiseKernels::id<Kernel<Wire::packets, protocol::Item>>();
+    case 8: return PairwiseKernels::id<Kernel<Wire::packets, std::uint64_t>>();
+    case 4: return PairwiseKernels::id<Kernel<Wire::packets, std::uint32_t>>();
+    case 2: return PairwiseKernels::id<Kernel<Wire::packets, std::uint16_t>>();
+    default: return PairwiseKernels::id<Kernel<Wire::packets, protocol::AnyUnit>>();
+  }
 }
 
-exec::Launch launch_of(HaloPlan::Call call, const ops::Wiring& wiring, const protocol::HaloArgs& args) {
-  protocol::KernelId kernel = kernel_on<protocol::HaloExchange>(wiring);
-  if (call == HaloPlan::Call::begin) kernel = kernel_on<protocol::HaloBegin>(wiring);
-  if (call == HaloPlan::Call::reverse) kernel = kernel_on<protocol::HaloReverse>(wiring);
-  return {kernel,
-          &args,
-          sizeof(args),
-          exec::Ordering::collective,
-          static_cast<int>(wiring.blocks),
-          static_cast<int>(wiring.threads)};
+protocol::KernelId kernel_for(HaloPlan::Call call, const ops::Wiring& wiring, std::size_t unit) {
+  if (call == HaloPlan::Call::begin) return kernel_on<protocol::HaloBegin>(wiring, unit);
+  if (call != HaloPlan::Call::reverse) return kernel_on<protocol::HaloExchange>(wiring, unit);
+  return wiring.sends_packets() ? PairwiseKernels::id<protocol::HaloReverse<Wire::packets>>()
+                                : PairwiseKernels::id<protocol::HaloReverse<Wire::payload>>();
 }
 
 ops::HaloGrid gather_requests(Context& context, const ops::HaloRequest& own) {
@@ -118,6 +121,7 @@ void HaloPlan::bind(Context& context, ops::HaloArrays arrays) {
   const auto table = [&](std::size_t offset, const std::vector<protocol::FaceTask>& tasks) {
     return Table(reinterpret_cast<const protocol::FaceTask*>(tables_.get() + offset), tasks.size());
   };
+  unit_ = tables.unit();
   reversed_ = table(offsets[4], tables.reversed);
   near_ = table(offsets[5], tables.near);
   far_ = table(offsets[6], tables.far);
@@ -179,9 +183,20 @@ std::byte* HaloPlan::check_array(const ops::Invocation& invocation, Call call, s
   return invocation.check_array(name, {array.data(), count, layout.type}).data;
 }
 
+exec::Launch HaloPlan::launch_of(Call call, const protocol::HaloArgs& args) const {
+  std::uintptr_t bits = unit_;
+  for (const std::byte* array : args.arrays) bits |= reinterpret_cast<std::uintptr_t>(array);
+  return {kernel_for(call, wiring(), lowest_bit(bits)),
+          &args,
+          sizeof(args),
+          exec::Ordering::collective,
+          static_cast<int>(wiring().blocks),
+          static_cast<int>(wiring().threads)};
+}
+
 /// After `begin`, the network runs beside the stream. `end`, like any later collective, waits for it.
 void HaloPlan::cross_border(const ops::Invocation& invocation, Call call, const protocol::HaloArgs& args) const {
-  using protocol::Direction, protocol::HaloPack, protocol::PairwiseKernels;
+  using protocol::Direction, protocol::HaloPack;
   const auto with = [&](Table table) {
     protocol::HaloArgs changed = args;
     changed.faces = table.data();
@@ -200,10 +215,10 @@ void HaloPlan::cross_border(const ops::Invocation& invocation, Call call, const 
                             : PairwiseKernels::id<HaloPack<Direction::forward>>(),
       &packing, sizeof(packing), exec::Ordering::stream,
       std::min(static_cast<int>(packed_.size()), invocation.context().block_cap(0)), protocol::block_threads});
-  if (aside) schedule.add(launch_of(call, wiring(), with(near_)));
+  if (aside) schedule.add(launch_of(call, with(near_)));
   invocation.context().cluster()->collectives().exchange(schedule, track, ops::Call::unpack(args.collective.call),
                                                          shared_->transfers, 0, packed);
-  schedule.add(launch_of(call, wiring(), call == Call::exchange ? args : with(aside ? far_ : reversed_)), track);
+  schedule.add(launch_of(call, call == Call::exchange ? args : with(aside ? far_ : reversed_)), track);
   invocation.launch(std::move(schedule));
 }
 
@@ -230,8 +245,7 @@ void HaloPlan::run(Call call, std::span<const peerheap::ArrayRef> arrays, Stream
           .pack();
 
   // `begin` too goes in the order of the collectives, which puts it behind the plan's last round on whatever stream.
-  shared_->border&& call != Call::end ? cross_border(invocation, call, args)
-                                      : invocation.launch(launch_of(call, wiring(), args));
+  shared_->border&& call != Call::end ? cross_border(invocation, call, args) : invocation.launch(launch_of(call, args));
   shared_->begun = call == Call::begin;
   if (shared_->begun) shared_->begun_in_capture = invocation.context().executor().capture_of(stream);
 }

@@ -47,6 +47,7 @@ class HaloPlan {
   };
 
   void bind(Context& context, ops::HaloArrays arrays);
+  [[nodiscard]] exec::Launch launch_of(Call call, const protocol::HaloArgs& args) const;
   void cross_border(const ops::Invocation& invocation, Call call, const protocol::HaloArgs& args) const;
   void check_turn(const ops::Invocation& invocation, Call call, StreamRef stream) const;
   [[nodiscard]] std::byte* check_array(const ops::Invocation& invocation, Call call, std::size_t index,
@@ -61,6 +62,7 @@ class HaloPlan {
 
   /// As in HaloTables.
   using Table = std::span<const protocol::FaceTask>;
+  std::size_t unit_ = 0;
   Table reversed_;
   Table near_;
   Table far_;

@@ -1,7 +1,6 @@
 #include "ops/halo/tables.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <tuple>
 
 #include "os/sizes.hpp"
@@ -135,8 +134,6 @@ class Builder {
                    .step = static_cast<std::uint8_t>(wiring_.sends_packets() ? cells.unit : protocol::item_bytes)};
   }
 
-  static std::size_t lowest_bit(std::size_t bits) { return std::size_t{1} << std::countr_zero(bits); }
-
   std::pair<std::uint8_t, Box> in_array(std::size_t field, Region region) {
     const std::size_t array = arrays_.rows_apart ? std::exchange(region.start.front(), 0) : field;
     return {static_cast<std::uint8_t>(array), box(field, region, arrays_.layouts[array].strides)};
@@ -203,6 +200,12 @@ HaloTables::HaloTables(const HaloGrid& grid, const bootstrap::Roster& roster, co
   Builder builder(*this, grid, roster, wiring, arrays);
   builder.add_faces();
   builder.add_sums();
+}
+
+std::size_t HaloTables::unit() const {
+  std::size_t bits = protocol::item_bytes;
+  for (const FaceTask& task : faces) bits |= task.edge.unit | task.halo.unit;
+  return lowest_bit(bits);
 }
 
 }  // namespace peerheap::ops

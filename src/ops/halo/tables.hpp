@@ -20,6 +20,9 @@ struct HaloArrays {
 struct HaloTables {
   HaloTables(const HaloGrid& grid, const bootstrap::Roster& roster, const Wiring& wiring, const HaloArrays& arrays);
 
+  /// The most bytes that all of `faces` can be moved in at a time, if the arrays are aligned.
+  [[nodiscard]] std::size_t unit() const;
+
   std::vector<protocol::FaceTask> faces;
 
   /// Only if there is a Border: `faces` for the reverse exchange, its two halves, and what HaloPack takes.

@@ -9,12 +9,16 @@
 
 namespace peerheap::protocol {
 
-template <template <Wire> class... Kernel>
-using ForWires = std::tuple<Kernel<Wire::packets>..., Kernel<Wire::payload>...>;
+/// A short exchange takes up to a third less time in a kernel that has only one way to move a box.
+template <template <Wire, class> class... Kernel>
+using ForWiresAndUnits = std::tuple<Kernel<Wire::packets, Item>..., Kernel<Wire::packets, std::uint64_t>...,
+                                    Kernel<Wire::packets, std::uint32_t>..., Kernel<Wire::packets, std::uint16_t>...,
+                                    Kernel<Wire::packets, AnyUnit>..., Kernel<Wire::payload, AnyUnit>...>;
 
-using PairwiseKernels = Catalog<
-    Family::pairwise,
-    Join<std::tuple<Deliver, Express, Depart, Arrive, HaloPack<Direction::forward>, HaloPack<Direction::reverse>>,
-         ForWires<HaloBegin, HaloExchange, HaloReverse>>>;
+using PairwiseKernels =
+    Catalog<Family::pairwise,
+            Join<std::tuple<Deliver, Express, Depart, Arrive, HaloPack<Direction::forward>,
+                            HaloPack<Direction::reverse>, HaloReverse<Wire::packets>, HaloReverse<Wire::payload>>,
+                 ForWiresAndUnits<HaloBegin, HaloExchange>>>;
 
 }  // namespace peerheap::protocol

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "protocol/dense_packets.hpp"
 
@@ -51,6 +52,9 @@ struct alignas(16) Box {
   std::uint32_t levels : 23;  // where they start in the plan's list
 };
 
+/// In place of a type that all boxes of a launch can be moved in: each finds its own.
+struct AnyUnit;
+
 /// A box of one array.
 class Cells {
  public:
@@ -59,11 +63,14 @@ class Cells {
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* first() const { return array_ + box_.origin; }
 
-  /// Calls `function.operator()<Unit>()` with the widest type that this box can be moved in.
-  template <class Function>
+  /// Calls `function.operator()<Unit>()` with the widest type that this box can be moved in, unless one is `Known`.
+  template <class Known = AnyUnit, class Function>
   PEERHEAP_HOST_DEVICE void with_unit(Function function) const {
-    const auto bits = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(first())) | box_.unit;
-    if (bits % 16 == 0) {
+    [[maybe_unused]] const auto bits =
+        static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(first())) | box_.unit;
+    if constexpr (!std::is_same_v<Known, AnyUnit>) {
+      function.template operator()<Known>();
+    } else if (bits % 16 == 0) {
       function.template operator()<Item>();
     } else if (bits % 8 == 0) {
       function.template operator()<std::uint64_t>();
@@ -78,25 +85,26 @@ class Cells {
 
   /// The stream's bytes from `at`, with zeros for those from `end` on. `wait` runs between working out the addresses
   /// and using them, so that the arithmetic is off the critical path.
-  template <class Wait>
+  template <class Known, class Wait>
   [[nodiscard]] PEERHEAP_HOST_DEVICE Item read(std::uint32_t at, std::uint32_t end, Wait wait) const {
     Item item;
-    with_unit([&]<class Unit>() { item = read_in<Unit>(at, end, wait); });
+    with_unit<Known>([&]<class Unit>() { item = read_in<Unit>(at, end, wait); });
     return item;
   }
 
+  template <class Known = AnyUnit>
   [[nodiscard]] PEERHEAP_HOST_DEVICE Item read(std::uint32_t at, std::uint32_t end) const {
-    return read(at, end, [] {});
+    return read<Known>(at, end, [] {});
   }
 
   /// Likewise `fetch(item)` runs once the addresses are known. Nothing is written if it returns false.
-  template <class Fetch>
+  template <class Known, class Fetch>
   PEERHEAP_HOST_DEVICE void write_from(std::uint32_t at, std::uint32_t end, Fetch fetch) const {
-    with_unit([&]<class Unit>() { write_in<Unit>(at, end, fetch); });
+    with_unit<Known>([&]<class Unit>() { write_in<Unit>(at, end, fetch); });
   }
 
   PEERHEAP_HOST_DEVICE void write(std::uint32_t at, std::uint32_t end, const Item& item) const {
-    write_from(at, end, Given{item});
+    write_from<AnyUnit>(at, end, Given{item});
   }
 
   /// Copies bytes `begin` to `end` between the box and `stream`, which is aligned and holds them as they are.

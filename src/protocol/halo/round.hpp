@@ -64,7 +64,7 @@ PEERHEAP_COLD void fill_cells(Team team, Cells cells, std::uint32_t begin, std::
   team.share(begin, end, item_bytes, [&](std::uint32_t at) { cells.write(at, end, Item{{word, word, word, word}}); });
 }
 
-template <Wire wire, Direction direction, Group G>
+template <Wire wire, Direction direction, Group G, class Unit = AnyUnit>
 class Round {
  public:
   /// Waits for the stream.
@@ -73,7 +73,7 @@ class Round {
     first_task_ = own_first_task();  // tables never change, so this need not wait
     if (wire == Wire::packets && team_.index < args.face_count && first_task_.peer != FaceTask::nobody) {
       // Loaded before the round's number is, so that the two latencies overlap.
-      head_ = sent(first_task_).read(head_at(), first_task_.end, [] { wait_for_stream(); });
+      head_ = sent(first_task_).template read<Unit>(head_at(), first_task_.end, [] { wait_for_stream(); });
     }
     wait_for_stream();
     number_ = load<Order::relaxed>(&args.rounds[grid.block]) + 1;
@@ -99,7 +99,8 @@ class Round {
         if (task.peer == FaceTask::nobody || !ok) return;
         const Cells source = sent(task);
         team_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
-          DensePackets(slot(task.peer, task.remote), number_).send(at, at == head ? head_ : source.read(at, task.end));
+          DensePackets(slot(task.peer, task.remote), number_)
+              .send(at, at == head ? head_ : source.read<Unit>(at, task.end));
         });
       });
     } else if (group_.all(ok)) {
@@ -142,7 +143,7 @@ class Round {
       }
       team_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
         const bool arrives = wire == Wire::packets && task.peer != FaceTask::nobody;
-        halo.write_from(at, task.end, [&](Item& item) {
+        halo.write_from<Unit>(at, task.end, [&](Item& item) {
           return arrives ? await_item(step, task.peer, task.local, at, item) : step.ok();
         });
       });
