@@ -1,6 +1,8 @@
 """The "peerheap" back end of torch.distributed. What Gloo can do is compared with it, call for call."""
 
 from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -208,6 +210,42 @@ def test_subgroups_go_by_their_own_ranks_and_can_be_made_again(in_group):
         return results
 
     assert in_group(4, work) == [[(101, 2)] * 2, [(1010, 3)] * 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("cores", "limits", "helpers"),
+    [
+        ((64, 64), {"cpu.max": "max 100000"}, 3),
+        ((64, 8), {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ((2, 64), {}, 0),
+        ((64, 64), {"cpu.max": "1250000 100000"}, 2),
+        ((64, 64), {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0),
+    ],
+)
+def test_only_a_large_sum_on_the_cpu_takes_threads_and_only_those_that_all_ranks_can_spare(
+    in_group, tmp_path, cores, limits, helpers
+):
+    (tmp_path / "cpu").mkdir()
+    for name, text in limits.items():
+        (tmp_path / name).write_text(text + "\n")
+
+    def work(rank, device):
+        def threads():
+            return {it for it in Path("/proc/self/task").glob("*/comm") if it.read_text() == "peerheap-block\n"}
+
+        with (
+            mock.patch("os.sched_getaffinity", return_value=set(range(cores[rank]))),
+            mock.patch("peerheap.torch._distributed.threads._CGROUP", tmp_path),
+        ):
+            group, before, seen = dist.new_group(), threads(), []
+        for count in ((1 << 18) - 1, 1 << 18):
+            x = torch.full((count,), rank + 1.0)
+            dist.all_reduce(x, group=group)
+            seen.append((len(threads() - before), x.unique().tolist()))
+        dist.destroy_process_group(group)
+        return seen
+
+    assert in_group(2, work) == [[(0, [3.0]), (helpers, [3.0])]] * 2
 
 
 def test_what_it_lacks_or_refuses_is_named(in_group):

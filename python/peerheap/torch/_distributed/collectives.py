@@ -13,6 +13,7 @@ from peerheap._collectives import ReduceOp
 from peerheap._communicator import Communicator
 from peerheap._errors import refusal
 from peerheap._messages import Recv, Send
+from peerheap.torch._distributed.threads import LARGE_BYTES
 
 OWN_TAG = 32767
 """For the collectives that are made of messages. Users' tags stay below it."""
@@ -98,9 +99,12 @@ class Reduction:
         out.copy_(wide)
 
 
-def all_reduce(comm: Communicator, x: Tensor, how: Reduction) -> None:
+def all_reduce(comm: Communicator, x: Tensor, how: Reduction, cpu_threads: int) -> None:
     values = flat(x)
-    how.run(comm, values, values, comm.all_reduce)
+    shares = values.is_cpu and values.nbytes >= LARGE_BYTES
+    how.run(
+        comm, values, values, functools.partial(comm.all_reduce, max_blocks=cpu_threads) if shares else comm.all_reduce
+    )
     store(x, values)
 
 

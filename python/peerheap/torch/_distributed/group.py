@@ -19,6 +19,7 @@ from peerheap._errors import refusal
 from peerheap.torch._distributed import batches, collectives
 from peerheap.torch._distributed.collectives import Reduction
 from peerheap.torch._distributed.joining import Chosen, Members
+from peerheap.torch._distributed.threads import spare_threads
 from peerheap.torch._distributed.work import CpuRunner, GpuRunner, Job, Several, Work
 
 NAME = "peerheap"
@@ -79,6 +80,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._runners: dict[str, CpuRunner | GpuRunner] = {}
         self._open = threading.local()  # the batch that this thread is collecting
         self._on_one_machine, gpu = self._members.survey()
+        self._cpu_threads = -self._members.most(-spare_threads(size))  # the fewest
         # Now if possible, since a first call that only some ranks make could not do it.
         if self._on_one_machine:
             self._runner("init", _CPU)
@@ -126,8 +128,8 @@ class ProcessGroup(dist.ProcessGroup):
         return self.allreduce_coalesced([_only("all_reduce", tensors)], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        pairs = [(x, _reduction("all_reduce", opts, x)) for x in tensors]
-        return self._run("all_reduce", _each(collectives.all_reduce, pairs), tensors, [], opts)
+        calls = [(x, _reduction("all_reduce", opts, x), self._cpu_threads) for x in tensors]
+        return self._run("all_reduce", _each(collectives.all_reduce, calls), tensors, [], opts)
 
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
         x = _only("reduce", tensors)
