@@ -206,6 +206,15 @@ TEST_P(ThreeRanks, OverlapsChunksLargerThanTheWorkspace) {
   });
 }
 
+TEST_P(ThreeRanks, GathersChunksSoLargeThatTheFirstIsStagedInTwoParts) {
+  options.workspace_bytes = 16 * mib;
+  on_ranks([](Rank& rank) {
+    Matmuls matmuls(rank, 8 * mib);
+    matmuls.gather({DataType::float32, 1, 2403, 511, 2, 600, {1200, 3, 1200}});
+    matmuls.gather({DataType::float32, 3, 601, 511, 2, 700});
+  });
+}
+
 TEST_P(FewAnywhere, ReplaysALayerBetweenOtherCollectives) {
   if (lacks_work_queues()) GTEST_SKIP() << "so many ranks on one GPU must be processes";
   on_ranks([](Rank& rank) {

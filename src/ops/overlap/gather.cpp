@@ -6,6 +6,20 @@ namespace peerheap::ops {
 
 using exec::Track;
 
+namespace {
+
+/// Nothing comes in until the first piece has been staged. A quarter of it is enough to keep the link busy while the
+/// rest is.
+void begin_short(std::vector<Box>& pieces) {
+  const Box first = pieces.front();
+  const std::size_t quarter = round_down(first.length / 4, 256);
+  if (quarter * first.slabs < 256 * kib) return;  // another barrier would cost more
+  pieces.front() = {first.slab, first.slabs, first.begin + quarter, first.length - quarter};
+  pieces.insert(pieces.begin(), first.within(first.begin + quarter));
+}
+
+}  // namespace
+
 void place_own_shard(Relay& relay, const Sharding& sharding, const std::byte* input, std::byte* output) {
   const std::size_t self = relay.call.self();
   const Box all{0, sharding.slabs, 0, sharding.shard_pitch(self)};
@@ -18,8 +32,7 @@ Mark gather_by_copies(Relay& relay, const Sharding& sharding, const Checked& inp
                       const std::vector<Box>& bands, const OnArrival& on_arrival) {
   const std::size_t self = relay.call.self();
   const std::vector<std::size_t> peers = relay.peers();
-  const Mark opened = relay.meet();  // until then a peer may be fetching an earlier collective's data from here
-  Mark met = opened;
+  Mark met = relay.meet();  // until then a peer may be fetching an earlier collective's data from here
   const auto fetch = [&](std::size_t peer, const Box& part, const std::byte* source, std::size_t source_pitch) {
     if (part.empty()) return met;
     return relay.schedule.add(exec::Copy{output + sharding.in_whole(peer, part), source, part.length, part.slabs,
@@ -40,13 +53,14 @@ Mark gather_by_copies(Relay& relay, const Sharding& sharding, const Checked& inp
 
   std::size_t number = 0;
   for (std::size_t band = 0; band < bands.size() && !peers.empty(); ++band) {
-    const std::vector<Box> pieces = sharding.pieces(bands[band], relay.call.ranks() * relay.slot_bytes());
+    std::vector<Box> pieces = sharding.pieces(bands[band], relay.call.ranks() * relay.slot_bytes());
+    if (band == 0) begin_short(pieces);
     for (const Box& piece : pieces) {
       Mark offered = exec::Schedule::none;
       if (const Box own = piece.within(sharding.shard_pitch(self)); !own.empty()) {
         offered = relay.schedule.add(exec::Copy{relay.slot(number, self), input.data + sharding.in_shard(self, own),
                                                 own.length, own.slabs, staged_pitch(piece), sharding.shard_pitch(self)},
-                                     Track::second_side, {number < 2 ? opened : met});
+                                     Track::second_side, {met});
       }
       met = relay.meet(offered);
       for (const std::size_t peer : peers) {
