@@ -48,7 +48,7 @@ class Builder {
         continue;
       }
       Box arrived = in_stream(face, face.edge);
-      arrived.origin += place->in;
+      arrived.origin += place->in;  // a multiple of every unit
       FaceTask forward = whole;
       FaceTask reverse = whole;
       forward.edge = reverse.halo = arrived;
