@@ -66,6 +66,7 @@ class Courier {
     if (standing_.ordered == 0) streams = 0;  // after a failure, a send that was given up must not begin again
     if (streams != 0 && !Strand<G>(group_, grid_, args_, streams & standing_.ordered, streams).run()) ok = false;
     if (!arrive(ok, streams != 0)) return false;
+    if ((standing_.done | (streams & standing_.ordered)) == args_.all()) admit_next_kernel();  // no peer is awaited
 
     PEERHEAP_NO_UNROLL
     for (MessageSet rest = ok ? standing_.ordered | streams : 0; rest != 0; rest &= rest - 1) {
@@ -96,8 +97,12 @@ class Courier {
   PEERHEAP_HOST_DEVICE bool hand_over(const Envelope& message, bool large, bool& ok) const {
     const Route route(args_, message);
     TagState& state = message.state();
+    const Word number = lanes_.lane == 0 ? route.number() : 0;
     if (large) {
       const Pipe pipe(args_, message);
+      device::detail::finish_cpu_loads();
+      const Word failed_peer =
+          message.sends ? 0 : load<Order::cpu_only>(&args_.comm.template here<Header>()->signals.failed_peer);
       bool whole = load<Order::relaxed>(&state.strands) == ~Word{0} >> (64 - args_.strands);
       if (message.by_engine) {
         const Word grant = pipe.granted();
@@ -108,15 +113,12 @@ class Courier {
         if (lanes_.lane == 0) ++state.segment;
       }
       if (!whole) return false;
-      device::detail::finish_cpu_loads();
-      const bool spoilt =
-          !message.sends && load<Order::cpu_only>(&args_.comm.template here<Header>()->signals.failed_peer) != 0;
-      if (!group_.all(!spoilt)) return ok = lanes_.lane == 0 && await_abort(args_, message);
+      if (!group_.all(failed_peer == 0)) return ok = lanes_.lane == 0 && await_abort(args_, message);
       if (lanes_.lane == 0 && !message.sends) pipe.revoke();
     } else if (lanes_.lane == 0 && !message.sends) {
       route.write_receipt(state.parcel);
     }
-    if (lanes_.lane == 0) route.complete(state.parcel, route.number());
+    if (lanes_.lane == 0) route.complete(state.parcel, number);
     return true;
   }
 
@@ -212,7 +214,7 @@ class Courier {
     const Pipe pipe(args_, message);
     if (lanes_.lane == 0) failed_ = failed_ || has_failed(args_.comm);
     if ((standing_.granted & bit) == 0) {
-      const bool granted = lanes_.lane == 0 && !failed_ && (message.sends ? pipe.granted() != 0 : pipe.grant());
+      const bool granted = lanes_.lane == 0 && (message.sends ? pipe.granted() != 0 && !failed_ : pipe.grant(failed_));
       if (group_.all(!granted)) return false;
       standing_.granted |= bit;
     }

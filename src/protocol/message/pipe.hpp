@@ -46,23 +46,26 @@ class Pipe {
   [[nodiscard]] PEERHEAP_HOST_DEVICE const Rows& rows() const { return rows_; }
 
   /// For one lane of the receiver. Fails while another message has the ring, or while so many grids of this rank wait
-  /// for their senders that one more could leave no room for a sender's.
-  [[nodiscard]] PEERHEAP_HOST_DEVICE bool grant() const {
+  /// for their senders that one more could leave no room for a sender's. Loads that follow an acquire wait for it, so
+  /// here and in `granted` it comes last.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool grant(bool failed) const {
     Word* lock = &message_.ledger->ring;
+    const Word key = route_.key();
     const Word count = load<Order::synchronizing>(lock);
-    if (count % 2 != 0) return false;
+    if (failed || count % 2 != 0) return false;
     if (count_grants(1) >= args_.grant_limit || !device::detail::replace(lock, count, count + 1)) {
       (void)count_grants(~Word{0});
       return false;
     }
-    store<Order::synchronizing>(&route_.peers_board().grant, numbered(count + 1) | route_.key());
+    store<Order::synchronizing>(&route_.peers_board().grant, numbered(count + 1) | key);
     return true;
   }
 
   PEERHEAP_HOST_DEVICE void revoke() const {
+    const Word count = load<Order::relaxed>(&message_.ledger->ring);
     (void)count_grants(~Word{0});
     store<Order::relaxed>(&route_.peers_board().grant, 0);
-    store<Order::synchronizing>(&message_.ledger->ring, load<Order::relaxed>(&message_.ledger->ring) + 1);
+    store<Order::synchronizing>(&message_.ledger->ring, count + 1);
   }
 
   /// In a grant: the receiver takes whole rows, by a copy engine.
@@ -71,8 +74,9 @@ class Pipe {
   /// The grant's number in the high bits, or 0 for a send that does not have it yet.
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word granted() const {
     if (!message_.sends) return numbered(load<Order::relaxed>(&message_.ledger->ring));
+    const Word key = route_.key();
     const Word grant = load<Order::synchronizing>(&route_.own_board().grant);
-    return grant % keys == route_.key() ? grant - route_.key() : 0;
+    return grant % keys == key ? grant - key : 0;
   }
 
   /// How many of the strand's chunks this end may have moved by now.
