@@ -9,7 +9,7 @@
 
 namespace peerheap::protocol {
 
-/// A short exchange takes up to a third less time in a kernel that has only one way to move a box.
+/// A short exchange is faster in a kernel that has only one way to move a box.
 template <template <Wire, class> class... Kernel>
 using ForWiresAndUnits = std::tuple<Kernel<Wire::packets, Item>..., Kernel<Wire::packets, std::uint64_t>...,
                                     Kernel<Wire::packets, std::uint32_t>..., Kernel<Wire::packets, std::uint16_t>...,
