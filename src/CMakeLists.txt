@@ -1,4 +1,6 @@
 add_library(peerheap SHARED
+  bootstrap/census.cpp
+  bootstrap/environment.cpp
   bootstrap/failure.cpp
   bootstrap/job.cpp
   bootstrap/join.cpp
@@ -74,6 +76,7 @@ add_library(peerheap SHARED
   ops/to_one_device.cpp
   ops/tuning.cpp
   ops/watchdog.cpp
+  os/ancestry.cpp
   os/interrupt.cpp
   os/process.cpp
   os/socket.cpp

@@ -47,6 +47,7 @@ endif()
 add_test_program(unit-test
   unit/bootstrap_test.cpp
   unit/door_test.cpp
+  unit/environment_test.cpp
   unit/float16_test.cpp
   unit/halo_test.cpp
   unit/interrupt_test.cpp
@@ -131,7 +132,7 @@ if(NOT PEERHEAP_SANITIZE)
       ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python/site;PYTHON=${Python_EXECUTABLE};PEERHEAP_FAKE_NCCL=$<TARGET_FILE:fake-nccl>"
       WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} SKIP_RETURN_CODE 77 RUN_SERIAL ON)
   endif()
-  foreach(part cuda pinned new-streams processes mps faults random-faults examples one-gpu several-gpus nccl machines)
+  foreach(part cuda pinned nvlink pcie hidden new-streams processes mps faults random-faults examples one-gpu several-gpus nccl machines)
     add_test(NAME gpu.${part} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu-suite ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${part})
     set_tests_properties(gpu.${part} PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
   endforeach()

@@ -19,14 +19,27 @@ const char* describe_link(peer::Machine& machine, int gpu, int other) {
   if (gpu == other) return "self";
   const peer::Reach reach = machine.driver.reach(gpu, other);
   if (reach == peer::Reach::none) return "none";
-  if (!machine.access.link_works(gpu, other)) return "BROKEN";
+  try {
+    if (!machine.access.link_works(gpu, other)) return "BROKEN";
+  } catch (const Error&) {
+    return "busy";  // one of the two is full, or is another program's alone
+  }
   return reach == peer::Reach::atomics ? "NVLink" : "PCIe";
+}
+
+/// Why no GPU can be used, if none can. A failure of CUDA's is something to show here.
+std::string lack_of_gpus() {
+  try {
+    return exec::gpu_count() == 0 ? exec::why_no_gpu() : "";
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 void print_tuning(std::ostream& out) {
   const auto path = ops::tuning_path();
   std::string warning;
-  const auto gpu = exec::gpu_count() > 0 ? std::optional(exec::describe_gpu(0).name) : std::nullopt;
+  const auto gpu = lack_of_gpus().empty() ? std::optional(exec::describe_gpu(0).name) : std::nullopt;
   const std::size_t cases = ops::load_tuning(gpu, warning).entries.size();
   if (warning.empty())
     warning =
@@ -35,19 +48,21 @@ void print_tuning(std::ostream& out) {
 }
 
 void print_gpus(std::ostream& out) {
-  const int count = exec::gpu_count();
-  if (count == 0) out << "GPU       none: " << exec::why_no_gpu() << '\n';
-  for (int ordinal = 0; ordinal < count; ++ordinal) {
+  if (const std::string why = lack_of_gpus(); !why.empty()) {
+    out << "GPU       none: " << why << '\n';
+    return;
+  }
+  for (int ordinal = 0; ordinal < exec::gpu_count(); ++ordinal) {
     const exec::Gpu gpu = exec::describe_gpu(ordinal);
     out << std::setw(10) << text("GPU ", ordinal) << gpu.name << ", sm_" << gpu.capability << ", "
         << gpu.multiprocessors << " SMs, " << gpu.bytes / mib << " MiB, " << gpu.uuid
         << (gpu.under_mps ? ", under MPS\n" : "\n");
   }
-  if (count != 0) print_links(out, peer::Machine::current());
+  print_links(out, peer::Machine::current());
 }
 
 std::string try_memory(Memory memory) {
-  if (memory != Memory::host && exec::gpu_count() == 0) return "not usable: " + exec::why_no_gpu();
+  if (memory != Memory::host && !lack_of_gpus().empty()) return "not usable: " + lack_of_gpus();
   try {
     auto comm = Communicator::from_threads(ThreadRanks(1), 0, {.memory = memory});
     const auto buffer = comm.allocate<float>(1);
@@ -62,9 +77,9 @@ std::string try_memory(Memory memory) {
 std::string describe_job() {
   try {
     const bootstrap::Job job = bootstrap::job_from_environment();
-    return job.launcher.empty()
-               ? "none"
-               : text(job.launcher, ", rank ", job.rank, " of ", job.size, job.may_span ? ", on several machines" : "");
+    if (job.launcher.empty()) return "none";
+    return text(job.launcher, ", rank ", job.rank, " of ", job.size,
+                job.layout == bootstrap::Layout::several_machines ? ", on several machines" : "");
   } catch (const Error& error) {
     return error.what();
   }

@@ -10,12 +10,12 @@
 #include <csignal>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
 #include <map>
 #include <optional>
 #include <sstream>
 
+#include "os/ancestry.hpp"
 #include "os/fd.hpp"
 #include "os/process.hpp"
 #include "os/text.hpp"
@@ -32,14 +32,8 @@ std::vector<pid_t> children() {
   std::vector<pid_t> found;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    std::string line;
     pid_t pid = 0;
-    std::getline(std::ifstream(entry.path() / "stat"), line);
-    if (!(std::istringstream(line) >> pid)) continue;
-    char state = 0;
-    pid_t parent = 0;
-    std::istringstream(line.substr(line.rfind(')') + 1)) >> state >> parent;
-    if (parent == ::getpid()) found.push_back(pid);
+    if (std::istringstream(entry.path().filename()) >> pid && os::parent_of(pid) == ::getpid()) found.push_back(pid);
   }
   return found;
 }

@@ -64,6 +64,21 @@ void gather_through(nb::handle all_gather, std::span<const std::byte> mine, std:
 }
 
 void bind_joining(nb::module_& module) {
+  using bootstrap::Job;
+  nb::class_<Job>(module, "Job")
+      .def_static("from_environment", &bootstrap::job_from_environment)
+      .def_ro("launcher", &Job::launcher)
+      .def_ro("rank", &Job::rank)
+      .def_ro("size", &Job::size)
+      .def_ro("local_rank", &Job::seat)
+      .def_prop_ro("on_one_machine", [](const Job& job) { return job.layout == bootstrap::Layout::one_machine; });
+  module.def(
+      "timeout_seconds",
+      [](nb::handle given) {
+        return std::chrono::duration<double>(ops::resolve_timeout(to_timeout(joining, given))).count();
+      },
+      "given"_a.none());
+  module.def("place", [] { return bootstrap::fingerprint(bootstrap::place_of_process(ops::host_id_of({}))); });
   nb::class_<ThreadRanks>(module, "ThreadRanks")
       .def(
           "__init__",

@@ -16,7 +16,11 @@ namespace {
 
 using namespace nb::literals;
 
-bool is_on_host(const Communicator& comm) { return !comm.gpu() || comm.memory() == Memory::pinned; }
+View::Lies place_of_copy(const Communicator& comm, int owner) {
+  if (!comm.gpu() || comm.memory() == Memory::pinned) return View::Lies::on_host;
+  const bool one_gpu = detail::context_of(comm).site().link == ops::Link::same_gpu;
+  return one_gpu || owner == comm.rank() ? View::Lies::on_own_gpu : View::Lies::on_another_gpu;
+}
 
 /// Saturates just above the limit, for the heap to refuse on all ranks.
 std::size_t count_of(std::span<const std::int64_t> shape) {
@@ -42,15 +46,16 @@ View empty(Rank& rank, const std::vector<nb::handle>& lengths, std::string_view 
   });
   tensor.ndim = static_cast<std::int32_t>(shape.size());
   tensor.shape = shape.data();
-  const bool on_host = is_on_host(*rank.open("empty"));
 
   std::shared_ptr<const detail::Allocation> allocation;
+  View::Lies lies{};
   rank.use("empty", [&](Communicator& comm) {
+    lies = place_of_copy(comm, comm.rank());
     allocation = detail::context_of(comm).allocate("empty", count, item_bytes(tensor.dtype),
                                                    text(tuple_text(shape), " elements of ", dtype));
   });
   tensor.data = allocation->own;
-  return {tensor, allocation, on_host};
+  return {tensor, allocation, lies};
 }
 
 /// Where all ranks' copies of a symmetric array lie.
@@ -90,7 +95,7 @@ View peer(Rank& rank, nb::handle x, nb::handle wanted) {
   dlpack::Tensor tensor = array.tensor();
   tensor.data = copies.of(roster.seat_of(number));
   tensor.byte_offset = 0;
-  return {tensor, copies.owner, is_on_host(*comm)};
+  return {tensor, copies.owner, place_of_copy(*comm, number)};
 }
 
 std::pair<std::vector<std::int64_t>, nb::capsule> peer_offsets(Rank& rank, nb::handle x) {

@@ -55,7 +55,7 @@ void peerheap_let_go(void* owner) { delete static_cast<std::shared_ptr<const voi
 /// PyTorch calls this only where it could call cudaFree, so it is safe to free what is retired.
 void peerheap_release(void* block, std::size_t /*bytes*/, int gpu, void* /*stream*/) {
   heap::release_block(block);
-  exec::free_retired(gpu, patience);
+  if (gpu >= 0) exec::free_retired(patience);
 }
 }
 #pragma GCC visibility pop

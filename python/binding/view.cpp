@@ -17,11 +17,11 @@ nb::capsule keeper(std::shared_ptr<const void> owner) {
   return {new Owner(std::move(owner)), [](void* held) noexcept { delete static_cast<Owner*>(held); }};
 }
 
-View::View(const dlpack::Tensor& tensor, std::shared_ptr<const void> owner, bool on_host) {
+View::View(const dlpack::Tensor& tensor, std::shared_ptr<const void> owner, Lies lies) {
   const Geometry geometry(tensor);
   const auto shape = geometry.shape();
-  auto state = std::make_shared<State>(
-      State{tensor, {shape.begin(), shape.end()}, geometry.strides(), std::move(owner), on_host});
+  auto state =
+      std::make_shared<State>(State{tensor, {shape.begin(), shape.end()}, geometry.strides(), std::move(owner), lies});
   state->tensor.shape = state->shape.data();
   state->tensor.strides = state->strides.data();
   state_ = std::move(state);
@@ -59,7 +59,8 @@ void View::bind(nb::module_& module) {
       .def_prop_ro(
           "device",
           [](const View& view) { return std::pair(view.tensor().device.device_type, view.tensor().device.device_id); })
-      .def_prop_ro("on_host", [](const View& view) { return view.state_->on_host; })
+      .def_prop_ro("on_host", [](const View& view) { return view.state_->lies == Lies::on_host; })
+      .def_prop_ro("on_own_gpu", [](const View& view) { return view.state_->lies == Lies::on_own_gpu; })
       .def(
           "capsule",
           [](const View& view, bool versioned, bool as_cpu) {

@@ -15,8 +15,10 @@ nanobind::capsule keeper(std::shared_ptr<const void> owner);
 /// An array in symmetric memory, which it keeps mapped. It stands behind a peerheap.Buffer.
 class View {
  public:
+  enum class Lies : std::uint8_t { on_own_gpu, on_another_gpu, on_host };
+
   /// Copies the tensor's shape and strides.
-  View(const dlpack::Tensor& tensor, std::shared_ptr<const void> owner, bool on_host);
+  View(const dlpack::Tensor& tensor, std::shared_ptr<const void> owner, Lies lies);
 
   [[nodiscard]] const dlpack::Tensor& tensor() const { return state_->tensor; }
 
@@ -29,7 +31,7 @@ class View {
     std::vector<std::int64_t> shape;
     std::vector<std::int64_t> strides;
     std::shared_ptr<const void> owner;
-    bool on_host;
+    Lies lies;
   };
 
   template <class Managed>

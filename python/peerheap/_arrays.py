@@ -1,5 +1,6 @@
 """Other frameworks' arrays, through DLPack. No framework is imported here: one that is in use has been already."""
 
+import functools
 import sys
 from typing import Any, Protocol
 
@@ -73,11 +74,36 @@ def export(operation: str, name: str, array: Any, stream: int | None) -> object:
         raise refusal(operation, f"{name} cannot be exported through DLPack: {error}") from error
 
 
-def like(model: object, buffer: Array) -> Any:
+def cupy_view(array: Any) -> Any:
+    """For `cupy.asarray`, which would copy an array that is not on its current device."""
+    cupy = sys.modules["cupy"]
+    kind, gpu = array.__dlpack_device__()
+    if kind == CPU:
+        return cupy.asarray(sys.modules["numpy"].asarray(array))
+    if cupy.cuda.get_device_id() != gpu:
+        raise refusal("asarray", f"the array is for GPU {gpu}, and CuPy would copy it to its current GPU")
+    return cupy.from_dlpack(array)
+
+
+@functools.cache
+def _peer_tensor_type() -> Any:
+    """A tensor's CUDA array interface makes CuPy copy memory that lies on another GPU, and so lose what is written."""
+    torch = sys.modules["torch"]
+    members = {
+        "__torch_function__": torch._C._disabled_torch_function_impl,
+        "__cuda_array_interface__": property(),
+        "__cupy_get_ndarray__": cupy_view,
+    }
+    return type("PeerTensor", (torch.Tensor,), members)
+
+
+def like(model: object, buffer: Any) -> Any:
     """The buffer as an array of the model's framework, or as it is if there is no way to make one."""
-    for framework, class_name in (("torch", "Tensor"), ("cupy", "ndarray")):
-        if _is_of(framework, class_name, type(model)):
-            return sys.modules[framework].from_dlpack(buffer)
+    if _is_of("torch", "Tensor", type(model)):
+        tensor = sys.modules["torch"].from_dlpack(buffer)
+        return tensor.as_subclass(_peer_tensor_type()) if tensor.is_cuda and not buffer._view.on_own_gpu else tensor
+    if _is_of("cupy", "ndarray", type(model)):
+        return sys.modules["cupy"].from_dlpack(buffer)
     if _is_of("numpy", "ndarray", type(model)):
         return sys.modules["numpy"].asarray(buffer)  # older releases make what comes through DLPack read-only
     return buffer

@@ -86,7 +86,11 @@ class Buffer:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return self._interface(self.device != "cpu")
+        # It names no device. Its readers ask CUDA where the memory lies, and would copy it or work on that GPU.
+        return self._interface(self._view.on_own_gpu)
+
+    def __cupy_get_ndarray__(self) -> Any:
+        return _arrays.cupy_view(self)
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         # NumPy asks only if there is no interface, and would otherwise make an array of one object.

@@ -6,12 +6,14 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from typing import Literal
 
 from peerheap import _core
 from peerheap._communicator import Communicator, Seconds, seconds
 from peerheap._errors import refusal, wrong_type
 from peerheap._reporter import Handler, Reporter
+from peerheap._store import Rounds
 
 Memory = Literal["cuda", "pinned", "nccl", "host"]
 Joined = tuple[_core.Rank, list[str]]
@@ -36,21 +38,30 @@ def place(device: object, memory: str | None, default_gpu: int | None) -> tuple[
     return memory or ("cuda" if preset in ("automatic", "host") else "automatic"), gpu
 
 
-def _torch_gpu() -> int | None:
-    """PyTorch does not tell CUDA of a `set_device(0)`, so the library would not know of it."""
+def chosen_gpu() -> int | None:
+    """PyTorch's current GPU, if the program has chosen or used it. Merely asking for a GPU's name makes it say 0."""
     torch = sys.modules.get("torch")
-    return torch.cuda.current_device() if torch is not None and torch.cuda.is_initialized() else None
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    gpu: int = torch.cuda.current_device()
+    return gpu if gpu != 0 or torch._C._cuda_hasPrimaryContext(0) else None
+
+
+_joins = Rounds("peerheap/init")
 
 
 def _in_torchruns_store(timeout: float | None) -> tuple[int, int, Callable[[bytes], list[bytes]]] | None:
-    """For a job on several machines. It is a surer place to meet than a port of NCCL's own."""
-    size, near = os.environ.get("WORLD_SIZE", ""), os.environ.get("LOCAL_WORLD_SIZE")
-    hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if not hosted or near in (None, size) or os.environ.get("PEERHEAP_ROOT") or os.environ.get("PEERHEAP_SIZE"):
+    """For a job of several agents. It is a surer place to meet than a port of NCCL's own."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or os.environ.get("PEERHEAP_ROOT"):
         return None
-    from peerheap.torch._distributed.joining import gather_under_torchrun
+    job = _core.Job.from_environment()
+    if job.launcher != "torchrun" or job.on_one_machine:
+        return None
+    from torch.distributed import TCPStore
 
-    return int(os.environ["RANK"]), int(size), gather_under_torchrun(timeout)
+    patience = _core.timeout_seconds(timeout)
+    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=patience))
+    return job.rank, job.size, _joins.through(store, job.rank, job.size, patience)
 
 
 def _open(join: Callable[[_core.Failures | None], Joined], on_error: Handler | None) -> tuple[Communicator, list[str]]:
@@ -83,9 +94,9 @@ def init(
     all_gather: Callable[[bytes], Iterable[bytes]] | None = None,
     nccl_comm: int | None = None,
 ) -> Communicator:
-    """Joins the processes that `peerheap launch`, torchrun, mpirun or srun started. Collective; may be called again.
+    """Joins the processes that `peerheap launch`, torchrun, mpirun, srun or the like started.
 
-    Without any of them it gives a communicator of one rank.
+    Collective; may be called again. Without a launcher it gives a communicator of one rank.
 
     Args:
         device: "cpu", "cuda", "cuda:1", a GPU's number or a torch.device. The default is a GPU if there is one: the
@@ -110,7 +121,7 @@ def init(
         raise wrong_type("init", "all_gather", all_gather, "callable")
     if nccl_comm is not None and all_gather is not None:
         raise refusal("init", "nccl_comm does not go with all_gather")
-    where = place(device, memory, _torch_gpu()) if nccl_comm is None else place(device, memory or "nccl", None)
+    where = place(device, memory, chosen_gpu()) if nccl_comm is None else place(device, memory or "nccl", None)
     settings = _core.Settings(seconds(timeout), *where, max_blocks, workspace_bytes, bool(dependent_launch))
 
     if all_gather is None and nccl_comm is None and (meeting := _in_torchruns_store(seconds(timeout))):

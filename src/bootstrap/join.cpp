@@ -146,6 +146,7 @@ class Joiner final : StatusSource {
   [[nodiscard]] Failure why_late() const {
     return {Failure::Kind::timeout,
             text(absent(), " did not join within ", seconds(timeout_),
+                 job_.launcher.empty() ? "" : text(", of the ", job_.size, " ranks from ", job_.launcher),
                  ". If they are only slow, raise the timeout. The ranks of a machine must run as one user; in separate "
                  "network namespaces, they need a shared "
                  "directory in PEERHEAP_SOCKET_DIR"),
@@ -187,8 +188,7 @@ class Joiner final : StatusSource {
 }  // namespace
 
 os::SocketAddress address_of(const Job& job, int rank) {
-  return {os::env("PEERHEAP_SOCKET_DIR").value_or(""),
-          text("peerheap-", ::geteuid(), '-', fingerprint(job.id), '-', rank)};
+  return {job.socket_directory, text("peerheap-", ::geteuid(), '-', fingerprint(job.id), '-', rank)};
 }
 
 std::vector<os::Socket> join(const Job& job, const std::string& version, os::Duration timeout) {

@@ -10,7 +10,7 @@
 
 namespace peerheap::bootstrap {
 
-/// Where a rank listens while the job's ranks join: in PEERHEAP_SOCKET_DIR if that is set, else under an abstract name.
+/// Where a rank listens while the job's ranks join: in the job's directory if it has one, else under an abstract name.
 os::SocketAddress address_of(const Job& job, int rank);
 
 /// Connects to every other rank of the job. Connections from another user or job, and those that send garbage or

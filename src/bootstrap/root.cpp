@@ -39,15 +39,20 @@ int port_for(std::initializer_list<const char*> names) {
 
 }  // namespace
 
-std::string root_address() {
+bool is_loopback(const std::string& host) { return host == "localhost" || host == "::1" || host.starts_with("127."); }
+
+std::string root_address(const Job& job) {
   for (const char* name : {"PEERHEAP_ROOT", "NCCL_COMM_ID"}) {
     if (const auto given = os::env(name)) return *given;
   }
-  if (const auto host = os::env("MASTER_ADDR"); host && os::env("MASTER_PORT")) {
+  // Under another launcher, a loopback address is left over from something else.
+  const bool named_by_master = job.id.find("MASTER_ADDR") != std::string::npos;
+  if (const auto host = os::env("MASTER_ADDR");
+      host && os::env("MASTER_PORT") && (named_by_master || !is_loopback(*host))) {
     const int port = os::env_integer("MASTER_PORT", 1, 65534).value_or(0) + 1;
     return host->find(':') != std::string::npos ? text('[', *host, "]:", port) : text(*host, ':', port);
   }
-  const bool mpirun = os::env("OMPI_COMM_WORLD_SIZE").has_value();
+  const bool mpirun = job.launcher == "Open MPI";
   const int port =
       mpirun ? port_for({"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) : port_for({"SLURM_JOB_ID", "SLURM_STEP_ID"});
   // Under mpirun, Slurm's step is that of its daemons, which leaves out the first machine.

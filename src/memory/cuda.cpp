@@ -54,6 +54,9 @@ class CudaBackend final : public Backend {
     properties_.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties_.location.id = gpu;
+    // Without this, a network card cannot register the memory.
+    properties_.allocFlags.gpuDirectRDMACapable =
+        exec::attribute(gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0 ? 1 : 0;
     check(driver().cuMemGetAllocationGranularity(&granularity_, &properties_, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cannot get the GPU's page size");
   }

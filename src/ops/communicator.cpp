@@ -2,12 +2,10 @@
 
 #include <atomic>
 
-#include "bootstrap/join.hpp"
 #include "ops/context.hpp"
 #include "ops/range.hpp"
 #include "os/process.hpp"
 #include "os/text.hpp"
-#include "peerheap/version.hpp"
 
 namespace peerheap {
 namespace {
@@ -29,13 +27,8 @@ std::unique_ptr<Context> open(std::shared_ptr<bootstrap::Transport> transport, i
 std::unique_ptr<Context> open(
     const bootstrap::Job& job, const AllGather& all_gather, const CommunicatorOptions& options,
     const std::function<void()>& on_joined = [] {}) {
-  if (job.may_span) {
-    const ops::ProfilerRange range("init");
-    return std::make_unique<Context>(ops::gather_through_nccl(job, all_gather, options), "init");
-  }
-  auto transport = bootstrap::connect_ranks(job, version(), ops::resolve_timeout(options.timeout));
-  on_joined();
-  return open(std::move(transport), job.rank, job.size, options);
+  const ops::ProfilerRange range("init");
+  return std::make_unique<Context>(ops::gather_processes(job, all_gather, options, on_joined), "init");
 }
 
 /// Returns false if the thread was interrupted.
@@ -157,8 +150,7 @@ void Communicator::close() noexcept {
   const bool uses_nccl = machines_ > 1 || memory_ == Memory::nccl;
   context.reset();
   // Other ranks of this process may have kernels that wait, or be capturing: see exec/cuda/retired.hpp.
-  if (gpu_ && (only_rank_here || os::per_process<Counts>().open_on_gpus == 0))
-    exec::free_retired(*gpu_, os::Duration(20));
+  if (gpu_ && (only_rank_here || os::per_process<Counts>().open_on_gpus == 0)) exec::free_retired(os::Duration(20));
   if (uses_nccl) nccl::wait_for_background();
 }
 

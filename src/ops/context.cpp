@@ -20,6 +20,7 @@ Context::Context(ops::Gathering gathering, const char* operation)
       site_(std::move(gathering.site)),
       hosts_(std::move(gathering.hosts)),
       fork_generation_(os::fork_generation()) {
+  if (site_.gpu) on_all_machines(operation, "", [&] { site_.find_links(*team_, operation); });
   if (site_.options.memory == Memory::nccl) {
     constexpr auto purpose = nccl::Comm::Purpose::windows;
     if (hosts_) {
@@ -163,7 +164,7 @@ std::shared_ptr<const void> Context::keep_handle_valid() const {
 void Context::check_links(const char* operation) const {
   if (site_.link_fault.empty()) return;
   throw InvalidArgument(text(operation, ": symmetric buffers cannot lie on the GPUs, since ", site_.link_fault,
-                             ". Use ordinary arrays, or ask for pinned memory, as PEERHEAP_MEMORY=pinned does"),
+                             ". Or use ordinary arrays, or ask for pinned memory, as PEERHEAP_MEMORY=pinned does"),
                         -1, operation);
 }
 
@@ -213,7 +214,7 @@ void Context::lay_out_workspace() {
 /// has all of this process's ranks inside it.
 void Context::tidy(os::Duration patience) const {
   if (!site_.gpu || !holds_whole_process_) return;
-  exec::free_retired(site_.gpu->ordinal, patience);
+  exec::free_retired(patience);
   nccl::wait_for_background();
 }
 

@@ -12,39 +12,75 @@ namespace {
 using bootstrap::Part;
 using peer::Probe;
 
-std::string describe_link(std::span<const RankProfile> ranks, std::size_t from, std::size_t to) {
-  return text("rank ", from, " (", ranks[from].gpu, ") to rank ", to, " (", ranks[to].gpu, ')');
-}
+constexpr const char* choose_linked_gpus =
+    "give the ranks GPUs that are linked to each other, which `peerheap info` shows";
+constexpr const char* mend_pcie = "turn off ACS on the PCIe switches, and the IOMMU or its translation (iommu=pt)";
+constexpr const char* show_all_gpus =
+    "let each rank see all of the job's GPUs: with srun, use --gpus-per-node in place of --gpus-per-task, or add "
+    "--gres-flags=allow-task-sharing; in a container, pass them all in";
 
-/// The slowest link and the first fault that any rank has found.
-LinkProof worst(bootstrap::Team& team, const std::function<LinkProof()>& step) {
-  LinkProof all{Link::same_gpu, ""};
-  for (const Part& part : team.agree("init", [&] {
-         const LinkProof mine = step();
-         return Part{bootstrap::pack(mine.slowest, mine.fault)};
-       })) {
-    bootstrap::Reader in(part.bytes);
-    all.slowest = std::max(all.slowest, in.get<Link>());
-    if (all.fault.empty()) all.fault = in.get<std::string>();
+/// The GPUs of a team's ranks, as one of them sees them.
+class Peers {
+ public:
+  Peers(bootstrap::Team& team, const char* operation, peer::Driver& driver, int gpu)
+      : team_(team), operation_(operation), driver_(driver), gpu_(gpu) {
+    uuids_ = team.agree(operation, [&] {
+      for (int other = driver.gpu_count(); other-- > 0;) visible_[driver.uuid(other)] = other;
+      return Part{driver.uuid(gpu)};
+    });
   }
-  return all;
-}
 
-/// A GPU that is hidden from this process cannot be asked about, and counts as one on PCIe.
-LinkProof advertised(peer::Driver& driver, int gpu, std::span<const RankProfile> ranks, std::size_t self) {
-  std::map<std::string, int> visible;
-  Link slowest = Link::same_gpu;
-  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
-    if (ranks[rank].gpu == ranks[self].gpu) continue;
-    for (int other = visible.empty() ? driver.gpu_count() : 0; other-- > 0;) visible[driver.uuid(other)] = other;
-    const auto other = visible.find(ranks[rank].gpu);
-    const peer::Reach reach = other == visible.end() ? peer::Reach::plain : driver.reach(gpu, other->second);
-    if (reach == peer::Reach::none)
-      return {Link::pinned, "there is no peer access from " + describe_link(ranks, self, rank)};
-    slowest = std::max(slowest, reach == peer::Reach::atomics ? Link::nvlink : Link::pcie);
+  [[nodiscard]] std::string describe(int rank) const { return text("rank ", team_.name(rank), " (", uuid(rank), ')'); }
+  [[nodiscard]] std::string describe(int from, int to) const { return describe(from) + " to " + describe(to); }
+
+  /// The slowest link and the first fault that any rank has found.
+  LinkProof worst(const std::function<LinkProof()>& step) const {
+    LinkProof all{Link::same_gpu};
+    for (const Part& part : team_.agree(operation_, [&] {
+           const LinkProof mine = step();
+           return Part{bootstrap::pack(mine.slowest, mine.fault, mine.remedy)};
+         })) {
+      bootstrap::Reader in(part.bytes);
+      all.slowest = std::max(all.slowest, in.get<Link>());
+      if (all.fault.empty()) all = {all.slowest, in.get<std::string>(), in.get<std::string>()};
+    }
+    return all;
   }
-  return {slowest, ""};
-}
+
+  /// A GPU that is hidden from this process cannot be asked about, and counts as one on PCIe.
+  [[nodiscard]] LinkProof advertised() const {
+    Link slowest = Link::same_gpu;
+    for (int rank = 0; rank < team_.size(); ++rank) {
+      if (uuid(rank) == uuid(team_.rank())) continue;
+      const peer::Reach reach = is_hidden(rank) ? peer::Reach::plain : driver_.reach(gpu_, visible_.at(uuid(rank)));
+      if (reach == peer::Reach::none)
+        return {Link::pinned, "there is no peer access from " + describe(team_.rank(), rank), choose_linked_gpus};
+      slowest = std::max(slowest, reach == peer::Reach::atomics ? Link::nvlink : Link::pcie);
+    }
+    return {slowest};
+  }
+
+  [[nodiscard]] LinkProof unmapped(const std::string& refusal) const {
+    const std::string fault = text("rank ", team_.name(), " cannot map its peers' memory");
+    for (int rank = 0; rank < team_.size(); ++rank) {
+      if (is_hidden(rank))
+        return {Link::pinned, text(fault, ", since the GPU of ", describe(rank), " is hidden from it (", refusal, ')'),
+                show_all_gpus};
+    }
+    return {Link::pinned, fault + ": " + refusal, choose_linked_gpus};
+  }
+
+ private:
+  [[nodiscard]] const std::string& uuid(int rank) const { return uuids_[static_cast<std::size_t>(rank)].bytes; }
+  [[nodiscard]] bool is_hidden(int rank) const { return !visible_.contains(uuid(rank)); }
+
+  bootstrap::Team& team_;
+  const char* operation_;
+  peer::Driver& driver_;
+  int gpu_;
+  std::map<std::string, int> visible_;
+  std::vector<Part> uuids_;
+};
 
 /// A rank that cannot share or map memory says so and goes on, which a window's maker would take for a failure of all.
 class Forgiving final : public memory::Backend {
@@ -73,54 +109,53 @@ class Forgiving final : public memory::Backend {
 
 }  // namespace
 
-LinkProof prove_links(bootstrap::Team& team, peer::Driver& driver, int gpu, std::span<const RankProfile> ranks) {
-  const auto self = static_cast<std::size_t>(team.rank());
-  if (ranks.size() == 1) return {Link::same_gpu, ""};
+LinkProof rate_links(bootstrap::Team& team, const char* operation, peer::Driver& driver, int gpu) {
+  const Peers peers(team, operation, driver, gpu);
+  return peers.worst([&] { return peers.advertised(); });
+}
+
+LinkProof prove_links(bootstrap::Team& team, const char* operation, peer::Driver& driver, int gpu) {
+  const int self = team.rank();
+  const auto ranks = static_cast<std::size_t>(team.size());
+  if (ranks == 1) return {Link::same_gpu};
+  const Peers peers(team, operation, driver, gpu);
   std::unique_ptr<Forgiving> backend;
-  LinkProof claimed = worst(team, [&] {
+  LinkProof claimed = peers.worst([&] {
     backend = std::make_unique<Forgiving>(driver.shared_memory(gpu));
-    return advertised(driver, gpu, ranks, self);
+    return peers.advertised();
   });
   if (!claimed.fault.empty()) return claimed;
 
-  const memory::Window window = memory::make_window(team, "init", *backend, ranks.size() * sizeof(Probe::Token));
-  if (LinkProof mapped = worst(
-          team,
-          [&] {
-            if (window.first) return claimed;
-            return LinkProof{Link::pinned, text("rank ", self, " cannot map its peers' memory: ", backend->refusal)};
-          });
-      !mapped.fault.empty()) {
-    return mapped;
-  }
+  const memory::Window window = memory::make_window(team, operation, *backend, ranks * sizeof(Probe::Token));
+  LinkProof mapped = peers.worst([&] { return window.first ? claimed : peers.unmapped(backend->refusal); });
+  if (!mapped.fault.empty()) return mapped;
 
   std::unique_ptr<Probe> probe;
-  std::vector<std::byte*> words(ranks.size());
-  for (int rank = 0; std::byte*& word : words) word = window.of(rank++) + (self * sizeof(Probe::Token));
+  std::vector<std::byte*> words(ranks);
+  for (int rank = 0; std::byte*& word : words)
+    word = window.of(rank++) + (static_cast<std::size_t>(self) * sizeof(Probe::Token));
   const Probe::Token token = Probe::new_token();
-  const std::vector<Part> tokens = team.agree("init", [&] {
+  const std::vector<Part> tokens = team.agree(operation, [&] {
     probe = std::make_unique<Probe>(driver, gpu);
     probe->write_by_kernel(words, token);
     return Part{bootstrap::pack(token)};
   });
-  LinkProof written = worst(team, [&] {
-    const std::vector<Probe::Token> arrived = probe->read(window.of(team.rank()), ranks.size());
-    for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
-      if (bootstrap::pack(arrived[rank]) != tokens[rank].bytes)
-        return LinkProof{Link::pinned, text("writes from ", describe_link(ranks, rank, self),
-                                            " are lost, though CUDA offers "
-                                            "peer access; an IOMMU or PCIe ACS is the usual cause")};
+  LinkProof written = peers.worst([&] {
+    const std::vector<Probe::Token> arrived = probe->read(window.of(self), ranks);
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+      if (bootstrap::pack(arrived[rank]) == tokens[rank].bytes) continue;
+      const std::string link = peers.describe(static_cast<int>(rank), self);
+      return LinkProof{Link::pinned, "writes from " + link + " are lost, though CUDA offers peer access", mend_pcie};
     }
     return claimed;
   });
   if (!written.fault.empty()) return written;
-  return worst(team, [&] {
+  return peers.worst([&] {
     const std::vector<Probe::Token> back = probe->read_by_kernel(words);
-    const auto wrong =
-        static_cast<std::size_t>(std::ranges::find_if(back, [&](auto got) { return got != token; }) - back.begin());
-    return wrong == back.size()
-               ? claimed
-               : LinkProof{Link::pinned, text("reads by ", describe_link(ranks, self, wrong), " give wrong data")};
+    const auto wrong = std::ranges::find_if(back, [&](auto got) { return got != token; });
+    if (wrong == back.end()) return claimed;
+    const std::string link = peers.describe(self, static_cast<int>(wrong - back.begin()));
+    return LinkProof{Link::pinned, "reads by " + link + " give wrong data", mend_pcie};
   });
 }
 

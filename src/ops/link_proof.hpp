@@ -1,11 +1,9 @@
 // Whether the ranks' GPUs can really reach each other's memory, and how fast.
 #pragma once
 
-#include <span>
 #include <string>
 
 #include "bootstrap/team.hpp"
-#include "ops/layout.hpp"
 #include "ops/link.hpp"
 #include "peer/driver.hpp"
 
@@ -13,11 +11,16 @@ namespace peerheap::ops {
 
 struct LinkProof {
   Link slowest;
-  std::string fault;  // why that is `pinned`
+  std::string fault{};   // why that is `pinned`
+  std::string remedy{};  // and what would avoid it
 };
 
-/// Each rank writes a word to every other and reads it back, on memory that is shared as a workspace would be.
-/// Collective, and the same on all ranks. `gpu` is this rank's, as its driver numbers it.
-LinkProof prove_links(bootstrap::Team& team, peer::Driver& driver, int gpu, std::span<const RankProfile> ranks);
+// These are collective, and give the same on all ranks. `gpu` is this rank's, as its driver numbers it.
+
+/// By what CUDA says, for links that have been proved before.
+LinkProof rate_links(bootstrap::Team& team, const char* operation, peer::Driver& driver, int gpu);
+
+/// Each rank also writes a word to every other and reads it back, on memory that is shared as a workspace would be.
+LinkProof prove_links(bootstrap::Team& team, const char* operation, peer::Driver& driver, int gpu);
 
 }  // namespace peerheap::ops

@@ -46,6 +46,7 @@ bool runs_on_cpu(Memory memory) {
 }
 
 CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
+  const bool chosen = options.memory != Memory::automatic || os::env("PEERHEAP_MEMORY");
   options.memory = resolve_memory(options);
   const bool cpu = runs_on_cpu(options.memory);
   if (cpu && options.gpu) throw InvalidArgument("a GPU was named, but host memory runs on the CPU");
@@ -61,6 +62,8 @@ CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
   }
   if (!options.on_error) options.on_error = default_error_handler(rank);
   if (!options.on_warning) options.on_warning = [rank](const std::string& message) { print(rank, "warning", message); };
+  if (!chosen && rank == 0 && exec::overlooks_gpus())
+    options.on_warning("this machine has a GPU, but the ranks run on the CPU, since " + exec::why_no_gpu());
   return options;
 }
 
@@ -74,22 +77,6 @@ Tuning share_tuning(bootstrap::Team& team, const Site& site) {
     return Part{tuning.format()};
   });
   return Tuning::parse(parts.front().bytes);
-}
-
-void check_links(bootstrap::Team& team, Site& site, int gpu, std::span<const RankProfile> ranks) {
-  site.link = Link::pinned;
-  if (site.options.memory == Memory::pinned) return;
-  const LinkProof proof = prove_links(team, peer::Machine::current().driver, gpu, ranks);
-  site.link = proof.slowest;
-  site.link_fault = proof.fault;
-  if (proof.fault.empty()) return;
-  if (site.options.memory == Memory::nccl)
-    throw Error("nccl memory needs working links, and " + proof.fault, -1, "init");
-  site.options.memory = Memory::pinned;
-  team.together("init", [&] {
-    if (team.rank() == 0)
-      site.options.on_warning(proof.fault + ". So all ranks communicate through pinned host memory, which is slower");
-  });
 }
 
 CudaSettings cuda_settings() {
@@ -156,8 +143,26 @@ Site Site::survey(bootstrap::Team& team, const CommunicatorOptions& options) {
   team.together("init", [&] {
     for (const auto& warning : check_sharing(ranks, team.rank(), cuda_settings())) site.options.on_warning(warning);
   });
-  check_links(team, site, site.gpu.value().ordinal, ranks);
   return site;
+}
+
+void Site::find_links(bootstrap::Team& team, const char* operation) {
+  if (!gpu) return;
+  const bool had_fallen = !link_fault.empty();
+  const bool proved = link < Link::pinned;
+  link = Link::pinned;
+  if (options.memory == Memory::pinned && !had_fallen) return;
+  const LinkProof proof =
+      (proved ? rate_links : prove_links)(team, operation, peer::Machine::current().driver, gpu->ordinal);
+  link = proof.slowest;
+  link_fault = proof.fault.empty() ? "" : text(proof.fault, ". To avoid that, ", proof.remedy);
+  if (options.memory != Memory::nccl) options.memory = link_fault.empty() ? Memory::cuda : Memory::pinned;
+  if (link_fault.empty() || had_fallen) return;
+  if (options.memory == Memory::nccl) throw Error("nccl memory needs working links, and " + link_fault, -1, operation);
+  team.together(operation, [&] {
+    if (team.rank() == 0)
+      options.on_warning("all ranks communicate through pinned host memory, which is slower, because " + link_fault);
+  });
 }
 
 }  // namespace peerheap::ops

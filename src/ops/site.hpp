@@ -34,6 +34,9 @@ struct Site {
 
   /// Collective. Fails on all ranks or none.
   static Site survey(bootstrap::Team& team, const CommunicatorOptions& options);
+
+  /// Sets the link, and with it the memory, by this team's ranks alone. Collective. Fails on all ranks or none.
+  void find_links(bootstrap::Team& team, const char* operation);
 };
 
 /// Prints to standard error.

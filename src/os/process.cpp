@@ -7,6 +7,7 @@
 #include <charconv>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <random>
 
@@ -59,13 +60,14 @@ const std::string& process_token() {
 std::string machine_token() {
   std::string token;
   if (std::ifstream("/proc/sys/kernel/random/boot_id") >> token) return token;
-  return host_name();
-}
-
-std::string host_name() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+std::string namespace_id(const std::string& kind) {
+  std::error_code ignored;
+  return std::filesystem::read_symlink("/proc/self/ns/" + kind, ignored);
 }
 
 std::string cpu_model() {

@@ -42,7 +42,8 @@ const std::string& process_token();
 /// Tells this machine from all others.
 std::string machine_token();
 
-std::string host_name();
+/// Tells this process's namespace of a kind, such as "net", from the machine's others.
+std::string namespace_id(const std::string& kind);
 
 /// The processor's name, as Linux gives it.
 std::string cpu_model();

@@ -61,6 +61,11 @@ bool Access::enable(const char* operation, const char* argument, int gpu, const 
   bool reached = true;
   for_each_mapping(operation, argument, data, bytes, [&](const Mapping& mapping) {
     if (mapping.kind == Mapping::Kind::everywhere) return;
+    // Memory that another process has shared may lie on a GPU that this one cannot see.
+    if (mapping.gpu != cpu_device && (mapping.gpu < 0 || mapping.gpu >= count_)) {
+      reached = reached && driver_.is_granted(gpu, mapping);
+      return;
+    }
     reached = reached && (mapping.gpu == cpu_device || link_works(gpu, mapping.gpu));
     if (reached && mapping.kind != Mapping::Kind::allocation) grant(gpu, mapping);
   });

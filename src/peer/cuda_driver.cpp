@@ -17,17 +17,8 @@ using exec::check;
 constexpr const char* granting = "cannot grant peer access";
 constexpr const char* moving = "cannot move data between devices";
 
-/// Unlike GpuScope, it leaves a thread that had no current GPU without one. Calls of the runtime, CaptureExemption too,
-/// belong inside it, or they would start GPU 0.
-class Visit {
- public:
-  explicit Visit(int gpu) { check(exec::driver().cuCtxPushCurrent(exec::context_of(gpu)), "cannot switch to a GPU"); }
-  Visit(const Visit&) = delete;
-  Visit& operator=(const Visit&) = delete;
-  ~Visit() {  // NOLINT(bugprone-exception-escape): the driver has been loaded
-    CUcontext ours = nullptr;
-    exec::driver().cuCtxPopCurrent(&ours);
-  }
+struct Visit : exec::GpuVisit {
+  explicit Visit(int gpu) : GpuVisit(exec::context_of(gpu)) {}
 };
 
 CUmemLocation location_of(int gpu) { return {CU_MEM_LOCATION_TYPE_DEVICE, gpu}; }
@@ -54,7 +45,7 @@ Mapping if_it_holds(const Mapping& mapping, const void* address) {
 class CudaDriver final : public Driver {
  public:
   int gpu_count() override { return exec::gpu_count(); }
-  std::string uuid(int gpu) override { return exec::describe_gpu(gpu).uuid; }
+  std::string uuid(int gpu) override { return exec::uuid_of(gpu); }
 
   Reach reach(int gpu, int peer) override {
     const auto has = [&](cudaDeviceP2PAttr attribute) {
@@ -184,10 +175,7 @@ class CudaDriver final : public Driver {
 
   Mark mark(Stream stream) override {
     const Visit visit(stream.gpu);
-    const std::shared_ptr<exec::Event> event(new exec::Event, [gpu = stream.gpu](exec::Event* dropped) {
-      const Visit again(gpu);
-      delete dropped;
-    });
+    const auto event = std::make_shared<exec::Event>();
     check(cudaEventRecord(event->get(), stream.handle), moving);
     return event;
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "peerheap/errors.hpp"
+
 namespace peerheap::peer {
 
 std::map<int, std::optional<int>> choose_carriers(Driver& driver, Access& access, const std::set<int>& sources,
@@ -25,7 +27,12 @@ std::map<int, std::optional<int>> choose_carriers(Driver& driver, Access& access
     std::ranges::sort(ranked);
     for (const auto& candidate : ranked) {
       const int gpu = std::get<4>(candidate);
-      if (!access.link_works(gpu, target) || !access.link_works(gpu, source)) continue;
+      try {
+        if (!access.link_works(gpu, target) || !access.link_works(gpu, source)) continue;
+      } catch (const Error&) {
+        if (gpu == source || gpu == target) throw;
+        continue;  // a neighbour that is full, or is another program's alone
+      }
       carrier = gpu;
       ++relayed[gpu];
       break;

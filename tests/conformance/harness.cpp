@@ -6,6 +6,8 @@
 #include "exec/host/host_executor.hpp"
 #include "ops/context.hpp"
 #include "os/process.hpp"
+#include "peer/disguised_driver.hpp"
+#include "peer/stand_in.hpp"
 
 namespace peerheap::test {
 namespace {
@@ -62,6 +64,16 @@ std::string why_no_nccl(const Config& config) {
   } catch (const Error& error) {
     return error.what();
   }
+}
+
+/// With PEERHEAP_TEST_LINK, the ranks on one GPU seem to have one each, joined by that kind of link.
+std::unique_ptr<DisguisedDriver> disguise_of(int rank, int ranks) {
+  const auto link = os::env("PEERHEAP_TEST_LINK");
+  if (!link) return nullptr;
+  const peer::Reach reach = link == "nvlink" ? peer::Reach::atomics : peer::Reach::plain;
+  auto driver = DisguisedDriver::of_rank(rank, ranks, [reach](int /*rank*/, int /*other*/) { return reach; });
+  driver->hides_peers = link == "hidden";
+  return driver;
 }
 
 const auto name = testing::PrintToStringParamName();
@@ -234,7 +246,12 @@ void Conformance::on_ranks(const std::function<void(Rank&)>& test) {
       barrier(hosts);
       CommunicatorOptions own = options;
       own.host_id = config.machines.empty() ? "" : config.machines.substr(static_cast<std::size_t>(hosts.rank()), 1);
+      const auto disguise = config.on_gpu ? disguise_of(hosts.rank(), hosts.size()) : nullptr;
+      const auto stand_in = disguise ? std::make_unique<StandIn>(*disguise) : nullptr;
       Communicator comm = join(false, own);
+      if (disguise && detail::context_of(comm).size() > 1) {
+        EXPECT_NE(detail::context_of(comm).site().link, ops::Link::same_gpu);
+      }
       SCOPED_TRACE(text("rank ", comm.rank()));
       auto& processor = processors[static_cast<std::size_t>(comm.rank())] = support::Processor::make(comm.gpu());
       Rank rank(config, std::move(comm), std::move(hosts), *processor);

@@ -5,7 +5,8 @@
 // nothing, and the call stays stuck, like a kernel, until it is revoked. A window has two addresses, and ranks lie 4
 // GiB apart.
 //
-// FAKE_NCCL_VERSION sets its version, and FAKE_NCCL_NO_MAPPINGS makes windows register without them.
+// FAKE_NCCL_VERSION sets its version, and FAKE_NCCL_NO_MAPPINGS makes windows register without them. With
+// FAKE_NCCL_DIRECTORY its ranks meet there, and so across network namespaces.
 #include <sys/mman.h>
 
 #include <cstring>
@@ -184,7 +185,9 @@ int ncclCommInitRankConfig(ncclComm** comm, int size, nccl::Id id, int rank, ncc
   constexpr std::chrono::minutes long_time(5);
   take_time_to_start();
   try {
-    const auto transport = bootstrap::connect_ranks({text("NCCL ", id.bytes.data()), rank, size}, "", long_time);
+    bootstrap::Job job{text("NCCL ", id.bytes.data()), rank, size};
+    job.socket_directory = os::env("FAKE_NCCL_DIRECTORY").value_or(job.socket_directory);
+    const auto transport = bootstrap::connect_ranks(job, "", long_time);
     *comm = new ncclComm(std::make_unique<bootstrap::Team>(transport, rank, size, long_time));
     return Result::success;
   } catch (const Error&) {

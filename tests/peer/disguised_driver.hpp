@@ -8,20 +8,32 @@
 
 namespace peerheap::test {
 
-/// The real driver, with GPU 0 passed off as several. Streams, events, kernels and pinned memory are all real.
+/// The real driver, with GPU 0 passed off as several. Streams, events, kernels and memory are all real.
 class DisguisedDriver final : public peer::Driver {
  public:
   using Links = std::function<peer::Reach(int gpu, int other)>;
 
   DisguisedDriver(int gpus, Links links) : gpus_(gpus), links_(std::move(links)) {}
 
+  /// For a rank that has a GPU of its own, which is its GPU 0. `links` takes the numbers of two ranks.
+  static std::unique_ptr<DisguisedDriver> of_rank(int rank, int ranks, const Links& links) {
+    auto driver = std::make_unique<DisguisedDriver>(
+        ranks, [=](int gpu, int other) { return links((rank + gpu) % ranks, (rank + other) % ranks); });
+    driver->first_ = rank;
+    return driver;
+  }
+
   void claim(int gpu, const std::byte* data, std::size_t bytes) { owners_[data] = {gpu, bytes}; }
 
   /// Makes the first copy of each launch vanish.
   bool loses_writes = false;
 
-  int gpu_count() override { return gpus_; }
-  std::string uuid(int /*gpu*/) override { return real_->uuid(0); }
+  /// As CUDA_VISIBLE_DEVICES does; and as a cgroup does, which also keeps the peers' memory from being mapped.
+  bool hides_peers = false;
+  bool refuses_to_map = false;
+
+  int gpu_count() override { return hides_peers ? 1 : gpus_; }
+  std::string uuid(int gpu) override { return real_->uuid(0) + '-' + std::to_string((first_ + gpu) % gpus_); }
   peer::Reach reach(int gpu, int other) override { return links_(gpu, other); }
 
   peer::Mapping mapping_at(const void* address) override {
@@ -47,7 +59,9 @@ class DisguisedDriver final : public peer::Driver {
   std::vector<void*> pools_of(int /*gpu*/) override { return real_->pools_of(0); }
   bool is_granted(int /*gpu*/, const peer::Mapping& mapping) override { return real_->is_granted(0, mapping); }
   void grant(int /*gpu*/, const peer::Mapping& mapping) override { real_->grant(0, mapping); }
-  std::unique_ptr<memory::Backend> shared_memory(int /*gpu*/) override { return real_->shared_memory(0); }
+  std::unique_ptr<memory::Backend> shared_memory(int /*gpu*/) override {
+    return refuses_to_map ? std::make_unique<Unmappable>() : real_->shared_memory(0);
+  }
   std::shared_ptr<CUstream_st> make_stream(int /*gpu*/) override { return real_->make_stream(0); }
   bool is_capturing(peer::Stream stream) override { return real_->is_capturing({0, stream.handle}); }
   peer::Mark mark(peer::Stream stream) override { return real_->mark({0, stream.handle}); }
@@ -61,6 +75,18 @@ class DisguisedDriver final : public peer::Driver {
   }
 
  private:
+  /// CUDA itself refuses, since it is given a descriptor of something else.
+  struct Unmappable final : memory::Backend {
+    [[nodiscard]] std::size_t granularity() const override { return real->granularity(); }
+    os::Fd create(std::size_t bytes) override { return memory::make_host_backend()->create(bytes); }
+    std::shared_ptr<std::byte> map(std::span<const int> fds, std::size_t bytes) override {
+      return real->map(fds, bytes);
+    }
+
+    std::unique_ptr<memory::Backend> real = memory::make_cuda_backend(0);
+  };
+
+  int first_ = 0;
   std::unique_ptr<peer::Driver> real_ = peer::make_cuda_driver();
   int gpus_;
   Links links_;

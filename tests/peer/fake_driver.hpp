@@ -12,7 +12,7 @@
 #include <set>
 #include <stdexcept>
 
-#include "peer/machine.hpp"
+#include "peer/stand_in.hpp"
 
 namespace peerheap::test {
 
@@ -136,17 +136,6 @@ class FakeDriver final : public peer::Driver {
 
   FakeHardware& hardware_;
   std::vector<int> visible_;
-};
-
-/// Has the library use a driver on this thread, for as long as it lives.
-class StandIn {
- public:
-  explicit StandIn(peer::Driver& driver) : machine(driver) { peer::Machine::stand_in_on_this_thread(&machine); }
-  StandIn(const StandIn&) = delete;
-  StandIn& operator=(const StandIn&) = delete;
-  ~StandIn() { peer::Machine::stand_in_on_this_thread(nullptr); }
-
-  peer::Machine machine;
 };
 
 }  // namespace peerheap::test

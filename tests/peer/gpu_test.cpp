@@ -195,24 +195,112 @@ TEST_F(OneGpu, StandsForSeveralWithEveryKindOfRoute) {
   check_gathers(program, {{1, 4, 0, 3, 4, 2}, 0, DataType::float32, 300, 1001, 3});
 }
 
-TEST_F(OneGpu, MovesAllRanksToPinnedMemoryIfOneLosesWrites) {
-  std::atomic<int> warnings = 0;
-  on_thread_ranks(3, [&](const ThreadRanks& ranks, int rank, const std::function<void()>& meet) {
-    DisguisedDriver driver(1, {});
-    driver.loses_writes = rank == 2;
-    const StandIn stand_in(driver);
-    Communicator comm = Communicator::from_threads(
-        ranks, rank,
-        {.timeout = std::chrono::seconds(20), .gpu = 0, .on_warning = [&](const std::string& it) {
-           warnings +=
-               it.starts_with("writes from rank 2") && it.ends_with("pinned host memory, which is slower") ? 1 : 0;
-         }});
+using Disguise = std::function<void(DisguisedDriver&, int rank)>;
+using RankTest = std::function<void(Communicator&, const std::function<void()>& meet)>;
+
+/// Four ranks that seem to have a GPU each. Gives the warnings about links.
+std::vector<std::string> on_four_gpus(const DisguisedDriver::Links& links, const Disguise& disguise,
+                                      const RankTest& test) {
+  std::vector<std::string> warnings;  // only rank 0 gets these
+  on_thread_ranks(4, [&](const ThreadRanks& ranks, int rank, const std::function<void()>& meet) {
+    const auto driver = DisguisedDriver::of_rank(rank, 4, links);
+    if (disguise) disguise(*driver, rank);
+    const StandIn stand_in(*driver);
+    const auto note = [&](const std::string& warning) {
+      if (warning.starts_with("all ranks")) warnings.push_back(warning);
+    };
+    Communicator comm =
+        Communicator::from_threads(ranks, rank, {.timeout = std::chrono::seconds(20), .gpu = 0, .on_warning = note});
+    test(comm, meet);
+  });
+  return warnings;
+}
+
+Reach all_nvlink(int /*rank*/, int /*other*/) { return Reach::atomics; }
+ops::Link link_of(const Communicator& comm) { return detail::context_of(comm).site().link; }
+
+void expect_fall_to_pinned(const DisguisedDriver::Links& links, const Disguise& disguise, const std::string& why,
+                           const std::string& remedy) {
+  const auto warnings = on_four_gpus(links, disguise, [&](Communicator& comm, const auto& meet) {
     EXPECT_EQ(comm.memory(), Memory::pinned);
-    expect_error<InvalidArgument>([&] { (void)comm.allocate<int>(1); },
-                                  {"writes from rank 2", "PEERHEAP_MEMORY=pinned"});
+    expect_error<InvalidArgument>([&] { (void)comm.allocate<int>(1); }, {why, remedy, "PEERHEAP_MEMORY=pinned"});
     use_everything(comm, *support::Processor::make(0), meet);
   });
-  EXPECT_EQ(warnings, 1);
+  EXPECT_THAT(warnings, testing::ElementsAre(testing::AllOf(testing::HasSubstr(why), testing::HasSubstr(remedy))));
+}
+
+TEST_F(OneGpu, MovesAllRanksToPinnedMemoryIfOneLosesWrites) {
+  expect_fall_to_pinned(
+      all_nvlink, [](DisguisedDriver& driver, int rank) { driver.loses_writes = rank == 2; }, "writes from rank 2",
+      "IOMMU");
+}
+
+TEST_F(OneGpu, MovesAllRanksToPinnedMemoryIfALinkIsMissing) {
+  expect_fall_to_pinned([](int rank, int other) { return rank == 3 && other == 1 ? Reach::none : Reach::plain; }, {},
+                        "no peer access from rank 3", "peerheap info");
+}
+
+TEST_F(OneGpu, SaysThatAPeerIsHiddenAndWhichFlagShowsIt) {
+  expect_fall_to_pinned(
+      all_nvlink, [](DisguisedDriver& driver, int /*rank*/) { driver.hides_peers = driver.refuses_to_map = true; },
+      "is hidden from it", "--gres-flags=allow-task-sharing");
+}
+
+TEST_F(OneGpu, GivesASplitOrAShrinkTheLinkOfItsOwnRanks) {
+  for (const Reach between_pairs : {Reach::plain, Reach::none}) {
+    const auto links = [=](int rank, int other) { return rank / 2 == other / 2 ? Reach::atomics : between_pairs; };
+    const ops::Link worse = between_pairs == Reach::plain ? ops::Link::pcie : ops::Link::pinned;
+    const auto warnings = on_four_gpus(links, {}, [&](Communicator& comm, const auto& meet) {
+      const auto processor = support::Processor::make(0);
+      Communicator pair = comm.split(comm.rank() / 2).value();
+      Communicator across = comm.split(comm.rank() % 2).value();
+      EXPECT_EQ(std::tuple(link_of(comm), link_of(pair), link_of(across)), std::tuple(worse, ops::Link::nvlink, worse));
+      EXPECT_EQ(std::pair(pair.memory(), across.memory()), std::pair(Memory::cuda, comm.memory()));
+      EXPECT_EQ(detail::context_of(pair).site().block_budget, (exec::describe_gpu(0).multiprocessors - 4) / 4);
+      EXPECT_EQ(pair.allocate<int>(7).size(), 7);
+      use_everything(pair, *processor, meet);
+      use_everything(across, *processor, meet);
+      if (comm.rank() < 2) {
+        EXPECT_EQ(link_of(comm.shrink()), ops::Link::nvlink);
+      }
+      comm.close();
+      meet();
+    });
+    EXPECT_EQ(warnings.size(), between_pairs == Reach::none ? 1 : 0);
+  }
+}
+
+TEST_F(OneGpu, MarksTheHeapForNetworkCardsIfItCan) {
+  Communicator comm = Communicator::from_threads(ThreadRanks(1), 0, {.memory = Memory::cuda});
+  const auto buffer = comm.allocate<int>(1);
+  CUpointer_attribute wanted = CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
+  int capable = 0;
+  void* answer = &capable;
+  exec::driver().cuPointerGetAttributes(1, &wanted, &answer, reinterpret_cast<CUdeviceptr>(buffer.data()));
+  if (exec::attribute(0, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0)
+    GTEST_SKIP() << "this GPU has no GPUDirect RDMA";
+  EXPECT_EQ(capable, 1);
+}
+
+TEST_F(OneGpu, IsNotMadeCurrentByAskingAboutARequestOrDroppingIt) {
+  Communicator comm = Communicator::from_threads(ThreadRanks(1), 0, {.memory = Memory::cuda});
+  const auto values = comm.allocate<int>(2);
+  auto event = std::make_unique<exec::Event>();
+  Request request = batch(comm, {Send{values.slice(0, 1), 0}, Recv{values.slice(1, 1), 0}});
+  comm.synchronize();
+  std::jthread([&] {
+    EXPECT_TRUE(std::exchange(request, {}).done() && event->passed());
+    event.reset();
+    CUcontext current = nullptr;
+    exec::driver().cuCtxGetCurrent(&current);
+    EXPECT_EQ(current, nullptr);
+  }).join();
+}
+
+TEST_F(SeveralGpus, RefuseEachOthersStreams) {
+  Communicator comm = Communicator::from_threads(ThreadRanks(1), 0, {.gpu = 0});
+  const auto other = support::Processor::make(1);
+  expect_error<InvalidArgument>([&] { barrier(comm, other->stream()); }, {"the stream is one of GPU 1"});
 }
 
 TEST_F(SeveralGpus, ReachEachOthersMemoryFromEveryAllocator) {

@@ -20,9 +20,6 @@ constexpr std::array view_names{"all", "permuted", "masked"};
 /// Rank r has GPU `gpus[r]`. Fails the test unless all conclude the same.
 ops::LinkProof prove_on(FakeHardware& hardware, const std::vector<int>& gpus, View view) {
   const auto size = static_cast<int>(gpus.size());
-  std::vector<ops::RankProfile> ranks;
-  ranks.reserve(gpus.size());
-  for (const int gpu : gpus) ranks.push_back({.gpu = "GPU-" + std::to_string(gpu)});
   std::vector<ops::LinkProof> proofs(gpus.size());
   const auto hub = std::make_shared<detail::ThreadHub>(size);
   {
@@ -35,13 +32,14 @@ ops::LinkProof prove_on(FakeHardware& hardware, const std::vector<int>& gpus, Vi
         const auto own = static_cast<int>(std::ranges::find(visible, gpus[rank]) - visible.begin());
         FakeDriver driver(hardware, visible);
         bootstrap::Team team(hub->join(static_cast<int>(rank)), static_cast<int>(rank), size, std::chrono::seconds(10));
-        proofs[rank] = ops::prove_links(team, driver, own, ranks);
+        proofs[rank] = ops::prove_links(team, "init", driver, own);
       });
     }
   }
   for (const ops::LinkProof& proof : proofs)
     EXPECT_EQ(std::pair(proof.slowest, proof.fault), std::pair(proofs.front().slowest, proofs.front().fault));
   EXPECT_EQ(proofs.front().slowest == Link::pinned, !proofs.front().fault.empty());
+  EXPECT_EQ(proofs.front().fault.empty(), proofs.front().remedy.empty());
   return proofs.front();
 }
 
@@ -74,9 +72,12 @@ TEST_P(Links, AreNotNeededOnOneGpu) { EXPECT_EQ(prove({2, 2, 2}).slowest, Link::
 
 TEST_P(Links, FallBackIfOneIsMissingOneWay) {
   hardware.reach[{3, 1}] = Reach::none;
-  EXPECT_THAT(prove().fault,
-              HasSubstr(GetParam() == View::masked ? "rank 3 cannot map its peers' memory"
-                                                   : "no peer access from rank 3 (GPU-3) to rank 1 (GPU-1)"));
+  const bool masked = GetParam() == View::masked;
+  const ops::LinkProof proof = prove();
+  EXPECT_THAT(proof.fault,
+              HasSubstr(masked ? "rank 3 cannot map its peers' memory, since the GPU of rank 0 (GPU-0) is hidden"
+                               : "no peer access from rank 3 (GPU-3) to rank 1 (GPU-1)"));
+  EXPECT_THAT(proof.remedy, HasSubstr(masked ? "--gpus-per-node" : "peerheap info"));
 }
 
 TEST_P(Links, FallBackIfOneLosesWrites) {

@@ -40,6 +40,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
+def fake_nccl():
+    if "PEERHEAP_FAKE_NCCL" not in os.environ:
+        pytest.skip("PEERHEAP_FAKE_NCCL does not name libfake-nccl.so")
+    return {"PEERHEAP_NCCL_LIBRARY": os.environ["PEERHEAP_FAKE_NCCL"]}
+
+
+@pytest.fixture(scope="session")
 def cpu_ranks():
     ranks = Ranks("host", TRITON_INTERPRET="1")
     yield ranks

@@ -1,5 +1,6 @@
 """Whole programs, as a user would start them."""
 
+import socket
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,12 @@ import peerheap
 def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 """
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def run(*command, timeout=280, **options):

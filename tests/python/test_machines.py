@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import textwrap
@@ -15,19 +14,12 @@ import peerheap
 import peerheap.torch
 from arrays import full, symmetric
 from peerheap.compat import apex
-from programs import PRELUDE, launch
+from programs import PRELUDE, free_port, launch
 from ranks import Ranks, gather
 from real_nccl import real_nccl
 from test_pipeline import CASES, train
 
 LETTERS = "abba"
-
-
-@pytest.fixture(scope="module")
-def fake_nccl():
-    if "PEERHEAP_FAKE_NCCL" not in os.environ:
-        pytest.skip("PEERHEAP_FAKE_NCCL does not name libfake-nccl.so")
-    return {"PEERHEAP_NCCL_LIBRARY": os.environ["PEERHEAP_FAKE_NCCL"]}
 
 
 @pytest.fixture(scope="module", params=["host", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -135,12 +127,6 @@ def test_nccl_memory_serves_pytorchs_nccl_group_and_pool(gpu_ranks, tmp_path):
             dist.destroy_process_group()
 
     assert gpu_ranks(2, work) == [14, 14]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.mark.parametrize("root", ["", "127.0.0.1:"], ids=["in the store", "in NCCL"])

@@ -1,10 +1,7 @@
-#include <cstdlib>
 #include <thread>
 
 #include "bootstrap/join.hpp"
-#include "environment.hpp"
 #include "expect.hpp"
-#include "ops/site.hpp"
 #include "os/process.hpp"
 #include "peerheap/peerheap.hpp"
 
@@ -12,76 +9,10 @@ namespace peerheap::test {
 namespace {
 
 using namespace std::chrono_literals;
-using bootstrap::Job;
 
 void on_threads(int count, const std::function<void(int)>& body) {
   std::vector<std::jthread> threads(static_cast<std::size_t>(count));
   for (int index = 0; auto& thread : threads) thread = std::jthread(body, index++);
-}
-
-TEST(Environment, WithoutALauncherThereIsOneRank) {
-  const Environment batch_script{{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}};
-  EXPECT_EQ(Communicator::from_env({.memory = Memory::host}).size(), 1);
-}
-
-TEST(Environment, TheInnermostLauncherCounts) {
-  const Environment slurm{{"SLURM_STEP_NUM_TASKS", "2"}, {"SLURM_PROCID", "1"}, {"SLURM_JOB_ID", "5"}};
-  EXPECT_EQ(bootstrap::job_from_environment().launcher, "srun");
-  const Environment torchrun{{"WORLD_SIZE", "8"}, {"RANK", "3"}, {"MASTER_PORT", "1"}};
-  const Job job = bootstrap::job_from_environment();
-  EXPECT_EQ(std::tuple(job.launcher, job.rank, job.size), std::tuple("torchrun", 3, 8));
-  const Environment restart{{"TORCHELASTIC_RESTART_COUNT", "1"}};
-  EXPECT_NE(bootstrap::job_from_environment().id, job.id);
-}
-
-TEST(Environment, SaysThatAJobSpansMachinesAndWhereItsRootIs) {
-  const auto expect = [](const Environment& /*set*/, int seat, const std::string& address) {
-    const Job job = bootstrap::job_from_environment();
-    EXPECT_EQ(std::pair(job.may_span, job.seat), std::pair(true, seat));
-    EXPECT_THAT(bootstrap::root_address(), testing::MatchesRegex(address));
-  };
-  {
-    const Environment torchrun{
-        {"WORLD_SIZE", "4"}, {"RANK", "3"}, {"LOCAL_WORLD_SIZE", "2"}, {"LOCAL_RANK", "1"}, {"MASTER_PORT", "29500"}};
-    expect({{"MASTER_ADDR", "node1"}}, 1, "node1:29501");
-    expect({{"MASTER_ADDR", "fd00::1"}}, 1, R"(\[fd00::1\]:29501)");
-    expect({{"MASTER_ADDR", "node1"}, {"PEERHEAP_ROOT", "other:7"}}, 1, "other:7");
-  }
-  const Environment srun{
-      {"SLURM_STEP_NUM_TASKS", "8"}, {"SLURM_PROCID", "6"}, {"SLURM_STEP_NUM_NODES", "2"}, {"SLURM_LOCALID", "2"}};
-  expect({{"SLURM_STEP_NODELIST", "gpu[08-11,15]-ib,cpu1"}}, 2, "gpu08-ib:[23][0-9]{4}");
-  expect({{"SLURM_STEP_NODELIST", "r[2,4]n[7],b"}}, 2, "r2n7:.*");
-  expect({{"SLURM_STEP_NODELIST", "a,b"}}, 2, "a:.*");
-  const Environment mpirun{{"OMPI_COMM_WORLD_SIZE", "4"},
-                           {"OMPI_COMM_WORLD_RANK", "1"},
-                           {"OMPI_COMM_WORLD_LOCAL_SIZE", "1"},
-                           {"OMPI_COMM_WORLD_LOCAL_RANK", "0"}};
-  expect({{"SLURM_JOB_NODELIST", "n[1-2]"}, {"SLURM_STEP_NODELIST", "n2"}}, 0, "n1:.*");
-  expect({{"OMPI_MCA_orte_hnp_uri", "28.0;tcp://192.0.2.4,192.0.2.9:41123"}}, 0, "192.0.2.4:[23][0-9]{4}");
-  expect_error<InvalidArgument>([] { bootstrap::root_address(); }, {"set PEERHEAP_ROOT"});
-}
-
-TEST(Environment, MalformedVariablesAreNamed) {
-  const auto refuses = [](const Environment& /*set*/, const std::string& phrase) {
-    expect_error<InvalidArgument>([] { Communicator::from_env(); }, {phrase});
-  };
-  refuses({{"PEERHEAP_SIZE", "2x"}, {"PEERHEAP_RANK", "0"}}, "PEERHEAP_SIZE is \"2x\"");
-  refuses({{"PEERHEAP_SIZE", "2"}, {"PEERHEAP_RANK", "2"}}, "PEERHEAP_RANK is \"2\"");
-  refuses({{"PEERHEAP_SIZE", "65"}, {"PEERHEAP_RANK", "0"}}, "1 to 64 ranks");
-  refuses({{"PEERHEAP_RANK", "0"}}, "PEERHEAP_SIZE is not");
-  refuses({{"WORLD_SIZE", "2"}}, "RANK is not");
-  refuses({{"PEERHEAP_MEMORY", "gpu"}}, "PEERHEAP_MEMORY is \"gpu\"");
-  for (const char* timeout : {"10s", "0", "-1", "nan", "inf", "1e99", "1,5"})
-    refuses({{"PEERHEAP_TIMEOUT", timeout}}, "PEERHEAP_TIMEOUT");
-}
-
-TEST(Environment, TheTimeoutIsTenMinutesUnlessSet) {
-  EXPECT_EQ(ops::resolve_timeout({}), 10min);
-  const Environment set{{"PEERHEAP_TIMEOUT", "2.5"}};
-  EXPECT_EQ(ops::resolve_timeout({}), 2500ms);
-  EXPECT_EQ(ops::resolve_timeout(1s), 1s);
-  expect_error<InvalidArgument>([] { ops::resolve_timeout(0s); });
-  expect_error<InvalidArgument>([] { ops::resolve_timeout(std::chrono::milliseconds::max()); });
 }
 
 TEST(Join, ReportsDifferentVersionsOnEveryRank) {

@@ -111,7 +111,8 @@ int bench(const BenchOptions& options, const std::vector<std::string>& own_comma
     throw InvalidArgument(options.operation + " has no choice of --algorithm, and takes one value of --max-blocks");
   }
   if (const bootstrap::Job job = bootstrap::job_from_environment(); !job.launcher.empty()) {
-    if (job.may_span) throw InvalidArgument("bench runs on one machine; --machines makes that look like several");
+    if (job.layout == bootstrap::Layout::several_machines)
+      throw InvalidArgument("bench runs on one machine; --machines makes that look like several");
     if (options.threads || options.ranks.value_or(job.size) != job.size) {
       throw InvalidArgument(
           text(job.launcher, " has started ", job.size, " ranks already; leave out --ranks and --threads"));

@@ -1,22 +1,26 @@
 """Starting from torch.distributed."""
 
 import contextlib
-import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import peerheap
+from peerheap import _core
 from peerheap._communicator import Communicator, Seconds
-from peerheap._errors import refusal, wrong_type
-from peerheap._join import place
+from peerheap._errors import InvalidArgument, refusal, wrong_type
+from peerheap._join import chosen_gpu, place
 
 
 def _choose_gpu() -> None:
     """Left to itself, the library would go by the rank in the subgroup, and so put two groups on the same GPUs."""
-    if torch.cuda.is_available() and not torch.cuda.is_initialized():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank())) % torch.cuda.device_count())
+    if torch.cuda.is_available() and chosen_gpu() is None:
+        local_rank = dist.get_rank()
+        with contextlib.suppress(InvalidArgument):  # the group may not have come from these variables
+            job = _core.Job.from_environment()
+            local_rank = job.local_rank if job.size == dist.get_world_size() else local_rank
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
 
 
 def checked_group(operation: str, group: dist.ProcessGroup | None) -> dist.ProcessGroup:

@@ -1,4 +1,6 @@
 // The answers of a build that was made without CUDA.
+#include <unistd.h>
+
 #include "exec/cuda/gpu.hpp"
 #include "exec/cuda/retired.hpp"
 #include "memory/backend.hpp"
@@ -10,13 +12,15 @@ namespace exec {
 
 std::string why_no_gpu() { return "peerheap was built without CUDA: no toolkit was found, or PEERHEAP_CUDA was OFF"; }
 int gpu_count() { return 0; }
+bool overlooks_gpus() { return ::access("/dev/nvidiactl", F_OK) == 0; }
+std::string uuid_of(int /*ordinal*/) { throw Error(why_no_gpu()); }
 Gpu describe_gpu(int /*ordinal*/) { throw Error(why_no_gpu()); }
 Gpu open_gpu(std::optional<int> /*wanted*/, int /*rank*/) { throw Error(why_no_gpu()); }
 bool loads_kernels_lazily() { return false; }
 bool is_gpu_memory(const void* /*address*/) { return false; }
 void notice_driver() {}
 bool falls_idle(int /*gpu*/, os::Duration /*patience*/) { return true; }
-void free_retired(int /*gpu*/, os::Duration /*patience*/) {}
+void free_retired(os::Duration /*patience*/) {}
 
 void run_on_gpu_thread(int /*gpu*/, const std::function<void()>& /*work*/) { throw Error(why_no_gpu()); }
 void run_on_own_stream(int /*gpu*/, const std::function<void(CUstream_st*)>& /*work*/) { throw Error(why_no_gpu()); }

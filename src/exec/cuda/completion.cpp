@@ -35,7 +35,7 @@ void Frontier::impose(cudaStream_t stream) {
 
 void CudaCompletion::hold(const char* operation, StreamRef stream) {
   const GpuScope scope(context_);
-  const StreamState now = StreamState::of(unwrap(operation, stream));
+  const StreamState now = StreamState::of(unwrap(operation, stream, context_));
   if (now.capture != capture_) {
     throw InvalidArgument(text(operation, ": a graph must capture both a request and its wait, or neither"), -1,
                           operation);

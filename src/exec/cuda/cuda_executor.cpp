@@ -120,7 +120,7 @@ class CudaExecutor final : public Executor {
       throw InvalidArgument(text(operation, ": ", argument,
                                  " is host memory or has been freed, and this communicator runs on GPU ", gpu_));
     }
-    if (type == CU_MEMORYTYPE_DEVICE && managed == 0 && owner != gpu_) {
+    if (type == CU_MEMORYTYPE_DEVICE && managed == 0 && owner != gpu_ && !is_mapped_here(address)) {
       throw InvalidArgument(
           text(operation, ": ", argument, " is on GPU ", owner, ", and this communicator runs on GPU ", gpu_));
     }
@@ -137,7 +137,7 @@ class CudaExecutor final : public Executor {
 
   void synchronize(StreamRef stream) override {
     const GpuScope scope(context_);
-    cudaStream_t handle = unwrap("synchronize", stream);
+    cudaStream_t handle = unwrap("synchronize", stream, context_);
     if (StreamState::of(handle).capture) throw InvalidArgument("synchronize cannot be captured in a CUDA graph");
     const CaptureExemption exemption;
     cudaError_t result = cudaSuccess;
@@ -188,8 +188,16 @@ class CudaExecutor final : public Executor {
   }
 
  private:
+  /// As a peer's copy of a buffer is, of which CUDA says that it is on the peer's GPU.
+  [[nodiscard]] bool is_mapped_here(CUdeviceptr address) const {
+    const CUmemLocation here{CU_MEM_LOCATION_TYPE_DEVICE, gpu_};
+    unsigned long long flags = 0;
+    return driver().cuMemGetAccess(&flags, &here, address) == CUDA_SUCCESS &&
+           flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  }
+
   StreamState begin(const char* operation, StreamRef stream) {
-    const StreamState state = StreamState::of(unwrap(operation, stream));
+    const StreamState state = StreamState::of(unwrap(operation, stream, context_));
     if (shares_context_ && (state.stream == nullptr || state.stream == cudaStreamLegacy)) {
       throw InvalidArgument(text(operation,
                                  ": ranks that are threads on one GPU would deadlock on the default stream; "

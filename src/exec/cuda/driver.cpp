@@ -34,6 +34,7 @@ const Driver& driver() {
 #define PEERHEAP_FIND(name) find(calls.name, #name);
     PEERHEAP_DRIVER_CALLS(PEERHEAP_FIND)
 #undef PEERHEAP_FIND
+    find(calls.get_stream_context, "cuStreamGetCtx");
     return calls;
   }();
   return loaded;
@@ -82,13 +83,33 @@ GpuScope::~GpuScope() {  // NOLINT(bugprone-exception-escape): the driver has be
   if (pushed_) driver().cuCtxPopCurrent(&ours);
 }
 
+// NOLINTBEGIN(bugprone-exception-escape): whoever has a context has loaded the driver
+
+GpuVisit::GpuVisit(CUcontext context) noexcept {
+  CUcontext current = nullptr;
+  driver().cuCtxGetCurrent(&current);
+  pushed_ = current != context && driver().cuCtxPushCurrent(context) == CUDA_SUCCESS;
+}
+
+GpuVisit::~GpuVisit() {
+  CUcontext ours = nullptr;
+  if (pushed_) driver().cuCtxPopCurrent(&ours);
+}
+
+// NOLINTEND(bugprone-exception-escape)
+
 Event::Event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cannot create an event");
-  event_.reset(event);
+  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cannot create an event");
+  driver().cuCtxGetCurrent(&context_);
+}
+
+Event::~Event() {
+  const GpuVisit visit(context_);
+  cudaEventDestroy(event_);
 }
 
 bool Event::passed() const noexcept {
+  const GpuVisit visit(context_);
   const CaptureExemption exemption;
   return cudaEventQuery(get()) != cudaErrorNotReady;
 }

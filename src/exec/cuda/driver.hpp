@@ -17,13 +17,14 @@ namespace peerheap::exec {
   X(cuMemUnmap) X(cuMemsetD32Async) X(cuModuleGetLoadingMode) X(cuPointerGetAttributes) X(cuStreamWriteValue32) \
   X(cuStreamWriteValue64) X(cuCtxEnablePeerAccess) X(cuDeviceGetDefaultMemPool) X(cuDeviceGetMemPool) \
   X(cuMemGetAccess) X(cuMemPoolGetAccess) X(cuMemPoolSetAccess) X(cuMemRetainAllocationHandle) \
-  X(cuCtxDisablePeerAccess)
+  X(cuCtxDisablePeerAccess) X(cuCtxGetDevice) X(cuDeviceGetUuid)
 // clang-format on
 
 struct Driver {
 #define PEERHEAP_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
   PEERHEAP_DRIVER_CALLS(PEERHEAP_DECLARE)
 #undef PEERHEAP_DECLARE
+  decltype(&cuStreamGetCtx_v2) get_stream_context;  // what cuStreamGetCtx means since CUDA 12.5
 };
 
 /// Throws Error if there is no driver, or one older than CUDA 12.5.
@@ -51,6 +52,19 @@ class GpuScope {
   bool pushed_ = false;
 };
 
+/// The same, but a thread that had no current GPU is left without one. Calls of the runtime on such a thread, those of
+/// CaptureExemption too, belong inside it, or they would start GPU 0. If CUDA has shut down, those calls say so.
+class GpuVisit {
+ public:
+  explicit GpuVisit(CUcontext context) noexcept;
+  GpuVisit(const GpuVisit&) = delete;
+  GpuVisit& operator=(const GpuVisit&) = delete;
+  ~GpuVisit();
+
+ private:
+  bool pushed_ = false;
+};
+
 /// Lets this thread make calls that CUDA would otherwise refuse while some stream is being captured.
 class CaptureExemption {
  public:
@@ -63,11 +77,15 @@ class CaptureExemption {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-/// An event without timing, on the current GPU.
+/// An event without timing, on the current GPU. Any thread may ask whether it has passed, or destroy it.
 class Event {
  public:
   Event();
-  [[nodiscard]] cudaEvent_t get() const { return event_.get(); }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event();
+
+  [[nodiscard]] cudaEvent_t get() const { return event_; }
 
   /// Also true if the context is broken or going away, since nothing will run any more.
   [[nodiscard]] bool passed() const noexcept;
@@ -77,7 +95,8 @@ class Event {
   void record_all_streams(int gpu) const;
 
  private:
-  std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event_{nullptr, &cudaEventDestroy};
+  CUcontext context_ = nullptr;
+  cudaEvent_t event_ = nullptr;
 };
 
 }  // namespace peerheap::exec

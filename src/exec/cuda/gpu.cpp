@@ -17,7 +17,36 @@ namespace {
 
 std::atomic<decltype(&cuPointerGetAttributes)> noticed_query = nullptr;
 
-std::string format_uuid(const cudaUUID_t& uuid) {
+/// CUDA calls a driver that is missing too old.
+bool has_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+  return library != nullptr && dlclose(library) == 0;
+}
+
+std::string cuda_release(int version) { return text("CUDA ", version / 1000, '.', version % 1000 / 10); }
+
+}  // namespace
+
+std::string why_no_gpu() { return has_driver() ? "CUDA finds no device" : "no CUDA driver is installed"; }
+
+bool overlooks_gpus() { return false; }
+
+int gpu_count() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaSuccess) return count;
+  if (result == cudaErrorNoDevice || !has_driver()) return 0;
+  std::string why = cudaGetErrorString(result);
+  if (int version = 0; result == cudaErrorInsufficientDriver && cudaDriverGetVersion(&version) == cudaSuccess) {
+    why += text(" (peerheap was built with ", cuda_release(CUDART_VERSION),
+                version != 0 ? ", and the driver is for " + cuda_release(version) : "", ')');
+  }
+  throw Error("CUDA cannot start: " + why + ". To run on the CPU, ask for it, as PEERHEAP_MEMORY=host does");
+}
+
+std::string uuid_of(int ordinal) {
+  CUuuid uuid{};
+  check(driver().cuDeviceGetUuid(&uuid, ordinal), "cannot examine the GPU");  // under MIG, the instance's own
   std::string result = "GPU";
   for (std::size_t i = 0; i < sizeof(uuid.bytes); ++i) {
     if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) result += '-';
@@ -27,27 +56,12 @@ std::string format_uuid(const cudaUUID_t& uuid) {
   return result;
 }
 
-}  // namespace
-
-std::string why_no_gpu() {
-  int version = 0;
-  if (cudaDriverGetVersion(&version) == cudaSuccess && version == 0) return "no CUDA driver is installed";
-  int count = 0;
-  const cudaError_t result = cudaGetDeviceCount(&count);
-  return result == cudaSuccess ? "" : cudaGetErrorString(result);
-}
-
-int gpu_count() {
-  int count = 0;
-  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
-}
-
 Gpu describe_gpu(int ordinal) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "cannot examine the GPU");
   return {.ordinal = ordinal,
           .name = properties.name,
-          .uuid = format_uuid(properties.uuid),
+          .uuid = uuid_of(ordinal),
           .multiprocessors = properties.multiProcessorCount,
           .capability = (properties.major * 10) + properties.minor,
           .bytes = properties.totalGlobalMem,

@@ -26,10 +26,16 @@ struct Gpu {
   bool under_mps = false;
 };
 
-/// Why no GPU can be used; empty if one can.
+/// It is 0 only if there is no driver or no device. Throws Error if CUDA cannot start for another reason.
+int gpu_count();
+
+/// For a count of 0.
 std::string why_no_gpu();
 
-int gpu_count();
+/// Whether this is a build without CUDA, on a machine that has a GPU.
+bool overlooks_gpus();
+
+std::string uuid_of(int ordinal);
 Gpu describe_gpu(int ordinal);
 
 /// Chooses as CommunicatorOptions::gpu says, and starts CUDA on that GPU.
@@ -45,8 +51,8 @@ void notice_driver();
 /// Whether all that the GPU's streams now hold ends within `patience`.
 bool falls_idle(int gpu, os::Duration patience);
 
-/// Frees the GPU's retired memory (see retired.hpp), if it falls idle.
-void free_retired(int gpu, os::Duration patience);
+/// Frees the retired memory (see retired.hpp), if all GPUs that the library uses fall idle.
+void free_retired(os::Duration patience);
 
 /// Calls `work` with the GPU current, and CUDA's objections to calls during another thread's capture set aside.
 void run_on_gpu_thread(int gpu, const std::function<void()>& work);

@@ -3,7 +3,7 @@
 // Kernels may still be using them, and the calls that free them are not safe in a destructor: cudaFree and
 // cudaHostUnregister wait for every kernel on the GPU and meanwhile hold up all other threads' launches, which
 // deadlocks if one of those kernels waits for such a launch. So dropped resources go on a list, and `free_retired`
-// empties it from set-up calls and `close`, at a moment when the GPU is idle.
+// empties it from set-up calls and `close`, at a moment when the GPUs are idle.
 #pragma once
 
 #include <cstddef>

@@ -6,6 +6,16 @@
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {
+namespace {
+
+int gpu_of(CUcontext context) {
+  const GpuVisit visit(context);
+  CUdevice gpu = 0;
+  check(driver().cuCtxGetDevice(&gpu), "cannot use the stream");
+  return gpu;
+}
+
+}  // namespace
 
 OwnedStream make_stream(Urgency urgency) {
   int priority = 0;
@@ -33,9 +43,17 @@ void SpareStream::run(const std::function<void(cudaStream_t)>& work) {
   if (!spare_) spare_ = make_stream();
 }
 
-cudaStream_t unwrap(const char* operation, StreamRef stream) {
+cudaStream_t unwrap(const char* operation, StreamRef stream, CUcontext context) {
   if (detail::queue_of(stream) != nullptr) {
     throw InvalidArgument(text(operation, ": this communicator runs on a GPU, and was given a CpuStream"));
+  }
+  CUcontext owner = nullptr;
+  CUgreenCtx part = nullptr;
+  check(driver().get_stream_context(stream.cuda(), &owner, &part), "cannot use the stream");
+  if (owner != context && gpu_of(owner) != gpu_of(context)) {
+    throw InvalidArgument(text(operation, ": the stream is one of GPU ", gpu_of(owner),
+                               ", and this communicator runs on GPU ", gpu_of(context)),
+                          -1, operation);
   }
   return stream.cuda();
 }

@@ -31,8 +31,8 @@ class SpareStream {
   OwnedStream spare_ = make_stream();
 };
 
-/// Throws InvalidArgument for a CpuStream.
-cudaStream_t unwrap(const char* operation, StreamRef stream);
+/// Throws InvalidArgument for a CpuStream, or a stream of another GPU than that of `context`, which must be current.
+cudaStream_t unwrap(const char* operation, StreamRef stream, CUcontext context);
 
 /// A stream at the moment of a launch.
 struct StreamState {

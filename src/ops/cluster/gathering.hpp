@@ -21,9 +21,10 @@ struct Gathering {
 Gathering gather_on_one_machine(std::shared_ptr<bootstrap::Transport> transport, int rank, int size,
                                 const CommunicatorOptions& options);
 
-/// For a job that may span machines. The ranks meet in NCCL, and learn there who shares one.
-Gathering gather_through_nccl(const bootstrap::Job& job, const AllGather& all_gather,
-                              const CommunicatorOptions& options);
+/// For ranks that are processes, on any number of machines. `all_gather` is empty if a launcher started them.
+/// `on_joined` is called once the ranks of a job on one machine have all been reached.
+Gathering gather_processes(const bootstrap::Job& job, const AllGather& all_gather, const CommunicatorOptions& options,
+                           const std::function<void()>& on_joined);
 
 /// Communicator::split. Call it inside `with_team`.
 std::optional<Gathering> gather_by_colour(detail::Context& parent, bootstrap::Team& team, std::optional<int> color,

@@ -1,11 +1,9 @@
 """Communicators for the members of a process group, who meet in its store."""
 
 import contextlib
-import itertools
 import os
-import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -13,42 +11,9 @@ import torch
 import torch.distributed as dist
 
 import peerheap
+from peerheap import _core
 from peerheap._communicator import Communicator
-from peerheap._errors import Timeout
-
-
-def gather_through(
-    store: dist.Store, operation: str, rank: int, ranks: Sequence[int]
-) -> Callable[[bytes], list[bytes]]:
-    """An all-gather among `ranks`, which must have the store's keys to themselves."""
-    rounds = itertools.count()
-
-    def part_of(number: int, peer: int) -> bytes:
-        try:
-            return bytes.fromhex(store.get(f"{number}/{peer}").decode())
-        except RuntimeError as error:
-            late = Timeout(f"{operation}: rank {peer} did not join in time")
-            late.rank, late.operation = peer, operation
-            raise late from error
-
-    def all_gather(mine: bytes) -> list[bytes]:
-        number = next(rounds)
-        store.set(f"{number}/{rank}", mine.hex())
-        return [part_of(number, peer) for peer in ranks]
-
-    return all_gather
-
-
-_joins = itertools.count()
-
-
-def gather_under_torchrun(timeout: float | None) -> Callable[[bytes], list[bytes]]:
-    """Through the store that torchrun's agent keeps. The n-th of each rank meets the others' n-th."""
-    patience = timedelta(seconds=timeout or float(os.environ.get("PEERHEAP_TIMEOUT") or 600))
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience)
-    prefix = f"peerheap/init/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_joins)}"
-    ranks = range(int(os.environ["WORLD_SIZE"]))
-    return gather_through(dist.PrefixStore(prefix, store), "init", int(os.environ["RANK"]), ranks)
+from peerheap._store import Rounds
 
 
 class Chosen:
@@ -68,25 +33,21 @@ class Members:
     """A group's communicators, one for each kind of memory. Making one is collective."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta | None = None) -> None:
-        # A store can outlive its groups, and a later one can have the same name.
-        life = store.add(f"peerheap/lives/{rank}", 1)
-        self._store = dist.PrefixStore(f"peerheap/{life}", store)
-        self._rank, self._size, self._timeout = rank, size, timeout
+        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
         self._gathers: dict[str, Callable[[bytes], list[bytes]]] = {}
         self._made: dict[str, Communicator] = {}
 
     def _all_gather(self, purpose: str) -> Callable[[bytes], list[bytes]]:
         if purpose not in self._gathers:
-            store = dist.PrefixStore(purpose, self._store)
-            self._gathers[purpose] = gather_through(store, "init", self._rank, range(self._size))
+            seconds = (self._timeout or self._store.timeout).total_seconds()
+            self._gathers[purpose] = Rounds(f"peerheap/{purpose}").through(self._store, self._rank, self._size, seconds)
         return self._gathers[purpose]
 
     def survey(self) -> tuple[bool, int | None]:
         """Whether the ranks are on one machine, and this one's GPU if all have chosen theirs. Collective."""
         current = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
         gpu = current if Chosen.gpu is None else Chosen.gpu
-        place = f"{socket.gethostname()} {os.environ.get('PEERHEAP_HOST_ID', '')}"
-        said = [part.decode().rsplit(" ", 1) for part in self._all_gather("survey")(f"{place} {gpu}".encode())]
+        said = [part.decode().split() for part in self._all_gather("survey")(f"{_core.place()} {gpu}".encode())]
         # Ranks that are all on GPU 0 of several, on one machine, have most likely not chosen it.
         suspect = len({tuple(each) for each in said}) < max(self._size, 2) and all(each[1] == "0" for each in said)
         unchosen = suspect and self.most(Chosen.gpu is None and torch.cuda.device_count() > 1)

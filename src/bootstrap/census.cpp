@@ -1,0 +1,44 @@
+#include "bootstrap/census.hpp"
+
+#include "bootstrap/join.hpp"
+
+namespace peerheap::bootstrap {
+namespace {
+
+bool count_callers(const os::SocketAddress& address, int size, os::Clock::time_point deadline) {
+  const auto listener = os::Socket::listen(address);
+  if (!listener) throw InvalidArgument("another process is rank 0 of this job already", 0);
+  std::vector<os::Socket> callers;
+  os::poll_unless_interrupted([&] {
+    if (auto caller = listener->accept()) callers.push_back(std::move(*caller));
+    return std::ssize(callers) == size - 1 || os::Clock::now() >= deadline;
+  });
+  if (std::ssize(callers) != size - 1) return false;
+  for (const os::Socket& caller : callers) (void)caller.send("all");
+  return true;
+}
+
+bool ask_rank_0(const os::SocketAddress& address, os::Duration patience) {
+  std::optional<os::Socket> socket;
+  os::Io answer = os::Io::again;
+  auto deadline = os::Clock::now() + patience;
+  os::poll_unless_interrupted([&] {
+    if (std::string bytes; socket) {
+      os::Fd unwanted;
+      answer = socket->receive(bytes, unwanted);
+    } else if ((socket = os::Socket::connect(address))) {
+      deadline = os::Clock::now() + (2 * patience);  // rank 0's comes first, unless it is stopped
+    }
+    return answer != os::Io::again || os::Clock::now() >= deadline;
+  });
+  return answer == os::Io::done;
+}
+
+}  // namespace
+
+bool all_ranks_are_here(const Job& job, os::Duration patience) {
+  const os::SocketAddress address = address_of({job.id + " census"}, 0);
+  return job.rank == 0 ? count_callers(address, job.size, os::Clock::now() + patience) : ask_rank_0(address, patience);
+}
+
+}  // namespace peerheap::bootstrap

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "bootstrap/job.hpp"
+#include "os/wait.hpp"
+
+namespace peerheap::bootstrap {
+
+/// Whether all of the job's ranks turn up on this machine within `patience` of each other, for a launcher that does not
+/// say. Rank 0 decides, and counts only ranks that wait for its answer, so all get the same one.
+bool all_ranks_are_here(const Job& job, os::Duration patience);
+
+}  // namespace peerheap::bootstrap
