@@ -9,8 +9,10 @@ add_library(peerheap SHARED
   bootstrap/shrink.cpp
   bootstrap/socket_transport.cpp
   bootstrap/status.cpp
+  bootstrap/survey.cpp
   bootstrap/team.cpp
   bootstrap/thread_transport.cpp
+  bootstrap/waits.cpp
   exec/host/chains.cpp
   exec/host/cpu_queue.cpp
   exec/host/crew.cpp
@@ -20,6 +22,7 @@ add_library(peerheap SHARED
   heap/guests.cpp
   heap/heap.cpp
   heap/offset_allocator.cpp
+  heap/relocation.cpp
   memory/host.cpp
   memory/nccl.cpp
   memory/window.cpp
@@ -37,6 +40,7 @@ add_library(peerheap SHARED
   ops/collective_call.cpp
   ops/communicator.cpp
   ops/context.cpp
+  ops/exit.cpp
   ops/exchange.cpp
   ops/exchange_plan.cpp
   ops/fault.cpp
@@ -72,6 +76,7 @@ add_library(peerheap SHARED
   ops/rms_norm.cpp
   ops/signal_pad.cpp
   ops/site.cpp
+  ops/stall_report.cpp
   ops/stream_value.cpp
   ops/to_one_device.cpp
   ops/tuning.cpp
@@ -79,6 +84,7 @@ add_library(peerheap SHARED
   os/ancestry.cpp
   os/interrupt.cpp
   os/process.cpp
+  os/shared_thread.cpp
   os/socket.cpp
   peer/access.cpp
   peer/gatherer.cpp

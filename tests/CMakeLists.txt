@@ -68,7 +68,7 @@ if(peerheap_has_cuda)
   target_sources(peer-test PRIVATE peer/gpu_test.cpp peer/real_gpus.cpp)
 endif()
 
-add_test_program(process-test process/ranks_test.cpp process/status_test.cpp process/tool_test.cpp)
+add_test_program(process-test process/endings_test.cpp process/ranks_test.cpp process/status_test.cpp process/tool_test.cpp)
 add_dependencies(process-test fake-nccl peerheap-tool example-all-reduce example-custom-kernel example-heat)
 
 if(NOT PEERHEAP_SANITIZE)  # it replaces functions that the sanitizers do too

@@ -15,6 +15,7 @@
 #include <optional>
 #include <sstream>
 
+#include "bootstrap/join.hpp"
 #include "os/ancestry.hpp"
 #include "os/fd.hpp"
 #include "os/process.hpp"
@@ -60,8 +61,7 @@ class Launcher {
   }
 
   int run() {
-    const std::string job = os::random_token();
-    for (int rank = 0; rank < options_.ranks; ++rank) start(job, rank);
+    for (int rank = 0; rank < options_.ranks; ++rank) start(rank);
     while (!ranks_.empty()) {
       take_signal();
       reap();
@@ -77,8 +77,8 @@ class Launcher {
   }
 
  private:
-  void start(const std::string& job, int rank) {
-    std::vector<std::string> settings{"PEERHEAP_JOB=" + job, text("PEERHEAP_RANK=", rank),
+  void start(int rank) {
+    std::vector<std::string> settings{"PEERHEAP_JOB=" + job_, text("PEERHEAP_RANK=", rank),
                                       text("PEERHEAP_SIZE=", options_.ranks)};
     if (!options_.machines.empty()) {
       std::size_t machine = 0;
@@ -126,6 +126,7 @@ class Launcher {
     int status = 0;
     for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto ended = ranks_.extract(pid);
+      if (ended) announce_end(ended.mapped());
       if (!ended || status == 0) continue;
       const bool killed = WIFSIGNALED(status);
       say(killed ? text("rank ", ended.mapped(), " was killed by signal ", WTERMSIG(status))
@@ -133,6 +134,14 @@ class Launcher {
       if (status_ == 0) status_ = killed ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
       // The others see the loss by themselves. The grace lets them drain their kernels, report, and exit.
       if (!options_.keep_going) deadline_ = std::min(deadline_, after_grace());
+    }
+  }
+
+  /// For ranks that are waiting for it to join.
+  void announce_end(int rank) {
+    try {
+      notices_.push_back(os::Socket::listen(bootstrap::address_of_end(job_, rank)));
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then they cannot use the directory either, and say so
     }
   }
 
@@ -163,6 +172,8 @@ class Launcher {
   }
 
   const LaunchOptions& options_;
+  std::string job_ = os::random_token();
+  std::vector<std::optional<os::Socket>> notices_;
   sigset_t handled_{};
   sigset_t original_{};
   std::map<pid_t, int> ranks_;

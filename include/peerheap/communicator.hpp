@@ -62,7 +62,8 @@ class Communicator {
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  /// Does not wait. Operations that are already queued finish in the background, and then the rank leaves.
+  /// Does not wait. Operations that are already queued finish in the background, and then the rank leaves. `exit`
+  /// waits for them. A failure that no call has thrown makes the process's exit status 1 where it would be 0.
   ~Communicator();
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
@@ -106,8 +107,8 @@ class Communicator {
   [[nodiscard]] Communicator shrink(std::optional<std::chrono::milliseconds> timeout = {});
 
   /// Waits for this rank's queued operations, and leaves. Not collective. Closing twice is harmless.
-  /// A failure goes to the handler and is not thrown: call `synchronize` first to get it.
-  void close() noexcept;
+  /// Once it has left, it throws the communicator's failure, unless an earlier call has.
+  void close();
 
  private:
   friend detail::Context& detail::context_of(const Communicator& comm);

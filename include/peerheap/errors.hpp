@@ -53,7 +53,8 @@ class Mismatch : public Error {
 /// A call was refused before it wrote or sent anything.
 class InvalidArgument : public Error {
  public:
-  using Error::Error;
+  explicit InvalidArgument(const std::string& message, int rank = -1, const std::string& operation = {},
+                           std::uint64_t sequence = 0);
 };
 
 /// An allocation did not fit on one rank, and so failed on all. The communicator stays usable.

@@ -52,7 +52,8 @@ struct CommunicatorOptions {
   /// The default prints to standard error, and takes over for work that outlives the communicator.
   std::function<void(const Error&)> on_error{};
 
-  /// Called during set-up about settings that will make the job crawl. The default prints to standard error.
+  /// Called during set-up about settings that will make the job crawl, and later, from any thread, with who waits for
+  /// whom once a wait has lasted a minute. The default prints to standard error.
   std::function<void(const std::string&)> on_warning{};
 };
 

@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "bootstrap/waits.hpp"
 #include "os/text.hpp"
 #include "peerheap/errors.hpp"
 
@@ -22,8 +23,9 @@ template <class... Parts>
 }
 
 [[noreturn]] inline void refuse_type(const char* operation, const char* name, nb::handle value, const char* wanted) {
-  throw nb::type_error(
-      text(operation, ": ", name, " must be ", wanted, ", not ", nb::inst_name(value).c_str()).c_str());
+  const std::string message = text(operation, ": ", name, " must be ", wanted, ", not ", nb::inst_name(value).c_str());
+  bootstrap::note_refusal(message);
+  throw nb::type_error(message.c_str());
 }
 
 template <class Integer = int>

@@ -21,7 +21,7 @@ void reduce_over_ranks(const Operation& call, Object x, Object out, std::optiona
   if (output) output->check_like(input);
   const ArrayRef from = input.elements();
   const ArrayRef to = output ? output->elements() : from;
-  const std::uint32_t layout = input.geometry().layout();
+  const std::uint32_t layout = input.geometry().layout_or_shape();
   root ? call.run_collective(Kind::reduce, input, layout, &ops::reduce, from, to, *root, options)
        : call.run_collective(Kind::all_reduce, input, layout, &ops::all_reduce, from, to, options);
 }
@@ -53,8 +53,8 @@ void copy_from_root(Rank& rank, Object x, Object root, Object algorithm, Object 
   const Operation call("broadcast", rank, stream);
   const int sender = call.integer("root", root);
   const Array data = call.array("x", x, std::cmp_equal(sender, call.self()) ? Use::read : Use::write);
-  call.run_collective(Kind::broadcast, data, data.geometry().layout(), &ops::broadcast, data.elements(), sender,
-                      BroadcastOptions{call.algorithm(algorithm), call.integer("max_blocks", max_blocks)});
+  call.run_collective(Kind::broadcast, data, data.geometry().layout_or_shape(), &ops::broadcast, data.elements(),
+                      sender, BroadcastOptions{call.algorithm(algorithm), call.integer("max_blocks", max_blocks)});
 }
 
 /// The elements of a row, of arrays that differ only in their number of rows.
@@ -86,8 +86,9 @@ void exchange_parts(Rank& rank, Object x, Object out, Object splits, Object rece
     if (const auto rows = static_cast<std::size_t>(input.tensor().shape[0]); rows % call.ranks() != 0)
       refuse(call.name(), "x has ", rows, " rows, which do not divide among ", call.ranks(), " ranks");
   }
-  call.run_collective(Kind::all_to_all, input, input.geometry().layout(), &ops::all_to_all, input.elements(),
-                      output.elements(), options);
+  call.run_collective(Kind::all_to_all, input,
+                      sent ? Geometry(row_of(call, input)).layout_or_shape() : input.geometry().layout_or_shape(),
+                      &ops::all_to_all, input.elements(), output.elements(), options);
 }
 
 }  // namespace

@@ -1,13 +1,18 @@
 #include "geometry.hpp"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
+#include <utility>
 
 #include "bootstrap/bytes.hpp"
-#include "ops/call.hpp"
+#include "protocol/layout_code.hpp"
 
 namespace peerheap::python {
 namespace {
+
+using protocol::layout_code;
+using protocol::LayoutKind;
 
 constexpr std::int64_t far = std::int64_t{1} << 48;
 
@@ -65,8 +70,26 @@ std::uint32_t Geometry::layout() const {
     step = stride(axis);
   }
   if (runs.empty()) return 0;
-  return 1 + static_cast<std::uint32_t>(bootstrap::fingerprint(runs + bootstrap::pack(length, step)) %
-                                        ops::Call::layout_mask);
+  return layout_code(LayoutKind::permuted, bootstrap::fingerprint(runs + bootstrap::pack(length, step)) >> 8);
+}
+
+std::uint32_t Geometry::layout_or_shape() const {
+  if (shape_.size() < 2 || empty()) return 0;
+  if (const std::uint32_t order = layout(); order != 0) return order;
+  std::array<std::uint64_t, 2> first{};
+  std::uint64_t mixed = 0;
+  std::size_t axes = 0;
+  for (const std::int64_t length : shape_) {
+    if (length == 1) continue;
+    if (axes < first.size()) first.at(axes) = static_cast<std::uint64_t>(length);
+    mixed = (mixed + static_cast<std::uint64_t>(length)) * 0x9E3779B97F4A7C15;
+    ++axes;
+  }
+  if (axes < 2) return 0;
+  if (axes == 2 && first[0] < 1U << protocol::layout_value_bits) return layout_code(LayoutKind::two_axes, first[0]);
+  if (axes == 3 && std::ranges::max(first) < 1024)
+    return layout_code(LayoutKind::three_axes, (first[0] << 10) | first[1]);
+  return layout_code(LayoutKind::other_shape, mixed >> (64 - protocol::layout_value_bits));
 }
 
 bool Geometry::same_order(const Geometry& other) const {

@@ -27,8 +27,11 @@ class Geometry {
   [[nodiscard]] bool dense() const;
   [[nodiscard]] std::size_t count() const;
 
-  /// As ops::Call::layout. Shapes that differ only by a reshape which needs no copy have the same.
+  /// 0 if the elements lie in row-major order, and else a code for their order: see protocol/layout_code.hpp.
   [[nodiscard]] std::uint32_t layout() const;
+
+  /// The same, but for a row-major array that is not flat, a code for its shape. Axes of length 1 do not count.
+  [[nodiscard]] std::uint32_t layout_or_shape() const;
 
   /// For the same shape: whether each element lies at the same offset.
   [[nodiscard]] bool same_order(const Geometry& other) const;

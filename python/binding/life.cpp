@@ -8,8 +8,8 @@
 #include <cstring>
 
 #include "failures.hpp"
+#include "operation.hpp"
 #include "peerheap/nccl.hpp"
-#include "rank.hpp"
 
 namespace peerheap::python {
 namespace {
@@ -42,16 +42,30 @@ class Settings {
 
   template <class Join>
   std::pair<Rank, std::vector<std::string>> join(const Failures* failures, const Join& join) const {
-    const auto warnings = std::make_shared<std::vector<std::string>>();
+    const auto warnings = std::make_shared<Warnings>();
     CommunicatorOptions options = options_;
-    options.on_warning = [warnings](const std::string& warning) { warnings->push_back(warning); };
+    options.on_warning = [warnings](const std::string& warning) {
+      const std::scoped_lock lock(warnings->mutex);
+      warnings->later ? warnings->later(warning) : warnings->all.push_back(warning);
+    };
     if (failures != nullptr) options.on_error = failures->handler();
     std::optional<Rank> rank;
-    run_unlocked([&] { rank.emplace(join(options)); });
-    return {std::move(rank).value(), *warnings};  // NOLINT(bugprone-unchecked-optional-access)
+    run_unlocked([&] {
+      Communicator comm = join(options);
+      const std::scoped_lock lock(warnings->mutex);
+      warnings->later = ops::default_handlers(comm.rank()).on_warning;
+      rank.emplace(std::move(comm));
+    });
+    return {std::move(rank).value(), warnings->all};  // NOLINT(bugprone-unchecked-optional-access)
   }
 
  private:
+  struct Warnings {
+    std::mutex mutex;
+    std::vector<std::string> all;
+    std::function<void(const std::string&)> later;  // they come on the library's threads, which never take the GIL
+  };
+
   CommunicatorOptions options_;
 };
 
@@ -171,6 +185,17 @@ void bind_life(nb::module_& module, RankClass& rank) {
       .def("shrink", &shrink, "timeout"_a.none())
       .def("close", &Rank::close)
       .def("drop", &Rank::drop)
+      .def(
+          "finish",
+          [](Rank& self, Stream stream) {
+            self.use("exit", [&](Communicator& comm) {
+              detail::Context& context = detail::context_of(comm);
+              context.executor().synchronize(to_stream(stream));
+              context.finish();
+              context.watchdog().conclude();
+            });
+          },
+          "stream"_a.none())
       .def(
           "refuse_on_all_ranks",
           [](Rank& self, const char* operation, const char* message) {

@@ -11,6 +11,7 @@
 #include "operation.hpp"
 #include "ops/message/element.hpp"
 #include "ops/message/post.hpp"
+#include "protocol/layout_code.hpp"
 #include "ticket.hpp"
 
 namespace peerheap::python {
@@ -35,8 +36,9 @@ class Postings {
                               {up_to, length.is_none() ? nullptr : word_of(length), copy_engine}});
     posting.sends = sends;
     posting.element = ops::element_named(name_of(array.tensor().dtype));
-    posting.layout = array.geometry().layout();
-    if (up_to && posting.layout != 0) refuse(site_.operation, name("x"), " must be row-major for a receive with up_to");
+    posting.layout = up_to ? 0 : array.geometry().layout_or_shape();
+    if (up_to && array.geometry().layout() != 0)
+      refuse(site_.operation, name("x"), " must be row-major for a receive with up_to");
     if (up_to && posting.element == 0 && item_bytes(array.tensor().dtype) != 1)
       refuse(site_.operation, name("x"), " has a dtype whose elements a receive with up_to cannot count");
     all.push_back(posting);
@@ -75,6 +77,23 @@ Ticket post(Rank& rank, const std::string& name, const std::vector<Arguments>& m
   return Ticket(request);
 }
 
+/// Each stage of a pipeline tells the next what step it begins, in an empty message that only its own matches.
+void open_step(Rank& rank, int tag, std::uint64_t microbatches, std::uint64_t chunks, bool forward_only,
+               Stream stream) {
+  constexpr const char* operation = "pipeline";
+  const std::uint64_t step = (microbatches << 7) | (chunks % 64 << 1) | (forward_only ? 1 : 0);
+  rank.use(
+      operation,
+      [&](Communicator& comm) {
+        std::vector<ops::Posting> postings;
+        if (comm.rank() + 1 < comm.size()) postings.emplace_back(Send{{}, comm.rank() + 1, tag});
+        if (comm.rank() > 0) postings.emplace_back(Recv{{}, comm.rank() - 1, tag});
+        for (ops::Posting& posting : postings) posting.layout = layout_code(protocol::LayoutKind::schedule, step);
+        ops::post(operation, comm, postings, to_stream(stream), ops::Flow::in_stream);
+      },
+      Interrupted::fails);
+}
+
 }  // namespace
 
 void bind_messages(nb::module_& module, RankClass& rank) {
@@ -103,7 +122,8 @@ void bind_messages(nb::module_& module, RankClass& rank) {
           },
           "rank"_a, "index"_a.none())
       .def_prop_ro("over", &Ticket::over);
-  rank.def("post", &post, "operation"_a, "messages"_a, "stream"_a.none())
+  rank.def("open_step", &open_step, "tag"_a, "microbatches"_a, "chunks"_a, "forward_only"_a, "stream"_a.none())
+      .def("post", &post, "operation"_a, "messages"_a, "stream"_a.none())
       .def(
           "connect",
           [](Rank& self, nb::handle peer) {

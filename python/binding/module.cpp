@@ -16,7 +16,11 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
                .make_error = fetch("peerheap._errors", "make")};
   nb::set_leak_warnings(false);  // objects that are alive at exit are no fault
   module.def("version", &peerheap::version);
-  module.def("leave_when_python_ends", [] { Py_AtExit(&peerheap::ops::Watchdog::abandon_all); });
+  module.def("leave_when_python_ends", [] { Py_AtExit(&peerheap::ops::abandon_open_ranks); });
+  module.def("skip_finishing_at_exit", &peerheap::ops::skip_finishing_at_exit);
+  module.def(
+      "note_refusal", [](const nb::bytes& message) { peerheap::bootstrap::note_refusal(message.c_str()); },
+      nb::arg("message"));
   Failures::bind(module);
   View::bind(module);
   RankClass rank(module, "Rank");

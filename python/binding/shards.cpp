@@ -54,7 +54,18 @@ Sharded Sharded::check(const Operation& call, const Array& shard, const Array& w
 
   const std::size_t elements = total == 0 ? 0 : whole.elements().count() / total;
   for (std::size_t& count : counts) count *= elements;
-  return {std::move(counts), elements, whole.geometry().empty() ? 0 : Geometry(row).layout()};
+  // A rank may stack the shards where another joins them, and both then have the same axes after those of the ranks.
+  const std::uint32_t order = whole.geometry().empty() ? 0 : Geometry(row).layout();
+  dlpack::Tensor joined = whole.tensor();
+  std::vector<std::int64_t> shape(joined.shape, joined.shape + joined.ndim);
+  if (shape.size() > 1 && total == call.ranks() && sizes.is_none()) {
+    shape[1] *= shape[0];
+    shape.erase(shape.begin());
+  }
+  joined.ndim = static_cast<std::int32_t>(shape.size());
+  joined.shape = shape.data();
+  joined.strides = nullptr;
+  return {std::move(counts), elements, order != 0 ? order : Geometry(joined).layout_or_shape()};
 }
 
 }  // namespace peerheap::python

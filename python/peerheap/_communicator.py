@@ -265,12 +265,14 @@ class Communicator(Collectives, Progress, Layers):
     def close(self) -> None:
         """Waits for this rank's operations, and leaves. Not collective. Closing twice is harmless.
 
-        A failure goes to the handler and is not raised: call `synchronize` first to get it.
+        Once it has left, it raises the communicator's failure, unless an earlier call has.
         """
-        self._core.close()
-        in_flight.sweep()
-        if self._reporter:
-            self._reporter.flush()
+        try:
+            self._core.close()
+        finally:
+            in_flight.sweep()
+            if self._reporter:
+                self._reporter.flush()
 
     def __enter__(self) -> "Communicator":
         if self._core.closed:
@@ -280,7 +282,9 @@ class Communicator(Collectives, Progress, Layers):
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         if kind is KeyboardInterrupt or (kind is SystemExit and self._given_up):
             self._core.drop()  # the operations that are queued may be just what the user has given up on
-        self.close()
+        # The exception that is on its way already says that something went wrong.
+        with contextlib.suppress(Error) if kind not in (None, SystemExit) else contextlib.nullcontext():
+            self.close()
 
     def __repr__(self) -> str:
         state = ", closed" if self._core.closed else ""
@@ -301,10 +305,10 @@ def _finish_queued_work() -> None:
     if crashed and isinstance(sys.last_value, KeyboardInterrupt):
         _core.leave_when_python_ends()  # by the signal, and so without the handlers of C's exit
     in_flight.abandon()
+    _core.skip_finishing_at_exit()
     for comm in list(by_name.values()):
         if not crashed and not comm._given_up:
-            with contextlib.suppress(Error):  # it is closed or a parent's, or the failure goes to the handler
-                # On the CPU, any other call that is under way is a daemon thread's, and may never end.
-                in_flight.wait_for(comm) if comm.device == "cpu" else comm.synchronize()
+            with contextlib.suppress(Error):  # it is closed, or a parent's
+                comm._core.finish(_streams.choose("exit", comm._gpu, None))
         if comm._reporter:
             comm._reporter.flush()

@@ -58,11 +58,19 @@ def make(kind: str, message: bytes, rank: int, operation: str, sequence: int) ->
     return error
 
 
+def _noted(message: str) -> str:
+    """The ranks that are left waiting for this one will be told."""
+    from peerheap import _core  # which imports this module
+
+    _core.note_refusal(message.encode(errors="replace"))
+    return message
+
+
 def refusal(operation: str, message: str) -> InvalidArgument:
-    error = InvalidArgument(f"{operation}: {message}")
+    error = InvalidArgument(_noted(f"{operation}: {message}"))
     error.operation = operation
     return error
 
 
 def wrong_type(operation: str, name: str, value: object, wanted: str) -> TypeError:
-    return TypeError(f"{operation}: {name} must be {wanted}, not {type(value).__qualname__}")
+    return TypeError(_noted(f"{operation}: {name} must be {wanted}, not {type(value).__qualname__}"))

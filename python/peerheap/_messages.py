@@ -64,12 +64,6 @@ class _InFlight:
         # Each time while they are few, since they may be large.
         self._sweep_at = 0 if len(self._arrays) < 16 else 2 * len(self._arrays)
 
-    def wait_for(self, comm: "Communicator") -> None:
-        """For the requests of a communicator on the CPU."""
-        for request, (owner, _) in list(self._arrays.items()):
-            if owner is comm and not comm._core.closed:
-                request.wait(comm._core, None)
-
     def abandon(self) -> None:
         """For the interpreter's end, which would free them under a transfer."""
         _core.keep_for_ever(dict(self._arrays))

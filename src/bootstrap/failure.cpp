@@ -3,6 +3,13 @@
 #include <new>
 
 #include "bootstrap/bytes.hpp"
+#include "bootstrap/waits.hpp"
+
+peerheap::InvalidArgument::InvalidArgument(const std::string& message, int rank, const std::string& operation,
+                                           std::uint64_t sequence)
+    : Error(message, rank, operation, sequence) {
+  bootstrap::note_refusal(message);
+}
 
 namespace peerheap::bootstrap {
 namespace {

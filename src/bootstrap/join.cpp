@@ -9,6 +9,7 @@
 #include <list>
 
 #include "bootstrap/failure.hpp"
+#include "bootstrap/launchers.hpp"
 #include "bootstrap/mailbox.hpp"
 #include "bootstrap/status.hpp"
 #include "os/process.hpp"
@@ -61,6 +62,7 @@ class Joiner final : StatusSource {
               job_.name(job_.rank), "init"});
       }
       call_lower_ranks();
+      look_for_ended_ranks();
       sleep_until_news(*listener);
       if (auto socket = listener->accept()) greeting_.push_back({std::move(*socket), stranger});
       greeting_.remove_if([this](Greeting& greeting) { return hear(greeting); });
@@ -69,6 +71,8 @@ class Joiner final : StatusSource {
         greeting_.erase(std::ranges::find(greeting_, stranger, &Greeting::called));
     }
     if (disagreement_) fail(*disagreement_);
+    if (const int peer = std::countr_zero(ended_); (ended_ & missing_) != 0)
+      fail({Failure::Kind::peer_lost, text("rank ", peer, " ended before it joined the others in init"), peer, "init"});
     if (missing_ != 0) fail(lost_ != 0 ? why_lost() : why_late());
     return std::move(peers_);
   }
@@ -85,6 +89,17 @@ class Joiner final : StatusSource {
       if (!contains(missing_, peer) || std::ranges::count(greeting_, peer, &Greeting::called) != 0) continue;
       auto socket = os::Socket::connect(address_of(job_, peer));
       if (socket && socket->send(hello_.encode()) == os::Io::done) greeting_.push_back({std::move(*socket), peer});
+    }
+  }
+
+  void look_for_ended_ranks() {
+    if (job_.launcher != launchers.front().name || os::Clock::now() < next_look_) return;
+    next_look_ = os::Clock::now() + 100ms;
+    for (int peer = 0; peer < job_.size && ended_ == 0; ++peer) {
+      if (!contains(missing_, peer) || !os::Socket::connect(address_of_end(os::env("PEERHEAP_JOB").value_or(""), peer)))
+        continue;
+      ended_ = only(peer);
+      hurry();
     }
   }
 
@@ -180,6 +195,8 @@ class Joiner final : StatusSource {
   os::Clock::time_point deadline_;
   std::atomic<RankSet> missing_;
   RankSet lost_ = 0;
+  RankSet ended_ = 0;
+  os::Clock::time_point next_look_;
   std::vector<os::Socket> peers_;
   std::list<Greeting> greeting_;
   std::optional<Failure> disagreement_;
@@ -190,6 +207,8 @@ class Joiner final : StatusSource {
 os::SocketAddress address_of(const Job& job, int rank) {
   return {job.socket_directory, text("peerheap-", ::geteuid(), '-', fingerprint(job.id), '-', rank)};
 }
+
+os::SocketAddress address_of_end(const std::string& launch, int rank) { return address_of({launch + " ended"}, rank); }
 
 std::vector<os::Socket> join(const Job& job, const std::string& version, os::Duration timeout) {
   return Joiner(job, version, timeout).run();

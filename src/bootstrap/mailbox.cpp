@@ -17,28 +17,30 @@ void Mailbox::deliver(int sender, Message message) {
   const auto found = inboxes_.find(message.team);
   if (found == inboxes_.end()) return;
   Inbox& inbox = found->second;
-  if (message.kind == Message::Kind::goodbye) {
-    inbox.left |= only(sender);
-  } else if (message.kind == Message::Kind::failure) {
-    inbox.failures.emplace_back(sender, Failure::decode(message.body));
-  } else if (message.kind == Message::Kind::request) {
-    inbox.requests.emplace_back(sender, message.round);
-  } else {
-    const std::pair key(message.round, sender);
-    inbox.data.emplace(key, std::move(message));
+  const Message::Kind kind = message.kind;
+  switch (kind) {
+    case Message::Kind::goodbye: inbox.left |= only(sender); break;
+    case Message::Kind::failure: inbox.failures.emplace_back(sender, Failure::decode(message.body)); break;
+    case Message::Kind::request: inbox.requests.emplace_back(sender, message.round); break;
+    case Message::Kind::question: inbox.questions[sender] = message.round; break;
+    case Message::Kind::answer: inbox.answers[sender] = std::move(message); break;
+    default: {
+      const std::pair key(message.round, sender);
+      inbox.data.emplace(key, std::move(message));
+    }
   }
+  const auto& listener = kind == Message::Kind::request ? inbox.on_request : inbox.on_news;
+  if (listener && kind != Message::Kind::data) listener();
   changed_.notify_all();
 }
 
 void Mailbox::disconnect(int sender) {
   const std::scoped_lock lock(mutex_);
   disconnected_ |= only(sender);
-  for (auto& [team, inbox] : inboxes_) inbox.disconnected = disconnected_;
-  changed_.notify_all();
-}
-
-void Mailbox::wake() {
-  const std::scoped_lock lock(mutex_);
+  for (auto& [team, inbox] : inboxes_) {
+    inbox.disconnected = disconnected_;
+    if (inbox.on_news) inbox.on_news();
+  }
   changed_.notify_all();
 }
 

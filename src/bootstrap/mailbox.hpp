@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -25,8 +26,14 @@ struct Inbox {
   std::map<std::pair<std::uint64_t, int>, Message> data;  // by round and sender
   std::vector<std::pair<int, Failure>> failures;          // with their senders, as they came
   std::deque<std::pair<int, std::uint64_t>> requests;     // senders and rounds
+  std::map<int, std::uint64_t> questions;                 // each sender's latest round
+  std::map<int, Message> answers;                         // each sender's latest
   RankSet left = 0;
   RankSet disconnected = 0;
+
+  // Called under the mailbox's lock: for a request, and for anything else but data.
+  std::function<void()> on_request;
+  std::function<void()> on_news;
 };
 
 /// What one rank has received, for all its teams. Messages for a team that is not open are dropped. Thread-safe.
@@ -41,8 +48,12 @@ class Mailbox {
   void deliver(int sender, Message message);
   void disconnect(int sender);
 
-  /// Makes waiting threads look again.
-  void wake();
+  /// Calls `use` with the team's inbox, under the lock.
+  template <class Use>
+  auto with(std::uint64_t team, Use use) {
+    const std::scoped_lock lock(mutex_);
+    return use(inboxes_.at(team));
+  }
 
   /// Calls `look` with the team's inbox, under the lock, until it returns true or the deadline passes.
   template <class Look>

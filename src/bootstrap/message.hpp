@@ -15,10 +15,12 @@ inline constexpr std::uint64_t world_team = 0;
 
 struct Message {
   enum class Kind : std::uint8_t {
-    data,     ///< a rank's part of one round of an exchange
-    request,  ///< asks for one rank's part alone, which comes back as the data of the same round
-    failure,  ///< the team has failed; the body is a Failure
-    goodbye,  ///< the sender has left the team in good order
+    data,      ///< a rank's part of one round of an exchange
+    request,   ///< asks for one rank's part alone, which comes back as the data of the same round
+    failure,   ///< the team has failed; the body is a Failure
+    goodbye,   ///< the sender has left the team in good order
+    question,  ///< asks what the rank is waiting for
+    answer,    ///< to the question of that round; the body is a RankWaits
   };
 
   Kind kind = Kind::data;

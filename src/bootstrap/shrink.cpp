@@ -30,7 +30,18 @@ std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
   // These rounds are numbered apart, since after a failure the ranks may differ in how many others they have had.
   const std::uint64_t first_round = (std::uint64_t{1} << 63) | (++shrinks_ << 16);
   try {
-    return form_child(first_round, [&] { return count_survivors(first_round, timeout); }, Failure::Kind::peer_lost);
+    auto child =
+        form_child(first_round, [&] { return count_survivors(first_round, timeout); }, Failure::Kind::peer_lost);
+    const News now = news();
+    RankSet dropped = first_ranks(size()) & ~now.left & ~now.dead;
+    for (const int survivor : child->parents_names_) dropped &= ~only(survivor);
+    if (dropped != 0 && !now.failure) {
+      fail({Failure::Kind::peer_lost,
+            text("rank ", rank_, " called shrink, and went on without ", rank_list(dropped, std::identity()),
+                 " after waiting ", seconds(timeout)),
+            rank_, "shrink"});
+    }
+    return child;
   } catch (const std::exception&) {
     // The others must not wait for this rank's next round. Its second try would not meet their first, and each side
     // would go on alone.

@@ -62,23 +62,14 @@ struct Entries {
   std::list<StatusSource*> sources;
   std::unique_ptr<Listener> listener;
 
-  /// Returns false if there are none.
-  static bool for_each(const std::function<void(StatusSource&)>& visit) {
+  static void tell(const os::Socket& asker) {
     auto& entries = os::per_process<Entries>();
     const std::scoped_lock lock(entries.mutex);
-    for (StatusSource* source : entries.sources) visit(*source);
-    return !entries.sources.empty();
-  }
-
-  static void tell(const os::Socket& asker) {
-    for (int number = 0; number <= StatusSource::looks && for_each([&](StatusSource& it) { it.look(number); });
-         ++number)
-      std::this_thread::sleep_for(StatusSource::look_period);
-    for_each([&](StatusSource& source) {
+    for (StatusSource* source : entries.sources) {
       RankStatus it;
-      source.show(it);
+      source->show(it);
       (void)asker.send(pack(it.group, it.rank, it.size, it.doing, it.calls));
-    });
+    }
     (void)asker.send(end_of_status);
   }
 };

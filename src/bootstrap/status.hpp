@@ -30,11 +30,6 @@ std::string rank_list(RankSet ranks, const std::function<int(int)>& name);
 /// Its calls come on the listening thread, and must not wait.
 class StatusSource {
  public:
-  static constexpr int looks = 40;
-  static constexpr os::Duration look_period{2};
-
-  /// Called with 0 to `looks`, a `look_period` apart, before `show`.
-  virtual void look(int /*number*/) {}
   virtual void show(RankStatus& status) = 0;
 
  protected:

@@ -11,6 +11,7 @@ namespace peerheap::bootstrap {
 namespace {
 
 constexpr os::Duration time_to_read{50};
+constexpr os::Duration time_to_suspect{2000};
 
 std::vector<int> numbers_below(int end) {
   std::vector<int> numbers(static_cast<std::size_t>(end));
@@ -39,7 +40,11 @@ Team::Team(const Team& parent, std::unique_ptr<Address> address, const std::vect
       members_(parent.members_among(ranks)),
       rank_(static_cast<int>(std::ranges::find(ranks, parent.rank_) - ranks.begin())),
       roster_(Roster::of_one_machine(static_cast<int>(ranks.size()), rank_)),
-      timeout_(parent.timeout_) {}
+      parents_names_(ranks),
+      is_new_(true),
+      timeout_(parent.timeout_) {
+  for (int& rank : parents_names_) rank = parent.name(rank);
+}
 
 std::vector<int> Team::members_among(std::vector<int> ranks) const {
   for (int& rank : ranks) rank = member(rank);
@@ -69,12 +74,17 @@ Team::Round Team::exchange(const char* operation, const Message& mine, RankSet r
   const auto wait = [&](os::Clock::time_point until) {
     return transport_->mailbox().wait(address_->id(), until, collect);
   };
+  auto suspect_at = os::Clock::now() + time_to_suspect;
   for (auto now = os::Clock::now(); now < deadline; now = os::Clock::now()) {
     if (wait(std::min(deadline, now + os::interrupt_period)) || os::interrupted()) {
       waited_at_ = os::Clock::time_point();
       return round;
     }
     note_wait(operation, round.missing);
+    if (mine.kind == Message::Kind::data && mine.round == rounds_ && now >= suspect_at) {
+      look_for_mixed_collectives(operation, round.missing);
+      suspect_at = os::Clock::now() + time_to_suspect;
+    }
   }
   // If it was this process that stood still, the messages are in its sockets and need a moment to be read.
   wait(os::Clock::now() + time_to_read);
@@ -112,7 +122,11 @@ Team::Round Team::meet(const char* operation, const Message& mine, RankSet ranks
     return so_far.news.failure || so_far.news.dead != 0 || (so_far.news.left & so_far.missing) != 0;
   });
   if (round.missing != 0) {
-    const Failure failure = why_incomplete(round, operation);
+    Failure failure = why_incomplete(round, operation);
+    if (failure.kind == Failure::Kind::timeout && !round.news.failure && is_idle_) {
+      note_wait(operation, round.missing);
+      await_survey().blame(failure, rank_, round.missing);
+    }
     fail(failure);
     failure.raise();
   }
@@ -135,19 +149,22 @@ Part Team::ask(const char* operation, int peer) {
   return open(operation, peer, meet(operation, request, only(peer)).messages[static_cast<std::size_t>(peer)]);
 }
 
-void Team::answer(const char* operation, const std::function<Part(int)>& step, const std::atomic<bool>& stop) {
-  while (!stop) {
-    decltype(Inbox::requests) requests;
-    transport_->mailbox().wait(address_->id(), os::Clock::now() + std::chrono::hours(1), [&](Inbox& inbox) {
-      requests.swap(inbox.requests);
-      return stop || !requests.empty();
-    });
-    for (const auto& [sender, round] : requests) {
-      const auto asker = static_cast<int>(std::ranges::find(members_, sender) - members_.begin());
-      if (asker == size()) continue;  // dropped by shrink
-      transport_->send(sender, perform(operation, round, [&] { return step(asker); }), os::Clock::now() + timeout_);
-    }
+void Team::answer(const char* operation, const std::function<Part(int)>& step) {
+  for (const auto& [sender, round] :
+       transport_->mailbox().with(id(), [](Inbox& inbox) { return std::exchange(inbox.requests, {}); })) {
+    const auto asker = static_cast<int>(std::ranges::find(members_, sender) - members_.begin());
+    if (asker == size()) continue;  // dropped by shrink
+    // The thread serves all communicators, and a peer that takes nothing for this long is stopped.
+    const auto deadline = os::Clock::now() + std::min<os::Duration>(timeout_, std::chrono::seconds(5));
+    transport_->send(sender, perform(operation, round, [&] { return step(asker); }), deadline);
   }
+}
+
+void Team::listen(std::function<void()> Inbox::* slot, std::function<void()> listener) {
+  transport_->mailbox().with(id(), [&](Inbox& inbox) {
+    inbox.*slot = std::move(listener);
+    if (inbox.*slot) (inbox.*slot)();
+  });
 }
 
 void Team::together(const char* operation, const std::function<void()>& step) {
@@ -224,6 +241,7 @@ News Team::read_news(const Inbox& inbox) const {
       inbox.failures, [this](const auto& entry) { return std::ranges::count(members_, entry.first) != 0; });
   if (first != inbox.failures.end()) news.failure = first->second;
   for (int peer = 0; peer < size(); ++peer) {
+    if (contains(inbox.disconnected, member(peer))) news.ended |= only(peer);
     if (contains(inbox.left, member(peer))) {
       news.left |= only(peer);
     } else if (contains(inbox.disconnected, member(peer))) {
@@ -233,14 +251,8 @@ News Team::read_news(const Inbox& inbox) const {
   return news;
 }
 
-News Team::news(const News& known, os::Duration patience, const std::atomic<bool>* stop) {
-  News news;
-  transport_->mailbox().wait(address_->id(), os::Clock::now() + patience, [&](const Inbox& inbox) {
-    news = read_news(inbox);
-    return patience == os::Duration::zero() || (stop != nullptr && *stop) || news.left != known.left ||
-           news.dead != known.dead || news.failure.has_value() != known.failure.has_value();
-  });
-  return news;
+News Team::news() const {
+  return transport_->mailbox().with(id(), [this](const Inbox& inbox) { return read_news(inbox); });
 }
 
 void Team::tell_others(const Message& message) noexcept {
@@ -258,25 +270,15 @@ void Team::fail(const Failure& failure) {
   transport_->mailbox().deliver(member(rank_), message);
 }
 
-void Team::note_wait(const char* operation, RankSet ranks) {
-  waiting_in_ = operation;
-  waiting_for_ = ranks;
-  waited_at_ = os::Clock::now();
-}
-
-void Team::look(int number) {
-  if (more_to_show_ != nullptr) more_to_show_->look(number);
-}
-
 void Team::show(RankStatus& status) {
   const std::string ranks(reinterpret_cast<const char*>(members_.data()), members_.size() * sizeof(int));
-  status = {fingerprint(pack(transport_->job(), address_->id(), ranks)), name(), roster_.size()};
+  status = {fingerprint(pack(transport_->job(), address_->id(), ranks)), roster_.rank(), roster_.size()};
   const auto failure = news().failure;
   if (failure) status.add("has failed: " + failure->message);
-  if (os::Clock::now() < waited_at_.load() + (10 * os::interrupt_period)) {
-    const RankSet late = waiting_for_;
-    status.add(text("waits for ", late != 0 ? rank_list(late, [this](int seat) { return name(seat); }) : "NCCL", " in ",
-                    waiting_in_.load()));
+  if (const auto wait = host_wait()) {
+    const std::string whom =
+        wait->peers != 0 ? rank_list(wait->peers, [this](int seat) { return name(seat); }) : "NCCL";
+    status.add(text("waits for ", whom, " in ", wait->where));
   }
   if (more_to_show_ != nullptr) more_to_show_->show(status);
 }

@@ -10,6 +10,7 @@
 #include "bootstrap/roster.hpp"
 #include "bootstrap/status.hpp"
 #include "bootstrap/transport.hpp"
+#include "bootstrap/waits.hpp"
 
 namespace peerheap::bootstrap {
 
@@ -23,6 +24,7 @@ struct News {
   RankSet left = 0;  // in good order
   RankSet dead = 0;
   std::optional<Failure> failure;
+  RankSet ended = 0;  // whose process is gone, whether they left or died
 };
 
 /// The hosts of one communicator's ranks on one machine, as one of them sees the others. Ranks are numbered by their
@@ -52,9 +54,18 @@ class Team final : StatusSource {
     StatusEntry::unobserved([&] { more_to_show_ = more; });
   }
 
-  /// The number by which users know a rank of this team.
-  [[nodiscard]] int name(int seat) const { return roster_.ranks_on(roster_.machine()).at(static_cast<unsigned>(seat)); }
-  [[nodiscard]] int name() const { return roster_.rank(); }
+  /// The number by which users know a rank of this team. While `split` or `shrink` sets it up, that is the parent's.
+  [[nodiscard]] int name(int seat) const {
+    return (is_new_ ? parents_names_ : roster_.ranks_on(roster_.machine())).at(static_cast<unsigned>(seat));
+  }
+  [[nodiscard]] int name() const { return name(rank_); }
+  void finish_setting_up() { is_new_ = false; }
+
+  /// The same on all of its ranks, and on no other team's.
+  [[nodiscard]] std::uint64_t id() const { return address_->id(); }
+
+  /// Its ranks' numbers in the whole job.
+  [[nodiscard]] const std::vector<int>& members() const { return members_; }
 
   /// Runs `step` on every rank, and gives each the parts that all returned.
   ///
@@ -68,21 +79,40 @@ class Team final : StatusSource {
   /// Gets this rank's part from `peer`'s `answer`, or throws what that threw. The team fails as in `agree`.
   Part ask(const char* operation, int peer);
 
-  /// Gives each rank that asks what `step(asker)` returns, until `stop` is set and `wake` called.
-  void answer(const char* operation, const std::function<Part(int)>& step, const std::atomic<bool>& stop);
+  /// Gives each rank that has asked what `step(asker)` returns.
+  void answer(const char* operation, const std::function<Part(int)>& step);
+
+  /// The listener is called at once, and whenever there may be something new for `answer`, or for `news` and the
+  /// surveys. It must not wait or use the team. An empty one takes it back.
+  void on_request(std::function<void()> listener) { listen(&Inbox::on_request, std::move(listener)); }
+  void on_news(std::function<void()> listener) { listen(&Inbox::on_news, std::move(listener)); }
 
   std::unique_ptr<Team> split(std::optional<int> color, int key);
 
-  /// A rank that is interrupted or dropped here leaves the team, which fails on that rank alone.
+  /// A rank that is interrupted or dropped here leaves the team, which fails on that rank alone. If one that is still
+  /// there is dropped, the team fails everywhere, which ends that rank's waits.
   std::unique_ptr<Team> shrink(os::Duration timeout);
 
   /// The two halves of a split's vote. `choose` gives the members in their new order, and none without a colour.
   static std::string ballot(std::optional<int> color, int key);
   static std::vector<int> choose(const std::vector<Part>& ballots, std::optional<int> color);
 
-  /// Waits for `patience`, or until someone is newly gone, the team newly fails, or `stop` is set and `wake` called.
-  News news(const News& known = {}, os::Duration patience = {}, const std::atomic<bool>* stop = nullptr);
-  void wake() { transport_->mailbox().wake(); }
+  [[nodiscard]] News news() const;
+
+  /// Asks the others what they are waiting for. Give `survey` the result, for up to `time_to_reply`.
+  std::uint64_t begin_survey();
+  [[nodiscard]] Survey survey(std::uint64_t question) const;
+  static constexpr os::Duration time_to_reply{200};
+
+  /// Answers the surveys of others.
+  void reply(const std::function<RankWaits()>& waits);
+
+  /// The wait of this rank's host that is going on.
+  [[nodiscard]] std::optional<Wait> host_wait() const;
+
+  /// Lets a collective of the hosts find out that a peer is in one of the kernels' instead. `is_idle` says whether this
+  /// rank's kernels have done all that they ever will without a new call. It runs on the thread that waits.
+  void detect_mixed_collectives(std::function<bool()> is_idle) { is_idle_ = std::move(is_idle); }
 
   /// Tells all ranks, this one too.
   void fail(const Failure& failure);
@@ -143,7 +173,9 @@ class Team final : StatusSource {
 
   /// A wait that goes on says so every `interrupt_period`. One for NCCL does not know its ranks.
   void note_wait(const char* operation, RankSet ranks);
-  void look(int number) override;
+  void listen(std::function<void()> Inbox::* slot, std::function<void()> listener);
+  [[nodiscard]] Survey await_survey();
+  void look_for_mixed_collectives(const char* operation, RankSet missing);
   void show(RankStatus& status) override;
   void tell_others(const Message& message) noexcept;
   [[nodiscard]] Failure why_incomplete(const Round& round, const char* operation) const;
@@ -156,6 +188,8 @@ class Team final : StatusSource {
   std::vector<int> members_;  // their ranks in the whole job
   int rank_;
   Roster roster_;
+  std::vector<int> parents_names_;
+  std::atomic<bool> is_new_ = false;
   os::Duration timeout_;
   std::uint64_t rounds_ = 0;
   std::uint64_t shrinks_ = 0;
@@ -165,6 +199,9 @@ class Team final : StatusSource {
   std::atomic<const char*> waiting_in_ = "";
   std::atomic<RankSet> waiting_for_ = 0;
   std::atomic<os::Clock::time_point> waited_at_{};
+  std::atomic<os::Clock::time_point> waiting_since_{};
+  std::atomic<std::uint64_t> questions_ = 0;
+  std::function<bool()> is_idle_;
   StatusSource* more_to_show_ = nullptr;
   StatusEntry entry_{*this};
 };

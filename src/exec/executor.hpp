@@ -50,6 +50,9 @@ class Executor {
   /// Whether everything that `launch` queued outside graphs has run.
   [[nodiscard]] virtual bool idle() noexcept = 0;
 
+  /// Whether a graph has ever captured something of this executor's, which may then run at any time.
+  [[nodiscard]] virtual bool has_graphs() const noexcept = 0;
+
   /// Marks the work queued so far on all streams of this rank's processor, users' kernels and graphs included.
   [[nodiscard]] virtual std::shared_ptr<const Marker> mark_all_streams() = 0;
 

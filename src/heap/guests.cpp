@@ -57,6 +57,27 @@ void release_block(const void* block) noexcept {
   }
 }
 
+bool is_block_shared_by(const std::byte* block, std::ptrdiff_t communicators) {
+  auto& blocks = os::per_process<Blocks>();
+  const std::scoped_lock lock(blocks.mutex);
+  const auto found = blocks.by_address.find(block);
+  return found != blocks.by_address.end() &&
+         std::ranges::count_if(found->second.hosts, [](const auto& host) { return !host.expired(); }) <= communicators;
+}
+
+void replace_block_memory(const std::byte* block, std::shared_ptr<const os::Fd> fd) {
+  auto& blocks = os::per_process<Blocks>();
+  const std::scoped_lock lock(blocks.mutex);
+  blocks.holding(block).fd = std::move(fd);
+}
+
+std::map<std::uint64_t, memory::Window> Guests::windows() const {
+  const std::scoped_lock lock(mutex_);
+  std::map<std::uint64_t, memory::Window> all;
+  for (const auto& [block, guest] : by_block_) all[guest.number] = guest.window;
+  return all;
+}
+
 std::size_t Guests::offset_in_block(const memory::Kind& kind, const void* data, std::size_t bytes) {
   auto& blocks = os::per_process<Blocks>();
   const std::scoped_lock lock(blocks.mutex);

@@ -23,6 +23,12 @@ std::byte* allocate_block(const memory::Kind& kind, std::size_t bytes);
 /// Local, and never waits: peers keep their mappings, and queued work stays safe. Ignores an unknown address.
 void release_block(const void* block) noexcept;
 
+/// Whether there is such a block, and no more communicators than that have made it symmetric.
+bool is_block_shared_by(const std::byte* block, std::ptrdiff_t communicators);
+
+/// Says what later rendezvous are to share, once other memory has been mapped at the block's address.
+void replace_block_memory(const std::byte* block, std::shared_ptr<const os::Fd> fd);
+
 /// The blocks that one communicator has made symmetric.
 class Guests : public std::enable_shared_from_this<Guests> {
  public:
@@ -35,6 +41,9 @@ class Guests : public std::enable_shared_from_this<Guests> {
   /// As Heap::find, for either address of a guest. Thread-safe.
   std::optional<Place> find(const char* operation, const char* argument, const void* data, std::size_t bytes,
                             std::shared_ptr<const void>* keep) const;
+
+  /// By their buffers' numbers.
+  [[nodiscard]] std::map<std::uint64_t, memory::Window> windows() const;
 
   void dismiss(const std::byte* block) noexcept;
 

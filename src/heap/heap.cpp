@@ -1,7 +1,9 @@
 #include "heap/heap.hpp"
 
 #include <algorithm>
+#include <ranges>
 
+#include "os/process.hpp"
 #include "os/sizes.hpp"
 #include "os/text.hpp"
 
@@ -21,9 +23,29 @@ constexpr os::Duration a_moment{2};
 
 struct Owned : detail::Allocation {
   std::shared_ptr<std::byte> mapping;
+  std::shared_ptr<const void> lease;
 };
 
 }  // namespace
+
+/// Puts a buffer on the list when it goes.
+class Heap::Lease {
+ public:
+  Lease(std::shared_ptr<Dropped> dropped, std::size_t offset) : dropped_(std::move(dropped)), offset_{offset} {}
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+  ~Lease() {
+    if (fork_generation_ != os::fork_generation()) return;
+    const std::scoped_lock lock(dropped_->mutex);
+    dropped_->offsets.splice(dropped_->offsets.end(), offset_);
+  }
+
+ private:
+  std::shared_ptr<Dropped> dropped_;
+  std::list<std::size_t> offset_;
+  unsigned fork_generation_ = os::fork_generation();
+};
 
 std::shared_ptr<const detail::Allocation> Heap::allocate(const char* operation, std::size_t count,
                                                          std::size_t element_bytes, const std::string& request) {
@@ -38,10 +60,11 @@ std::shared_ptr<const detail::Allocation> Heap::allocate(const char* operation, 
     entries_.emplace(offset, Entry{++allocations_, bytes, {}});
   }
   // If this fails anywhere, every rank drops the buffer, and its place is reclaimed like any other.
+  const auto lease = std::make_shared<const Lease>(dropped_, offset);
   std::shared_ptr<const detail::Allocation> allocation;
   team_.together(operation_, [&] {
     tidy_(a_moment);
-    allocation = hand_out(offset, bytes);
+    allocation = hand_out(offset, bytes, lease);
   });
   return allocation;
 }
@@ -73,10 +96,8 @@ void Heap::agree_on_request(std::size_t count, std::size_t element_bytes, const 
       throw InvalidArgument(text(request, " are over the limit of ", byte_limit, " bytes"));
     }
     std::string said = pack(request);
-    std::size_t releases = 0;
-    for (const auto& [offset, entry] : entries_) {
-      if (!entry.announced && entry.user.expired() && ++releases <= releases_a_message) said += pack(offset);
-    }
+    const std::scoped_lock lock(dropped_->mutex);
+    for (const std::size_t offset : dropped_->offsets | std::views::take(releases_a_message)) said += pack(offset);
     return Part{said};
   });
 
@@ -92,7 +113,10 @@ void Heap::agree_on_request(std::size_t count, std::size_t element_bytes, const 
     while (!in.at_end()) {
       const auto offset = in.get<std::size_t>();
       Entry& entry = entries_.at(offset);
-      entry.announced = entry.announced || peer == team_.rank();
+      if (peer == team_.rank()) {
+        const std::scoped_lock lock(dropped_->mutex);
+        dropped_->offsets.pop_front();
+      }
       if (++entry.releases == team_.size()) batch.offsets.push_back(offset);
     }
   }
@@ -165,7 +189,8 @@ std::size_t Heap::footprint(std::size_t bytes) const {
   return round_up(bytes, alignment) + round_up(static_cast<std::size_t>(team_.size()) * sizeof(void*), alignment);
 }
 
-std::shared_ptr<const detail::Allocation> Heap::hand_out(std::size_t offset, std::size_t bytes) {
+std::shared_ptr<const detail::Allocation> Heap::hand_out(std::size_t offset, std::size_t bytes,
+                                                         std::shared_ptr<const Lease> lease) {
   const auto& [start, window] = *std::prev(segments_.upper_bound(offset));
   std::vector<std::byte*> peers(static_cast<std::size_t>(team_.size()));
   for (int peer = 0; peer < team_.size(); ++peer)
@@ -176,7 +201,8 @@ std::shared_ptr<const detail::Allocation> Heap::hand_out(std::size_t offset, std
   const bootstrap::Roster& roster = team_.roster();
   Owned owned{{peers.front(), window.stride, window.own + (offset - start), table, team_.rank(), roster.size(),
                roster.machines() > 1},
-              window.first};
+              window.first,
+              std::move(lease)};
   for (int rank = 0; rank < roster.size(); ++rank)
     owned.seats.at(static_cast<std::size_t>(rank)) =
         static_cast<std::int8_t>(roster.is_near(rank) ? roster.seat_of(rank) : -1);
@@ -214,6 +240,19 @@ std::optional<Place> Heap::find(const char* operation, const char* argument, con
         text(operation, ": ", argument, " is outside every symmetric buffer, or in one that was released"));
   }
   return std::nullopt;
+}
+
+std::vector<KnownWindow> Heap::all_windows() const {
+  std::vector<KnownWindow> all = inherited_;
+  std::erase_if(all, [](const KnownWindow& window) { return window.first.expired(); });
+  const auto add = [&](bool is_block, std::uint64_t number, const memory::Window& window) {
+    all.push_back({bootstrap::fingerprint(pack(team_.id(), is_block, number)), team_.members(), window.first,
+                   window.bytes, is_block ? window.own : nullptr});
+  };
+  for (const auto& [number, window] : guests_->windows()) add(true, number, window);
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [start, window] : segments_) add(false, start, window);
+  return all;
 }
 
 std::size_t Heap::reserved() const {

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -19,6 +20,7 @@
 #include "exec/executor.hpp"
 #include "heap/guests.hpp"
 #include "heap/offset_allocator.hpp"
+#include "heap/relocation.hpp"
 #include "memory/backend.hpp"
 #include "peerheap/buffer.hpp"
 
@@ -49,13 +51,23 @@ class Heap {
   /// The bytes that this rank's segments take.
   [[nodiscard]] std::size_t reserved() const;
 
+  /// Its own, and those of the communicators that it was shrunk from, which all of its ranks can still reach.
+  [[nodiscard]] std::vector<KnownWindow> all_windows() const;
+  void inherit(std::vector<KnownWindow> windows) { inherited_ = std::move(windows); }
+
  private:
+  /// The buffers that this rank has let go of, and not yet told the others of.
+  struct Dropped {
+    std::mutex mutex;
+    std::list<std::size_t> offsets;
+  };
+  class Lease;
+
   struct Entry {
     std::uint64_t number;
     std::size_t bytes;
     std::weak_ptr<const detail::Allocation> user;
-    bool announced = false;  // this rank has said that it let go
-    int releases = 0;        // by so many ranks
+    int releases = 0;  // so many ranks have said that they let go
   };
 
   /// Buffers that all ranks have let go of, and this rank's work that may still use them.
@@ -70,7 +82,8 @@ class Heap {
   void grow(std::size_t bytes);
   void widen_bounds(const std::byte* begin, std::size_t bytes);
   void drop_empty_segments();
-  std::shared_ptr<const detail::Allocation> hand_out(std::size_t offset, std::size_t bytes);
+  std::shared_ptr<const detail::Allocation> hand_out(std::size_t offset, std::size_t bytes,
+                                                     std::shared_ptr<const Lease> lease);
   [[nodiscard]] std::size_t footprint(std::size_t bytes) const;
 
   bootstrap::Team& team_;
@@ -85,6 +98,8 @@ class Heap {
   std::size_t next_offset_ = 0;
   std::uint64_t allocations_ = 0;
   std::deque<Batch> batches_;
+  std::shared_ptr<Dropped> dropped_ = std::make_shared<Dropped>();
+  std::vector<KnownWindow> inherited_;
   std::shared_ptr<Guests> guests_ = std::make_shared<Guests>();
 
   // No segment has ever lain outside these addresses, which saves most ordinary memory the lock.

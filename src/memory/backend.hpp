@@ -56,6 +56,11 @@ class Backend {
   /// Maps all ranks' memory side by side, in rank order.
   [[nodiscard]] virtual std::shared_ptr<std::byte> map(std::span<const int> fds, std::size_t bytes) = 0;
 
+  /// Puts other memory behind the parts of such a mapping whose descriptor is not -1. Nothing may use it meanwhile.
+  virtual void remap(std::byte* /*first*/, std::span<const int> /*fds*/, std::size_t /*bytes*/) {
+    throw Error("this kind of memory cannot be mapped again");
+  }
+
   /// Memory for `share`. Throws OutOfMemory.
   [[nodiscard]] virtual Offer make_offer(std::size_t bytes);
 

@@ -10,6 +10,17 @@ namespace {
 using exec::check;
 using exec::driver;
 
+void map_part(CUdeviceptr at, std::size_t bytes, int fd, bool replaces) {
+  CUmemGenericAllocationHandle handle{};
+  check(driver().cuMemImportFromShareableHandle(&handle, reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)),
+                                                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+        "cannot import a peer's GPU memory");
+  CUresult result = replaces ? driver().cuMemUnmap(at, bytes) : CUDA_SUCCESS;
+  if (result == CUDA_SUCCESS) result = driver().cuMemMap(at, bytes, 0, handle, 0);
+  driver().cuMemRelease(handle);
+  check(result, "cannot map a peer's GPU memory");
+}
+
 /// A range of addresses, and the parts of it that have been mapped so far.
 class Mapping {
  public:
@@ -25,13 +36,7 @@ class Mapping {
   }
 
   void append(int fd) {
-    CUmemGenericAllocationHandle handle{};
-    check(driver().cuMemImportFromShareableHandle(&handle, reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)),
-                                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
-          "cannot import a peer's GPU memory");
-    const CUresult result = driver().cuMemMap(first_ + (mapped_ * part_bytes_), part_bytes_, 0, handle, 0);
-    driver().cuMemRelease(handle);
-    check(result, "cannot map a peer's GPU memory");
+    map_part(first_ + (mapped_ * part_bytes_), part_bytes_, fd, /*replaces=*/false);
     ++mapped_;
   }
 
@@ -82,13 +87,27 @@ class CudaBackend final : public Backend {
     const exec::CaptureExemption exemption;
     const auto mapping = std::make_shared<Mapping>(bytes, fds.size());
     for (const int fd : fds) mapping->append(fd);
-    const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    check(driver().cuMemSetAccess(mapping->first(), bytes * fds.size(), &access, 1),
-          "cannot reach a peer's GPU memory");
+    allow(mapping->first(), bytes * fds.size());
     return exec::retire_when_dropped(gpu_, {mapping, reinterpret_cast<std::byte*>(mapping->first())});
   }
 
+  void remap(std::byte* first, std::span<const int> fds, std::size_t bytes) override {
+    const exec::GpuScope scope(gpu_);
+    const exec::CaptureExemption exemption;
+    for (std::size_t part = 0; part < fds.size(); ++part) {
+      if (fds[part] < 0) continue;
+      const auto at = reinterpret_cast<CUdeviceptr>(first + (part * bytes));
+      map_part(at, bytes, fds[part], /*replaces=*/true);
+      allow(at, bytes);
+    }
+  }
+
  private:
+  void allow(CUdeviceptr first, std::size_t bytes) const {
+    const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    check(driver().cuMemSetAccess(first, bytes, &access, 1), "cannot reach a peer's GPU memory");
+  }
+
   int gpu_;
   CUmemAllocationProp properties_{};
   std::size_t granularity_ = 0;

@@ -32,6 +32,14 @@ std::size_t available_bytes() {
   return byte_limit;
 }
 
+void map_files(std::byte* first, std::span<const int> fds, std::size_t bytes) {
+  for (std::byte* at = first; const int fd : fds) {
+    if (fd >= 0 && ::mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
+      os::throw_system_error("cannot map a peer's memory");
+    at += bytes;
+  }
+}
+
 std::shared_ptr<std::byte> map_side_by_side(std::span<const int> fds, std::size_t bytes) {
   const std::size_t total = bytes * fds.size();
   void* reserved = ::mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -39,12 +47,7 @@ std::shared_ptr<std::byte> map_side_by_side(std::span<const int> fds, std::size_
   std::shared_ptr<std::byte> mapping(static_cast<std::byte*>(reserved), [total](std::byte* at) {
     detail::CpuQueue::free_after_queued_work([=] { ::munmap(at, total); });
   });
-  for (std::size_t rank = 0; rank < fds.size(); ++rank) {
-    if (::mmap(mapping.get() + (rank * bytes), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fds[rank], 0) ==
-        MAP_FAILED) {
-      os::throw_system_error("cannot map a peer's memory");
-    }
-  }
+  map_files(mapping.get(), fds, bytes);
   return mapping;
 }
 
@@ -87,6 +90,8 @@ std::shared_ptr<std::byte> HostBackend::map(std::span<const int> fds, std::size_
   if (!mapping) known = mapping = prepare(map_side_by_side(fds, bytes), bytes * fds.size());
   return mapping;
 }
+
+void HostBackend::remap(std::byte* first, std::span<const int> fds, std::size_t bytes) { map_files(first, fds, bytes); }
 
 std::unique_ptr<Backend> make_host_backend() { return std::make_unique<HostBackend>(); }
 

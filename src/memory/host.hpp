@@ -14,6 +14,7 @@ class HostBackend : public Backend {
 
   /// Ranks that are threads of one process get one mapping, which lets ThreadSanitizer see their races.
   [[nodiscard]] std::shared_ptr<std::byte> map(std::span<const int> fds, std::size_t bytes) override;
+  void remap(std::byte* first, std::span<const int> fds, std::size_t bytes) override;
 
  protected:
   /// Called once in each process for a new mapping. What it returns is kept in the mapping's place.

@@ -18,12 +18,19 @@ class PinnedBackend final : public HostBackend {
     return exec::retire_when_dropped(gpu_, HostBackend::map(fds, bytes));
   }
 
+  void remap(std::byte* first, std::span<const int> fds, std::size_t bytes) override {
+    const exec::GpuScope scope(gpu_);
+    const exec::CaptureExemption exemption;
+    exec::check(cudaHostUnregister(first), "cannot unpin host memory");
+    HostBackend::remap(first, fds, bytes);
+    pin(first, bytes * fds.size());
+  }
+
  protected:
   std::shared_ptr<std::byte> prepare(std::shared_ptr<std::byte> mapping, std::size_t bytes) override {
     const exec::GpuScope scope(gpu_);
     const exec::CaptureExemption exemption;
-    exec::check(cudaHostRegister(mapping.get(), bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
-                "cannot pin host memory");
+    pin(mapping.get(), bytes);
     return {mapping.get(), [mapping](std::byte* data) mutable {
               cudaHostUnregister(data);
               mapping.reset();  // the deleter itself lives on for as long as a weak pointer does
@@ -31,6 +38,11 @@ class PinnedBackend final : public HostBackend {
   }
 
  private:
+  static void pin(std::byte* data, std::size_t bytes) {
+    exec::check(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
+                "cannot pin host memory");
+  }
+
   int gpu_;
 };
 

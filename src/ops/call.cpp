@@ -3,6 +3,7 @@
 #include "ops/message/element.hpp"
 #include "os/sizes.hpp"
 #include "os/text.hpp"
+#include "protocol/layout_code.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -12,6 +13,24 @@ static_assert(byte_limit == std::size_t{1} << Call::offset_bits);
 std::string describe_array(std::uint64_t identity) {
   if (identity == 0) return "ordinary memory";
   return text("symmetric buffer ", identity >> Call::offset_bits, " at byte ", identity % byte_limit);
+}
+
+std::string describe_layout(std::uint64_t code, std::uint64_t count) {
+  using protocol::LayoutKind;
+  const std::uint64_t value = code % (1U << protocol::layout_value_bits);
+  const auto shape = [&](std::uint64_t rows, const auto&... lengths) {
+    return text(" in shape (", text(lengths, ", ")..., count / std::max<std::uint64_t>(rows, 1), ')');
+  };
+  switch (static_cast<LayoutKind>(code >> protocol::layout_value_bits)) {
+    case LayoutKind::two_axes: return shape(value, value);
+    case LayoutKind::three_axes: return shape((value >> 10) * (value % 1024), value >> 10, value % 1024);
+    case LayoutKind::other_shape: return text(" in the shape with the fingerprint ", value);
+    case LayoutKind::permuted: return text(" with permuted strides (layout ", value, ')');
+    case LayoutKind::schedule:
+      return text(" to open a pipeline's step of ", value >> 7, " microbatches in ", (value >> 1) % 64, " chunk(s), ",
+                  value % 2 != 0 ? "forward only," : "forward and backward,");
+    default: return "";
+  }
 }
 
 }  // namespace
@@ -55,12 +74,12 @@ const char* pad_action_name(std::size_t action) {
 }
 
 std::string Call::describe(int peer) const {
-  const std::string strides = layout == 0 ? "" : text(" with permuted strides (layout ", layout, ')');
   switch (operation) {
     case Operation::send:
     case Operation::recv: {
       const Element& element = elements.at(static_cast<std::size_t>(type));
-      return text(to_string(operation), input != 0 ? "(up to " : "(", count / element.bytes, ' ', element.name, strides,
+      return text(to_string(operation), input != 0 ? "(up to " : "(", count / element.bytes, ' ', element.name,
+                  describe_layout(layout, count / element.bytes),
                   operation == Operation::send ? " to rank " : " from rank ", peer, ", tag ", channel, ')');
     }
     case Operation::wait_signal:
@@ -74,7 +93,9 @@ std::string Call::describe(int peer) const {
   if (operation <= Operation::barrier) return text(to_string(operation), "()");
 
   const Element& element = elements.at(static_cast<std::size_t>(type));
-  const std::string values = text(type > DataType::int64 ? count / element.bytes : count, ' ', element.name);
+  const std::uint64_t length = type > DataType::int64 ? count / element.bytes : count;
+  const std::string values = text(length, ' ', element.name);
+  const std::string strides = describe_layout(layout, length);
   const std::string reduced = text(to_string(op), " of ", values);
   const std::string from = text(" from ", describe_array(input));
   const std::string to = text(" to ", describe_array(input));

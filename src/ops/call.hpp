@@ -32,7 +32,7 @@ struct Call {
   std::uint16_t blocks = 0;
   std::uint16_t channel = 0;  // or the root
   std::uint64_t count : 41 = 0;
-  std::uint64_t layout : 23 = 0;  // 0 if the elements lie in row-major order, else a fingerprint of their order
+  std::uint64_t layout : 23 = 0;  // see protocol/layout_code.hpp
   std::uint64_t input = 0;        // from `identify`, or 0 for ordinary memory; for a halo, the number of its plan
   std::uint64_t output = 0;
 

@@ -50,7 +50,7 @@ std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
 void leave_without_waiting(std::unique_ptr<Context> context) noexcept {
   if (!context || context->executor().idle()) return;
   // What the user's handler refers to may not outlive the communicator.
-  context->watchdog().replace_handler(ops::default_error_handler(context->roster().rank()));
+  context->watchdog().replace_handlers(ops::default_handlers(context->roster().rank()));
   Context* lingering = context.release();
   const auto finish = [lingering] {
     wait_until_idle(*lingering);
@@ -138,7 +138,7 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 
 Communicator::~Communicator() { leave_without_waiting(withdraw(context_)); }
 
-void Communicator::close() noexcept {
+void Communicator::close() {
   auto context = withdraw(context_);
   if (!context) return;
   const ops::ProfilerRange range("close");
@@ -146,12 +146,14 @@ void Communicator::close() noexcept {
     context->give_up("close");
     return leave_without_waiting(std::move(context));
   }
+  const auto failure = context->watchdog().take_unthrown();
   const bool only_rank_here = context->site().neighbours.in_process == 1;
   const bool uses_nccl = machines_ > 1 || memory_ == Memory::nccl;
   context.reset();
   // Other ranks of this process may have kernels that wait, or be capturing: see exec/cuda/retired.hpp.
   if (gpu_ && (only_rank_here || os::per_process<Counts>().open_on_gpus == 0)) exec::free_retired(os::Duration(20));
   if (uses_nccl) nccl::wait_for_background();
+  if (failure) failure->raise();
 }
 
 int Communicator::machine_of(int rank) const {
@@ -189,9 +191,11 @@ void Communicator::synchronize() {
 std::optional<Communicator> Communicator::split(std::optional<int> color, int key) {
   const ops::ProfilerRange range("split");
   Context& context = healthy(*this);
-  auto child = context.with_team([&](Team& team) { return ops::gather_by_colour(context, team, color, key); });
-  if (!child) return std::nullopt;
-  return Communicator(std::make_unique<Context>(std::move(*child), "split"));
+  return context.with_team([&](Team& team) -> std::optional<Communicator> {
+    auto child = ops::gather_by_colour(context, team, color, key);
+    if (!child) return std::nullopt;
+    return Communicator(std::make_unique<Context>(std::move(*child), "split"));
+  });
 }
 
 Communicator Communicator::shrink(std::optional<std::chrono::milliseconds> timeout) {
@@ -203,9 +207,17 @@ Communicator Communicator::shrink(std::optional<std::chrono::milliseconds> timeo
         "from_all_gather or by restarting the job",
         -1, "shrink");
   }
-  auto child = context.with_team(
-      [&](Team& team) { return team.shrink(ops::resolve_timeout(timeout.value_or(team.timeout()))); });
-  return Communicator(std::make_unique<Context>(ops::Gathering{std::move(child), context.site()}, "shrink"));
+  return context.with_team([&](Team& team) {
+    auto survivors = team.shrink(ops::resolve_timeout(timeout.value_or(team.timeout())));
+    context.watchdog().count_as_thrown();
+    auto windows = context.heap().all_windows();
+    // NCCL owns the mappings of its windows, and threads have the same addresses as a rank that they drop.
+    const bool can_move = memory_ != Memory::nccl && context.site().neighbours.in_process == 1;
+    heap::relocate(windows, team, *survivors, can_move ? &context.backend() : nullptr, context.executor());
+    auto child = std::make_unique<Context>(ops::Gathering{std::move(survivors), context.site()}, "shrink");
+    child->heap().inherit(std::move(windows));
+    return Communicator(std::move(child));
+  });
 }
 
 }  // namespace peerheap

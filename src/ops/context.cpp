@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "exec/host/cpu_queue.hpp"
 #include "exec/host/host_executor.hpp"
 #include "memory/nccl.hpp"
 #include "ops/range.hpp"
@@ -34,6 +35,33 @@ Context::Context(ops::Gathering gathering, const char* operation)
   on_all_machines(operation, "", [&] { open_on_machine(operation); });
   if (hosts_) cluster_ = std::make_unique<ops::Cluster>(hosts_, *team_, operation, site_, *executor_, workspace_);
   team_->together(operation, [this] { start_watchdog(); });
+  team_->finish_setting_up();
+  team_->detect_mixed_collectives([this] { return !executor_->has_graphs() && executor_->idle(); });
+  ops::close_at_exit(*this, site_.gpu.has_value());
+}
+
+Context::~Context() {
+  watchdog_->pass_on_unthrown();
+  ops::forget_at_exit(*this);
+}
+
+void Context::finish() {
+  if (CpuQueue::inside_task()) return;
+  // On the CPU, what is under way and in no queue is another thread's own call, which may never end.
+  const auto queued = site_.gpu ? nullptr : executor_->mark_all_streams();
+  const auto give_up_at = os::Clock::now() + (2 * team_->timeout());  // a stream may be held by work that is not ours
+  const auto is_over = [&] { return executor_->idle() || (queued && queued->passed()); };
+  if (os::poll_unless_interrupted([&] { return is_over() || os::Clock::now() > give_up_at; }) && !is_over()) {
+    team_->fail({bootstrap::Failure::Kind::timeout,
+                 text("rank ", team_->name(), " exited with operations that its streams had not got to after ",
+                      seconds(2 * team_->timeout())),
+                 team_->name()});
+  }
+}
+
+void Context::abandon() noexcept {
+  watchdog_->pass_on_unthrown();
+  watchdog_->abandon();
 }
 
 void Context::open_on_machine(const char* operation) {
@@ -62,9 +90,8 @@ void Context::start_watchdog() {
   if (site_.gpu && site_.gpu->capability >= 90 && site_.neighbours.on_gpu > 1 &&
       (site_.gpu->under_mps || site_.neighbours.in_context > 1))
     advice.blocks_that_leave_room = ops::blocks_that_leave_room(site_.gpu->multiprocessors, site_.neighbours.on_gpu);
-  watchdog_ =
-      std::make_unique<ops::Watchdog>(*team_, *workspace_.comm.status, site_.options.on_error, advice,
-                                      ops::Watchdog::Nccl{cluster(), windows()}, site_.gpu && site_.gpu->under_mps);
+  watchdog_ = std::make_unique<ops::Watchdog>(*team_, *workspace_.comm.status, *inquiry_, site_, advice,
+                                              ops::Watchdog::Nccl{cluster(), windows()});
 }
 
 std::vector<Part> Context::agree(const char* operation, const std::function<std::string()>& step) {
@@ -139,20 +166,20 @@ ops::Connections::Way Context::connect(int peer, bool sending) {
   try {
     return connections_->open(peer, sending);
   } catch (const Error&) {
-    watchdog_->notice();
+    watchdog_->count_as_thrown();
     throw;
   }
 }
 
 void Context::give_up(const char* operation) {
   team_->fail(team_->interruption(operation));
-  watchdog_->notice();
+  watchdog_->count_as_thrown();
 }
 
 void Context::fail(const char* operation, const char* reason) {
   team_->fail({bootstrap::Failure::Kind::other,
                text("rank ", team_->name(), " could not queue ", operation, ": ", reason), team_->name(), operation});
-  watchdog_->notice();
+  watchdog_->count_as_thrown();
 }
 
 std::shared_ptr<const void> Context::keep_handle_valid() const {

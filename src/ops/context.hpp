@@ -10,6 +10,7 @@
 #include "heap/heap.hpp"
 #include "ops/cluster/cluster.hpp"
 #include "ops/cluster/gathering.hpp"
+#include "ops/exit.hpp"
 #include "ops/inquiry.hpp"
 #include "ops/message/connections.hpp"
 #include "ops/message/length_words.hpp"
@@ -22,10 +23,16 @@
 namespace peerheap::detail {
 
 /// All that stands behind an open Communicator. Destroying it is leaving, and needs the executor to be idle.
-class Context {
+class Context final : public ops::OpenRank {
  public:
   /// Collective. Fails on all ranks or none.
   Context(ops::Gathering gathering, const char* operation);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
+
+  void finish() override;
+  void abandon() noexcept override;
 
   /// Among the ranks of this machine, which are those that kernels know. The roster has the users' numbers.
   [[nodiscard]] int rank() const { return workspace_.comm.rank; }
@@ -108,7 +115,7 @@ class Context {
       const std::scoped_lock lock(team_mutex_);
       return work(*team_);
     } catch (const Error&) {
-      watchdog_->notice();
+      watchdog_->count_as_thrown();
       throw;
     }
   }

@@ -9,6 +9,12 @@ namespace {
 using device::detail::Order;
 using device::detail::Word;
 
+// A wait is not seen at every look: those for one peer overwrite each other, and processes on one GPU take turns.
+constexpr os::Duration time_to_forget{100};
+constexpr os::Duration time_to_count{40};
+
+Operation operation_of(Word wait) { return Call::unpack({{wait, 0, 0, 0}}).operation; }
+
 std::string name_wait(Word wait) {
   const Call call = Call::unpack({{wait, 0, 0, 0}});
   const Operation operation = call.operation;
@@ -26,27 +32,59 @@ Inquiry::Inquiry(bootstrap::Team& team, device::detail::Status& words, const Clu
   team_.also_show(this);
 }
 
-// It takes many looks, since waits for one peer overwrite each other, and processes on one GPU take turns.
-void Inquiry::look(int number) {
-  if (number == 0) waits_ = {};
+void Inquiry::look() {
+  const std::scoped_lock lock(mutex_);
   for (int seat = 0; seat < team_.size(); ++seat) {
-    Word* word = &words_.waits[seat];
-    if (const Word wait = device::detail::load<Order::relaxed>(word); wait != 0 && number != 0)
-      waits_.at(number > looks / 2 ? 1 : 0)[wait] |= seat != team_.rank() ? bootstrap::only(seat) : 0;
-    device::detail::store<Order::relaxed>(word, 0);
+    const Word wait = device::detail::load<Order::relaxed>(&words_.waits[seat]);
+    if (wait == 0) continue;
+    device::detail::store<Order::relaxed>(&words_.waits[seat], 0);
+    const auto now = os::Clock::now();
+    seen_.try_emplace(wait, Seen{now, {}}).first->second.last[seat] = now;
   }
+  for (auto& [wait, seen] : seen_)
+    std::erase_if(seen.last, [](const auto& peer) { return os::Clock::now() > peer.second + time_to_forget; });
+  std::erase_if(seen_, [](const auto& entry) { return entry.second.last.empty(); });
+}
+
+std::vector<bootstrap::Wait> Inquiry::kernels_waits() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<bootstrap::Wait> all;
+  for (const auto& [wait, seen] : seen_) {
+    bootstrap::RankSet peers = 0;
+    for (const auto& [seat, last] : seen.last) peers |= last >= seen.first + time_to_count ? bootstrap::only(seat) : 0;
+    if (peers != 0)
+      all.push_back({peers & ~bootstrap::only(team_.rank()), name_wait(wait), seen.first,
+                     operation_of(wait) >= Operation::barrier});
+  }
+  return all;
+}
+
+std::vector<bootstrap::Wait> Inquiry::waits() const {
+  std::vector<bootstrap::Wait> all = kernels_waits();
+  if (const auto of_host = team_.host_wait()) all.push_back(*of_host);
+  return all;
+}
+
+std::optional<os::Clock::time_point> Inquiry::waiting_since() const {
+  const auto of_host = team_.host_wait();
+  auto since = of_host ? std::optional(of_host->since) : std::nullopt;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [wait, seen] : seen_) {
+    if (operation_of(wait) != Operation::wait_value && operation_of(wait) != Operation::signal_pad)
+      since = std::min(since.value_or(seen.first), seen.first);
+  }
+  return since;
 }
 
 void Inquiry::show(bootstrap::RankStatus& status) {
   status.calls = journal.describe();
-  for (const auto& [wait, peers] : waits_[1]) {
-    if (!waits_[0].contains(wait)) continue;
-    const std::string whom = bootstrap::rank_list(peers, [this](int seat) { return team_.name(seat); });
-    status.add(text("waits", peers != 0 ? " for " + whom : "", " in ", name_wait(wait)));
+  for (const bootstrap::Wait& wait : kernels_waits()) {
+    const std::string whom = bootstrap::rank_list(wait.peers, [this](int seat) { return team_.name(seat); });
+    status.add(text("waits", wait.peers != 0 ? " for " + whom : "", " in ", wait.where));
   }
   if (cluster_ != nullptr && cluster_->is_crossing()) status.add("waits for another machine");
-  if (status.doing.empty() && !(waits_[0].empty() && waits_[1].empty()))
-    status.add("is running: its waits come and go");
+  const std::scoped_lock lock(mutex_);
+  if (status.doing.empty() && !seen_.empty()) status.add("is running: its waits come and go");
 }
 
 }  // namespace peerheap::ops

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 
 #include "bootstrap/team.hpp"
 #include "ops/cluster/cluster.hpp"
@@ -9,8 +10,8 @@
 
 namespace peerheap::ops {
 
-/// Shows `peerheap status` a rank's calls, and those waits of its kernels that last through all of its looks.
-/// It makes no CUDA call.
+/// Knows a rank's last calls and what it is waiting for, for `peerheap status` and for its peers. It makes no CUDA
+/// call. Thread-safe.
 class Inquiry final : bootstrap::StatusSource {
  public:
   /// `cluster` may be null.
@@ -19,17 +20,31 @@ class Inquiry final : bootstrap::StatusSource {
   Inquiry& operator=(const Inquiry&) = delete;
   ~Inquiry() { team_.also_show(nullptr); }
 
+  /// Takes what the kernels have said of their waits. Call it every few milliseconds.
+  void look();
+
+  /// Those of the host and the kernels that have lasted through several looks.
+  [[nodiscard]] std::vector<bootstrap::Wait> waits() const;
+
+  /// When the longest of those began that has a number, and so cannot be a series of short ones.
+  [[nodiscard]] std::optional<os::Clock::time_point> waiting_since() const;
+
   Journal journal;
 
  private:
-  void look(int number) override;
+  struct Seen {
+    os::Clock::time_point first;
+    std::map<int, os::Clock::time_point> last;  // for each peer
+  };
+
+  [[nodiscard]] std::vector<bootstrap::Wait> kernels_waits() const;
   void show(bootstrap::RankStatus& status) override;
 
   bootstrap::Team& team_;
   device::detail::Status& words_;
   const Cluster* cluster_;
-  std::array<std::map<device::detail::Word, bootstrap::RankSet>, 2>
-      waits_;  // with their peers, in each half of the looks
+  mutable std::mutex mutex_;
+  std::map<device::detail::Word, Seen> seen_;
 };
 
 }  // namespace peerheap::ops

@@ -60,8 +60,8 @@ CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
     throw InvalidArgument(text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ",
                                protocol::workspace_limit));
   }
-  if (!options.on_error) options.on_error = default_error_handler(rank);
-  if (!options.on_warning) options.on_warning = [rank](const std::string& message) { print(rank, "warning", message); };
+  if (!options.on_error) options.on_error = default_handlers(rank).on_error;
+  if (!options.on_warning) options.on_warning = default_handlers(rank).on_warning;
   if (!chosen && rank == 0 && exec::overlooks_gpus())
     options.on_warning("this machine has a GPU, but the ranks run on the CPU, since " + exec::why_no_gpu());
   return options;
@@ -87,8 +87,9 @@ CudaSettings cuda_settings() {
 
 }  // namespace
 
-std::function<void(const Error&)> default_error_handler(int rank) {
-  return [rank](const Error& error) { print(rank, "error", error.what()); };
+CommunicatorOptions default_handlers(int rank) {
+  return {.on_error = [rank](const Error& error) { print(rank, "error", error.what()); },
+          .on_warning = [rank](const std::string& message) { print(rank, "warning", message); }};
 }
 
 os::Duration resolve_timeout(std::optional<os::Duration> given) {

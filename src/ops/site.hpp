@@ -39,8 +39,8 @@ struct Site {
   void find_links(bootstrap::Team& team, const char* operation);
 };
 
-/// Prints to standard error.
-std::function<void(const Error&)> default_error_handler(int rank);
+/// Options whose handlers print to standard error.
+CommunicatorOptions default_handlers(int rank);
 
 /// The given timeout, or the default. Throws InvalidArgument if it is out of range.
 os::Duration resolve_timeout(std::optional<os::Duration> given);

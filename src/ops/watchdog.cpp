@@ -1,9 +1,8 @@
 #include "ops/watchdog.hpp"
 
 #include <bit>
-#include <cstdlib>
-#include <set>
 
+#include "ops/exit.hpp"
 #include "os/process.hpp"
 #include "os/text.hpp"
 
@@ -22,11 +21,8 @@ constexpr os::Duration time_to_answer{50};
 // Under MPS, a kernel that outlives its process faults all other clients. No event tells when a graph's have ended.
 constexpr os::Duration time_to_end{20};
 
-/// Ranks whose process ends through `exit` have left, not died.
-struct Living {
-  std::mutex mutex;
-  std::set<Watchdog*> watchdogs;
-  std::atomic<os::Clock::time_point> may_exit_at;
+struct WatchThread : os::SharedThread {
+  WatchThread() : SharedThread("peerheap-watch", period) {}
 };
 
 void hand_to(const std::function<void(const Error&)>& handler, const Failure& failure) noexcept {
@@ -42,44 +38,42 @@ void hand_to(const std::function<void(const Error&)>& handler, const Failure& fa
 
 }  // namespace
 
-Watchdog::Watchdog(bootstrap::Team& team, device::detail::Status& status, std::function<void(const Error&)> handler,
-                   Advice advice, Nccl nccl, bool under_mps)
-    : team_(team), status_(status), handler_(std::move(handler)), advice_(advice), nccl_(nccl), under_mps_(under_mps) {
-  [[maybe_unused]] static const int registered = std::atexit(&abandon_all);
-  thread_ = os::start_thread("peerheap-watch", [this] { watch(); });
-  auto& living = os::per_process<Living>();
-  const std::scoped_lock lock(living.mutex);
-  living.watchdogs.insert(this);
+Watchdog::Watchdog(bootstrap::Team& team, device::detail::Status& status, Inquiry& inquiry, const Site& site,
+                   Advice advice, Nccl nccl)
+    : team_(team),
+      status_(status),
+      inquiry_(inquiry),
+      stall_(team, inquiry),
+      advice_(advice),
+      nccl_(nccl),
+      under_mps_(site.gpu && site.gpu->under_mps),
+      on_error_(site.options.on_error),
+      on_warning_(site.options.on_warning) {
+  auto& task = task_.emplace(os::per_process<WatchThread>(), [this](bool woken) { watch(woken); });
+  team_.on_news([&task] { task.wake(); });
 }
 
 Watchdog::~Watchdog() {  // NOLINT(bugprone-exception-escape): only if the host is out of memory
-  {
-    auto& living = os::per_process<Living>();
-    const std::scoped_lock lock(living.mutex);
-    living.watchdogs.erase(this);
-  }
-  stopping_ = true;
-  team_.wake();
-  thread_.join();
+  team_.on_news(nullptr);
+  task_.reset();
   abort_kernels();
+  os::poll_until([this] { return handlers_running_ == 0; });
 }
 
-void Watchdog::replace_handler(std::function<void(const Error&)> handler) {
-  const std::scoped_lock lock(mutex_);
-  handler_.swap(handler);
-}
-
-void Watchdog::abandon_all() {
-  auto& living = os::per_process<Living>();
-  const std::scoped_lock lock(living.mutex);
-  for (Watchdog* watchdog : living.watchdogs) watchdog->abandon();
-  living.watchdogs.clear();
-  std::this_thread::sleep_until(living.may_exit_at.load());
+void Watchdog::replace_handlers(const CommunicatorOptions& options) {
+  auto on_error = options.on_error;
+  auto on_warning = options.on_warning;
+  {
+    const std::scoped_lock lock(mutex_);
+    on_error_.swap(on_error);
+    on_warning_.swap(on_warning);
+  }
 }
 
 void Watchdog::abandon() noexcept {
   abort_kernels();
   team_.leave();
+  os::poll_for(std::chrono::seconds(1), [this] { return handlers_running_ == 0; });  // one may be what called `exit`
   if (nccl_.cluster == nullptr) return;
   nccl_.cluster->stop();  // which first lets NCCL send what it has
   nccl::wait_for_background();
@@ -87,18 +81,38 @@ void Watchdog::abandon() noexcept {
 
 void Watchdog::abort_kernels() noexcept {
   device::detail::store<Order::synchronizing>(&status_.abort, 1);
-  if (under_mps_) os::per_process<Living>().may_exit_at = os::Clock::now() + time_to_end;
+  if (under_mps_) delay_exit(os::Clock::now() + time_to_end);
 }
 
-void Watchdog::watch() {
-  News news;
-  for (bool last = false; !last;) {
-    last = stopping_;
-    news = team_.news(news, period, &stopping_);
-    update(news);
-    if (!alarmed_ && !last) look_at_nccl();
+void Watchdog::watch(bool has_news) {
+  // After an alarm, the waits that it has ended are still what a peer's survey needs to know.
+  if (!has_news && !alarmed_) inquiry_.look();
+  if (has_news) team_.reply([this] { return bootstrap::RankWaits{inquiry_.waits(), bootstrap::last_refusal()}; });
+  if (has_news || (!settled_ && (alarmed_ || fault_posted()))) update(team_.news(), true);
+  if (alarmed_) return;
+  look_at_nccl();
+  if (const auto report = stall_.poll()) {
+    std::unique_lock lock(mutex_);
+    const auto handler = on_warning_;
+    lock.unlock();
+    call_aside([handler, report] { handler(*report); });
   }
-  conclude();
+}
+
+void Watchdog::call_aside(std::function<void()> handler) {
+  const auto call = [this, work = std::make_shared<std::function<void()>>(std::move(handler))] {
+    try {
+      std::exchange(*work, nullptr)();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): there is nobody to hand a handler's own exception to
+    }
+    --handlers_running_;
+  };
+  ++handlers_running_;
+  try {
+    os::start_thread("peerheap-report", call).detach();
+  } catch (const std::exception&) {
+    call();
+  }
 }
 
 void Watchdog::conclude() {
@@ -116,13 +130,47 @@ void Watchdog::look_at_nccl() {
   if (failure && !fault_posted()) team_.fail(*failure);
 }
 
-void Watchdog::raise() {
+Failure Watchdog::settle() {
   for (;; std::this_thread::sleep_for(os::Duration(1))) {
-    if (const auto failure = update(team_.news())) failure->raise();
+    if (const auto failure = update(team_.news())) return *failure;
   }
 }
 
-std::optional<Failure> Watchdog::update(const News& news) {
+void Watchdog::raise() {
+  const Failure failure = settle();
+  count_as_thrown();
+  failure.raise();
+}
+
+void Watchdog::count_as_thrown() {
+  notice();
+  if (!alarmed_) return;
+  thrown_ = true;
+  if (team_.news().dead != 0 || nccl_.cluster != nullptr) note_thrown_death();
+}
+
+std::optional<Failure> Watchdog::take_unthrown() {
+  conclude();
+  if (!alarmed_) return std::nullopt;
+  const Failure failure = settle();
+  const bool known = thrown_ || (is_death(failure) && has_thrown_a_death());
+  count_as_thrown();
+  return known ? std::nullopt : std::optional(failure);
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only if the host is out of memory
+void Watchdog::pass_on_unthrown() noexcept {
+  conclude();
+  if (!alarmed_) return;
+  const Failure failure = settle();
+  if (!thrown_.exchange(true)) fail_at_exit(failure, is_death(failure));
+}
+
+bool Watchdog::is_death(const Failure& failure) const {
+  return failure.kind == Failure::Kind::peer_lost && (team_.news().dead != 0 || nccl_.cluster != nullptr);
+}
+
+std::optional<Failure> Watchdog::update(const News& news, bool on_shared_thread) {
   std::unique_lock lock(mutex_);
   if (failure_) return failure_;
   if (!alarmed_ && (news.failure || news.dead != 0 || fault_posted())) {
@@ -141,9 +189,12 @@ std::optional<Failure> Watchdog::update(const News& news) {
   auto failure = failure_ = diagnose(latest);
   if (!failure) return std::nullopt;
   if (!latest.failure) team_.fail(*failure);
-  const auto handler = handler_;
+  settled_ = true;
+  const auto report = [handler = on_error_, failure] { hand_to(handler, *failure); };
+  ++handlers_running_;
   lock.unlock();
-  hand_to(handler, *failure);
+  on_shared_thread ? call_aside(report) : report();
+  --handlers_running_;
   return failure;
 }
 
@@ -153,10 +204,18 @@ std::optional<Failure> Watchdog::diagnose(const News& news) {
   const bool saw_mismatch =
       posted && (status_.fault.reason == Reason::mismatch || status_.fault.reason == Reason::far_mismatch);
   if (news.failure && !saw_mismatch) return news.failure;
-  if (posted)
-    return explain(status_.fault, team_, news.dead, advice_,
-                   nccl_.cluster != nullptr ? nccl_.cluster->error() : std::nullopt);
-  if (!stopping_ && os::Clock::now() < alarmed_at_ + time_to_answer) return std::nullopt;
+  if (posted) {
+    Failure failure = explain(status_.fault, team_, news.dead, advice_,
+                              nccl_.cluster != nullptr ? nccl_.cluster->error() : std::nullopt);
+    if (status_.fault.reason != Reason::timeout || news.dead != 0) return failure;
+    // The rank that was awaited may itself be waiting.
+    if (question_ == 0) question_ = team_.begin_survey();
+    const bootstrap::Survey survey = team_.survey(question_);
+    if (!survey.complete && os::Clock::now() < alarmed_at_ + bootstrap::Team::time_to_reply) return std::nullopt;
+    survey.blame(failure, team_.rank(), bootstrap::only(status_.fault.peer));
+    return failure;
+  }
+  if (os::Clock::now() < alarmed_at_ + time_to_answer) return std::nullopt;
   const int dead = team_.name(std::countr_zero(news.dead));
   return Failure{Failure::Kind::peer_lost,
                  text("rank ", dead, " died while rank ", team_.name(), " was between operations"), dead};

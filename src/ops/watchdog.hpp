@@ -4,16 +4,19 @@
 #include <functional>
 #include <mutex>
 #include <optional>
-#include <thread>
 
 #include "bootstrap/team.hpp"
 #include "ops/cluster/cluster.hpp"
 #include "ops/fault.hpp"
+#include "ops/site.hpp"
+#include "ops/stall_report.hpp"
+#include "os/shared_thread.hpp"
 
 namespace peerheap::ops {
 
 /// Stands between a rank's kernels and its team. It tells the kernels of ranks that are gone and of failures elsewhere,
 /// and turns a kernel's fault into an error for the handler, the caller and the peers. It makes no CUDA call.
+/// One thread serves all watchdogs of the process.
 class Watchdog {
  public:
   /// What the communicator has of NCCL, whose errors are its own, and whose waits end when it fails.
@@ -22,8 +25,8 @@ class Watchdog {
     nccl::Comm* windows = nullptr;
   };
 
-  Watchdog(bootstrap::Team& team, device::detail::Status& status, std::function<void(const Error&)> handler,
-           Advice advice, Nccl nccl, bool under_mps);
+  Watchdog(bootstrap::Team& team, device::detail::Status& status, Inquiry& inquiry, const Site& site, Advice advice,
+           Nccl nccl);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
@@ -41,41 +44,62 @@ class Watchdog {
   /// The same once the kernels have ended, so that a failure of the network need not wait for one to report it.
   void conclude();
 
-  void replace_handler(std::function<void(const Error&)> handler);
+  /// The caller has learnt of the failure in another way than by `check`, if there is one.
+  void count_as_thrown();
 
-  /// For a process that ends with communicators open: its ranks leave, and their kernels stop waiting. `exit` calls it.
-  static void abandon_all();
+  /// The failure, unless a call has thrown it. It then counts as thrown.
+  std::optional<bootstrap::Failure> take_unthrown();
 
- private:
+  void replace_handlers(const CommunicatorOptions& options);
+
+  /// For a process that ends with the communicator open: the rank leaves, and its kernels stop waiting.
   void abandon() noexcept;
 
+  /// Leaves a failure that no call has thrown to the process's exit status.
+  void pass_on_unthrown() noexcept;
+
+ private:
   [[nodiscard]] bool fault_posted() const {
     return device::detail::load<device::detail::Order::synchronizing>(&status_.fault_posted) != 0;
   }
 
-  void watch();
+  void watch(bool has_news);
   void look_at_nccl();
   void abort_kernels() noexcept;
   [[noreturn]] void raise();
 
+  /// Waits for the few steps between an alarm and its failure.
+  bootstrap::Failure settle();
+
+  [[nodiscard]] bool is_death(const bootstrap::Failure& failure) const;
+
   /// Acts on the news. Returns the failure once it is settled.
-  std::optional<bootstrap::Failure> update(const bootstrap::News& news);
+  std::optional<bootstrap::Failure> update(const bootstrap::News& news, bool on_shared_thread = false);
   std::optional<bootstrap::Failure> diagnose(const bootstrap::News& news);
+
+  /// A handler of the user's may take any time, which the shared thread does not have.
+  void call_aside(std::function<void()> handler);
 
   bootstrap::Team& team_;
   device::detail::Status& status_;
-  std::function<void(const Error&)> handler_;
+  Inquiry& inquiry_;
+  StallReport stall_;
   Advice advice_;
   Nccl nccl_;
   bool under_mps_;
   std::atomic<bool> alarmed_ = false;
-  std::atomic<bool> stopping_ = false;
+  std::atomic<bool> settled_ = false;
+  std::atomic<bool> thrown_ = false;
+  std::atomic<int> handlers_running_ = 0;
 
   std::mutex mutex_;
+  std::function<void(const Error&)> on_error_;
+  std::function<void(const std::string&)> on_warning_;
   bootstrap::RankSet left_ = 0;
   os::Clock::time_point alarmed_at_;
+  std::uint64_t question_ = 0;
   std::optional<bootstrap::Failure> failure_;
-  std::thread thread_;
+  std::optional<os::SharedThread::Task> task_;
 };
 
 }  // namespace peerheap::ops

@@ -10,6 +10,7 @@
 // out from the tickets whom to name. A gate and its stamps have one crossing at a time, by the order of streams.
 #pragma once
 
+#include "protocol/layout_code.hpp"
 #include "protocol/workspace.hpp"
 
 namespace peerheap::protocol {
@@ -118,10 +119,9 @@ struct Arrive {
   /// A receive's ticket is that of a send.
   PEERHEAP_HOST_DEVICE static bool agrees(const Leg& leg) {
     constexpr Word send_or_recv = static_cast<Word>(Operation::send) ^ static_cast<Word>(Operation::recv);
-    Word difference = leg.call.word[0] ^ leg.in->call.word[0] ^ (leg.out == nullptr ? send_or_recv : 0);
-    PEERHEAP_UNROLL
-    for (int word = 1; word < PackedCall::words; ++word) difference |= leg.call.word[word] ^ leg.in->call.word[word];
-    return difference == 0;
+    PackedCall expected = leg.call;
+    expected.word[0] ^= leg.out == nullptr ? send_or_recv : 0;
+    return calls_match(expected, leg.in->call);
   }
 
   PEERHEAP_COLD static void blame(const Args& args, const Leg& leg, Reason reason) {

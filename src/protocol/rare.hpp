@@ -2,13 +2,14 @@
 #pragma once
 
 #include "protocol/kernel.hpp"
+#include "protocol/layout_code.hpp"
 #include "protocol/packet.hpp"
 #include "protocol/workspace.hpp"
 
 namespace peerheap::protocol {
 
-/// Waits for the rest of a call that differs, so that the error can show all of it.
-PEERHEAP_COLD void report_mismatch(const Collective& collective, int peer, WordPair step_and_sequence) {
+/// Waits for the rest of a call that differs, so that an error can show all of it. Returns true if they still match.
+PEERHEAP_COLD bool compare_whole_call(const Collective& collective, int peer, WordPair step_and_sequence) {
   const Handle& comm = collective.workspace.comm;
   const PacketFlag flag(step_and_sequence.first);
   const Word sequence = step_and_sequence.second + 1;
@@ -24,9 +25,10 @@ PEERHEAP_COLD void report_mismatch(const Collective& collective, int peer, WordP
     }
     return lack == 0;
   };
-  if (wait_for(comm, collective.call, sequence, whole, [&] { return peer; })) {
-    report(comm, {device::detail::Reason::mismatch, peer, sequence, collective.call, theirs});
-  }
+  if (!wait_for(comm, collective.call, sequence, whole, [&] { return peer; })) return false;
+  if (calls_match(collective.call, theirs)) return true;
+  report(comm, {device::detail::Reason::mismatch, peer, sequence, collective.call, theirs});
+  return false;
 }
 
 PEERHEAP_COLD void clear_inbox(const Workspace& workspace, Lanes lanes, std::uint32_t slot, std::size_t packets_used) {

@@ -88,10 +88,8 @@ class Step {
     for (int i = lane_from_top(); ok_ && i < call_packets(); i += group_.size()) {
       const int peer = peer_of(i);
       const int word = word_of(i);
-      if (receive_call<order>(peer, word, fetch_ahead) != collective_.call.word[word] && ok_) {
-        report_mismatch(collective_, peer, progress_);
-        ok_ = false;
-      }
+      if (receive_call<order>(peer, word, fetch_ahead) != collective_.call.word[word] && ok_)
+        ok_ = compare_whole_call(collective_, peer, progress_);
     }
   }
 

@@ -258,7 +258,10 @@ void Conformance::on_ranks(const std::function<void(Rank&)>& test) {
       rank.meet();
       test(rank);
       if (config.needs_nccl()) processor->drop_graphs();  // NCCL's end waits for them
-      rank.comm.close();
+      try {
+        rank.comm.close();
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a test's failure may reach a rank that is done with it
+      }
     } catch (const std::exception& error) {
       ADD_FAILURE() << "unexpected exception: " << error.what();
     }

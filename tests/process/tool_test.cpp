@@ -169,9 +169,16 @@ TEST(Jobs, DoNotMeetEachOther) {
 }
 
 TEST(Jobs, NameARankThatNeverJoins) {
-  const Outcome outcome =
-      shell("PEERHEAP_TIMEOUT=1 peerheap launch -n 3 -- sh -c '[ $PEERHEAP_RANK = 1 ] || exec " + small_bench() + "'");
+  const Outcome outcome = shell(
+      "PEERHEAP_TIMEOUT=1 peerheap launch --grace 1 -n 3 -- sh -c '[ $PEERHEAP_RANK = 1 ] && exec sleep 50; exec " +
+      small_bench() + "'");
   EXPECT_EQ(outcome.count("rank 1 did not join within 1 s"), 2) << outcome.output;
+}
+
+TEST(Jobs, NameARankThatEndsBeforeItJoins) {
+  const Outcome outcome = shell("PEERHEAP_TIMEOUT=100 peerheap launch -n 3 -- sh -c '[ $PEERHEAP_RANK = 1 ] || exec " +
+                                small_bench() + "'");
+  EXPECT_EQ(outcome.count("rank 1 ended before it joined"), 2) << outcome.output;
 }
 
 TEST(Jobs, ReportARankThatRunsOutOfDescriptors) {

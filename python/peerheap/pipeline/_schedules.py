@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from peerheap import _streams
 from peerheap._errors import refusal, wrong_type
 from peerheap.pipeline._stage import Stage
 from peerheap.pipeline._timetable import Pass, source, timetable
@@ -106,6 +107,8 @@ def _run(
     unsent: list[tuple[bool, Tensor]] = []
     losses = []
 
+    stream = _streams.choose(name, stage.comm._gpu, None)
+    stage.comm._core.open_step(stage._tag, microbatches, len(chunks), bool(forward_only), stream)
     for slot in timetable(stages, len(chunks), microbatches, bool(forward_only))[rank]:
         work, transfers = slot.work, []
         # Between machines, a batch's messages can hold each other up.

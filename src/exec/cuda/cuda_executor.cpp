@@ -157,6 +157,8 @@ class CudaExecutor final : public Executor {
     }
   }
 
+  [[nodiscard]] bool has_graphs() const noexcept override { return has_graphs_; }
+
   std::shared_ptr<const Marker> mark_all_streams() override {
     const GpuScope scope(context_);
     return std::make_shared<EventMarker>(gpu_);
@@ -204,12 +206,14 @@ class CudaExecutor final : public Executor {
                                  "give each its own, made with cudaStreamNonBlocking"));
     }
     first_uses_.forget_if_idle(state.stream);
+    if (state.capture) has_graphs_ = true;
     return state;
   }
 
   int gpu_;
   CUcontext context_;
   bool shares_context_;
+  std::atomic<bool> has_graphs_ = false;
   FirstUses first_uses_;
   SpareStream spare_stream_;
   CudaTasks tasks_;

@@ -28,6 +28,7 @@ class HostExecutor final : public Executor {
   [[nodiscard]] std::optional<std::uint64_t> capture_of(StreamRef /*stream*/) const override { return std::nullopt; }
   void synchronize(StreamRef stream) override;
   [[nodiscard]] bool idle() noexcept override { return tickets_ == turn_ && pending_ == 0 && chains_.idle(); }
+  [[nodiscard]] bool has_graphs() const noexcept override { return false; }
   [[nodiscard]] std::shared_ptr<const Marker> mark_all_streams() override;
   [[nodiscard]] std::shared_ptr<std::byte> allocate_private(std::size_t bytes) override;
   [[nodiscard]] std::shared_ptr<std::byte> allocate_mailbox(std::size_t bytes) override;

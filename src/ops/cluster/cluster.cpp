@@ -52,7 +52,7 @@ Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::Team& team, const
   std::array<std::shared_ptr<nccl::Comm>, 2> comms;
   team.fail_on_error([&] {
     for (auto& comm : comms) {
-      comm = hosts_->split(0, team.name(), nccl::Comm::Purpose::network, nccl::Patience::of(team, operation));
+      comm = hosts_->split(0, team.roster().rank(), nccl::Comm::Purpose::network, nccl::Patience::of(team, operation));
       comm->connect(far, nccl::Patience::of(team, operation));
     }
   });

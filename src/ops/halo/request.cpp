@@ -49,6 +49,8 @@ void check_axes(const std::vector<HaloAxis>& axes, int ranks) {
       std::cmp_not_equal(places, ranks)) {
     refuse("the grid ", tuple_text(grid), " has places for ", places, " ranks, and the communicator has ", ranks);
   }
+  if (std::ranges::all_of(axes, [](const HaloAxis& axis) { return axis.width == 0; }))
+    refuse("the width is 0 on every axis, so the plan would exchange nothing");
 }
 
 }  // namespace

@@ -15,6 +15,10 @@ using protocol::Slots;
 
 constexpr const char* connecting = "connect";
 
+struct InboxThread : os::SharedThread {
+  InboxThread() : SharedThread("peerheap-inbox", std::nullopt) {}
+};
+
 constexpr std::size_t largest_ring = 19 * mib;
 
 /// A strand waits for its other end, so several calls of each rank must be resident at once. A user
@@ -48,16 +52,13 @@ Connections::Connections(bootstrap::Team& team, const Site& site, memory::Backen
       inbox_bytes_(
           round_up(Slots::room + (std::size_t{Rows::in_ring} * strands_ * chunk_bytes_), backend.granularity())) {
   while (std::ssize(pairs_) < team.size()) pairs_.push_back(std::make_unique<Pair>());
-  thread_ = os::start_thread("peerheap-inbox", [this] {
-    team_.answer(connecting, [this](int sender) { return bootstrap::Part{{}, own_inbox(sender)}; }, stopping_);
+  auto& task = task_.emplace(os::per_process<InboxThread>(), [this](bool /*woken*/) {
+    team_.answer(connecting, [this](int sender) { return bootstrap::Part{{}, own_inbox(sender)}; });
   });
+  team_.on_request([&task] { task.wake(); });
 }
 
-Connections::~Connections() {
-  stopping_ = true;
-  team_.wake();
-  thread_.join();
-}
+Connections::~Connections() { team_.on_request(nullptr); }
 
 std::shared_ptr<const os::Fd> Connections::own_inbox(int sender) {
   Pair& with = pair(sender);

@@ -8,13 +8,13 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "bootstrap/team.hpp"
 #include "exec/executor.hpp"
 #include "memory/backend.hpp"
 #include "ops/site.hpp"
+#include "os/shared_thread.hpp"
 #include "protocol/message/args.hpp"
 
 namespace peerheap::ops {
@@ -79,8 +79,7 @@ class Connections {
   std::uint32_t grant_limit_;
   std::size_t inbox_bytes_;
   std::vector<std::unique_ptr<Pair>> pairs_;
-  std::atomic<bool> stopping_ = false;
-  std::thread thread_;
+  std::optional<os::SharedThread::Task> task_;
 };
 
 }  // namespace peerheap::ops

@@ -10,6 +10,7 @@
 // beyond a short message are not, so the sender clears the slot before its first use and twice in each lap.
 #pragma once
 
+#include "protocol/layout_code.hpp"
 #include "protocol/message/args.hpp"
 
 namespace peerheap::protocol {
@@ -63,7 +64,7 @@ class Route {
       if (failed || !label.announces(use, wanted)) continue;
       if (begins_clean(use)) (void)load<Order::synchronizing>(&own_board().labels[slot]);
       const bool fits = message_.up_to ? label.bytes() <= message_.bytes : label.bytes() == message_.bytes;
-      if (fits && label.element() == message_.element && label.layout() == message_.layout)
+      if (fits && label.element() == message_.element && layouts_match(label.layout(), message_.layout))
         return {slot, use, label.bytes()};
       give_up(args_, message_, Reason::mismatch, label);
       failed = true;
