@@ -1,19 +1,12 @@
 """A communicator for a list of torch.distributed's ranks, which is all that apex's classes are given."""
 
-import collections
-import weakref
 from collections.abc import Sequence
 
 import torch.distributed as dist
 
 import peerheap
-from peerheap._errors import refusal
-from peerheap.torch._distributed.joining import gather_through
-
-# How often each list has met in a process group, since its members must all use the same keys of its store.
-_meetings: weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter[tuple[int, ...]]] = (
-    weakref.WeakKeyDictionary()
-)
+from peerheap._errors import Timeout, refusal
+from peerheap._store import Rounds
 
 
 def own_rank(operation: str) -> int:
@@ -33,12 +26,18 @@ def join(operation: str, ranks: Sequence[int]) -> peerheap.Communicator:
         )
     world = dist.group.WORLD
     assert world is not None
-    meetings = _meetings.setdefault(world, collections.Counter())
+    store, rank = world.get_group_store(), members.index(dist.get_rank())
+    seconds = store.timeout.total_seconds()  # type: ignore[attr-defined]
+    in_store = Rounds(f"peerheap/{members}").through(store, rank, len(members), seconds)
 
-    meetings[members] += 1
-    store = dist.PrefixStore(f"peerheap/{members}/{meetings[members]}", world.get_group_store())
-    all_gather = gather_through(store, operation, dist.get_rank(), members)
+    def all_gather(mine: bytes) -> list[bytes]:
+        try:
+            return in_store(mine)
+        except Timeout as error:  # which has the place in the list, and not the rank
+            peer = members[error.rank or 0]
+            late = Timeout(f"{operation}: rank {peer} did not join in time")
+            late.rank, late.operation = peer, operation
+            raise late from None
+
     # Halos and pools have memory of their own, so the smallest workspace will do.
-    return peerheap.init(
-        rank=members.index(dist.get_rank()), size=len(members), all_gather=all_gather, workspace_bytes=1 << 20
-    )
+    return peerheap.init(rank=rank, size=len(members), all_gather=all_gather, workspace_bytes=1 << 20)
