@@ -1,9 +1,10 @@
 """Where a process group's calls run, and the objects that stand for them meanwhile."""
 
+import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,13 @@ from peerheap._errors import Timeout
 from peerheap._messages import Request
 
 Job = Callable[[Communicator], object]
+
+
+@contextlib.contextmanager
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Leaving `torch.cuda.stream` sets the device that was current, which starts a context there if it has none."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 class Work(dist.Work):
@@ -102,7 +110,7 @@ class InStream(Work):
         return bool(self._end.query())
 
     def get_future(self) -> Any:
-        with torch.cuda.stream(self._stream):  # a future makes its own events there
+        with _on_stream(self._stream):  # a future makes its own events there
             return super().get_future()
 
 
@@ -208,7 +216,7 @@ class GpuRunner:
             job(self.comm)
             return InStream(outputs, self._device)
         self._side.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._side):
+        with _on_stream(self._side):
             job(self.comm)
             for x in (*outputs, *inputs):
                 x.record_stream(self._side)
