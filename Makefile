@@ -1,6 +1,6 @@
 # The two commands of the README, and what developers need beside them. CMake does the building.
 
-.PHONY: configure build demo test test-gpu sanitize lint format clean
+.PHONY: configure build demo test test-newest-torch test-gpu sanitize lint format clean
 
 # Processes that share a GPU take turns without MPS.
 SIDE_BY_SIDE = $(if $(and $(wildcard /dev/nvidiactl),$(shell command -v nvidia-cuda-mps-control)),scripts/with-mps)
@@ -24,6 +24,11 @@ demo:
 test: build
 	scripts/install-python test $(if $(wildcard /dev/nvidiactl),gpu)
 	ctest --test-dir build --output-on-failure --timeout 1800
+
+test-newest-torch: build
+	scripts/install-python --newest test-newest
+	PYTHON=$(CURDIR)/.venv-newest/bin/python PYTHONPATH=$(CURDIR)/build/python/site \
+	  PEERHEAP_FAKE_NCCL=$(CURDIR)/build/bin/libfake-nccl.so tests/torch-suite
 
 test-gpu: build
 	scripts/install-python test gpu

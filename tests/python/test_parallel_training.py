@@ -1,5 +1,6 @@
 """PyTorch's own ways to train in parallel, unchanged, on peerheap's back end and then on Gloo on the CPU."""
 
+import tempfile
 from unittest import mock
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
+
+from ranks import gather
 
 
 def model_on(device):
@@ -56,6 +59,32 @@ def fully_sharded(rank, device):
     return train(model, device, rank)
 
 
+def checkpointed(rank, device):
+    """A sharded model and its optimizer are saved, and loaded into a replicated one."""
+    import torch.distributed.checkpoint as checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    def state_of(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
+        model(batch(rank, device)).square().mean().backward()
+        optimizer.step()
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    def tensors_of(state):
+        return [*state["model"].values(), *(each["momentum_buffer"] for each in state["optimizer"]["state"].values())]
+
+    saved = state_of(fully_shard(model_on(device), mesh=dist.init_device_mesh(device.type, (dist.get_world_size(),))))
+    loaded = state_of(model_on(device))
+    with tempfile.TemporaryDirectory() as own:
+        folder = gather(own)[0]
+        checkpoint.save(saved, checkpoint_id=folder)
+        checkpoint.load(loaded, checkpoint_id=folder)
+        gather()
+    assert_close(tensors_of(loaded), [x.full_tensor() for x in tensors_of(saved)], rtol=0, atol=0)
+    return tensors_of(loaded)
+
+
 def tensor_parallel_and_sharded(rank, device):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Shard, distribute_tensor
@@ -98,6 +127,7 @@ def compiled(rank, device):
         (3, data_parallel),
         (2, compressed),
         (3, fully_sharded),
+        (3, checkpointed),
         (4, tensor_parallel_and_sharded),
         (3, pipelined),
         (2, compiled),

@@ -1,17 +1,21 @@
 """The "peerheap" back end of torch.distributed. What Gloo can do is compared with it, call for call."""
 
+import contextlib
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.distributed._symmetric_memory as symm
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 import peerheap
+from peerheap.torch._distributed.work import GpuRunner
 from programs import lines_of
 from ranks import gather
 
@@ -85,6 +89,57 @@ def test_copies_of_every_dtype_are_gloos(in_group, async_op):
                 return x, parts, whole, turned, uneven, gathered, scattered
 
             compare(call, device)
+
+    in_group(3, work)
+
+
+def test_coalesced_functional_and_object_collectives_are_gloos(in_group):
+    def work(rank, device):
+        def call(group, device):
+            group = group or dist.group.WORLD
+            x, y = values(rank, 6).to(device), values(rank, 3).to(device)
+            wholes, shards = [x.new_zeros(18), x.new_zeros(9)], [x.new_zeros(2), x.new_zeros(1)]
+            for collective, outs in [(dist.all_gather_into_tensor, wholes), (dist.reduce_scatter_tensor, shards)]:
+                with dist._coalescing_manager(group):
+                    collective(outs[0], x, group=group)
+                    collective(outs[1], y, group=group)
+            made = [
+                *functional.all_reduce_coalesced([x, y], "sum", group),
+                *functional.all_gather_into_tensor_coalesced([x, y], group),
+                *functional.reduce_scatter_tensor_coalesced([x, y], "sum", [0, 0], group),
+                functional.all_to_all_single(x, None, None, group),
+                functional.broadcast(x, 1, group),
+            ]
+            every, gathered, scattered, sent = [0] * 3, [0] * 3, [0], [rank]
+            dist.all_gather_object(every, 1000**rank, group)
+            dist.gather_object(1000**rank, gathered if rank == 1 else None, 1, group)
+            dist.scatter_object_list(scattered, [4, 5, 6], 2, group)
+            dist.broadcast_object_list(sent, 2, group)
+            return wholes, shards, [each + 0 for each in made], every, gathered, scattered, sent
+
+        compare(call, device)
+
+    in_group(3, work)
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this PyTorch has no gather_single")
+def test_a_gather_into_one_tensor_is_gloos_gather(in_group):
+    def work(rank, device):
+        def call(group, device):
+            x, stacked = values(rank, 2, 5).to(device), torch.zeros(3, 2, 5, device=device)
+            if group is not None:
+                dist.gather(x, list(stacked) if rank == 1 else None, 1, group)
+                return stacked, stacked, stacked * (rank == 1)
+            strided, in_place = torch.zeros(5, 6, device=device).T, x.repeat(3, 1)
+            dist.gather_single(x, stacked if rank == 1 else None, 1)
+            dist.gather_single(x, strided, 1, async_op=True).wait()
+            dist.gather_single(in_place[:2], in_place, 1)
+            dist.gather_single(x[:0], x[:0], 1)
+            return stacked, strided.reshape(3, 2, 5), in_place.view(3, 2, 5) * (rank == 1)
+
+        compare(call, device)
+        with pytest.raises(peerheap.InvalidArgument, match="has 4 elements, and must have 6"):
+            dist.gather_single(torch.ones(2, device=device), torch.ones(4, device=device), rank)
 
     in_group(3, work)
 
@@ -256,7 +311,7 @@ def test_what_it_lacks_or_refuses_is_named(in_group):
             (lambda: dist.all_reduce(x.to_sparse()), NotImplementedError, "all_reduce of sparse"),
             (lambda: symm.rendezvous(x, dist.group.WORLD), NotImplementedError, "use_for_symmetric_memory"),
             (lambda: dist.group.WORLD.set_timeout(None), NotImplementedError, "set_timeout"),
-            (dist.monitored_barrier, ValueError, "monitored_barrier"),
+            (dist.monitored_barrier, (ValueError, NotImplementedError), "monitored_barrier"),
             (lambda: dist.all_reduce(x, ReduceOp.BXOR), peerheap.InvalidArgument, "BXOR takes integers"),
             (lambda: dist.all_reduce(x.to(torch.float8_e5m2)), peerheap.InvalidArgument, "cannot reduce"),
             (lambda: dist.all_reduce(x.to("meta")), peerheap.InvalidArgument, "on meta"),
@@ -272,6 +327,47 @@ def test_what_it_lacks_or_refuses_is_named(in_group):
         return x.tolist()
 
     assert in_group(2, work) == [[2.0] * 4] * 2
+
+
+@pytest.mark.skipif(not hasattr(dist.ProcessGroup, "new_window"), reason="this PyTorch has no windows")
+def test_so_is_what_it_lacks_of_newer_releases(in_group):
+    def work(rank, device):
+        c10d = dist.distributed_c10d
+        assert not c10d._supports_window() and not c10d._supports_reconfigure()
+        for call, phrase in [
+            (c10d._new_window, "windows"),
+            (c10d._get_reconfigure_handle, "reconfigure"),
+            (lambda: c10d._reconfigure(1, []), "reconfigure"),
+            (c10d.get_backend_impl, "get_backend_impl"),
+        ]:
+            with pytest.raises(NotImplementedError, match=phrase):
+                call()
+
+    in_group(1, work)
+
+
+def test_a_side_stream_starts_no_context_on_another_gpu(monkeypatch):
+    """On a model of torch.cuda, with the tensors on GPU 1 and the thread on GPU 0."""
+    current, contexts = [0], set()
+    side = mock.Mock(device=torch.device("cuda", 1))
+
+    @contextlib.contextmanager
+    def device(where):  # it goes back lazily
+        current.append(where.index)
+        yield
+        current.pop()
+
+    @contextlib.contextmanager
+    def stream(chosen):  # it goes back by setting the previous stream, and so its device
+        yield
+        contexts.update((chosen.device.index, current[-1]))
+
+    for name, fake in [("device", device), ("stream", stream)]:
+        monkeypatch.setattr(torch.cuda, name, fake)
+    for name in ("Stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=side))
+    GpuRunner(SimpleNamespace(device="cuda:1")).run(lambda _: None, [], [], aside=True).get_future()
+    assert contexts == {1}
 
 
 def test_a_disagreement_and_a_late_rank_are_errors(in_group):

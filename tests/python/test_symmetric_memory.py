@@ -90,6 +90,25 @@ def test_the_handle_describes_zeroed_buffers_and_pads(symmetric, backend):
     symmetric(3, work, backend)
 
 
+@pytest.mark.skipif(not hasattr(symm, "is_symm_mem_tensor"), reason="this PyTorch cannot ask")
+def test_pytorch_knows_its_tensors_from_others(symmetric):
+    def work(rank, device):
+        x = symm.empty(64, device=device)
+        return [symm.is_symm_mem_tensor(each) for each in (x, x[3:], x.clone())]
+
+    assert symmetric(1, work) == [[True, True, False]]
+
+
+@pytest.mark.skipif(not hasattr(symm._SymmetricMemory, "group_name"), reason="this PyTorch cannot ask")
+@pytest.mark.parametrize("backend", ["peerheap", "gloo"])
+def test_a_handle_names_its_group(symmetric, backend):
+    def work(rank, device):
+        x, groups = symm.empty(1, device=device), [dist.group.WORLD, dist.new_group()]
+        assert [meet(x, group).group_name for group in groups] == [group.group_name for group in groups]
+
+    symmetric(2, work, backend)
+
+
 def test_signals_and_barriers_hand_data_over_after_the_tensor_is_gone(symmetric):
     def work(rank, device):
         x = symm.empty(64, 64, device=device)

@@ -103,7 +103,10 @@ def test_every_tracer_sees_the_operator():
             return pt.all_reduce(comm, x)
 
     x = torch.ones(2, 3)
-    for traced in (make_fx(Reduce())(x), torch.export.export(Reduce(), (x,)), torch.jit.trace(Reduce(), x)):
+    traces = [make_fx(Reduce())(x), torch.export.export(Reduce(), (x,))]
+    if hasattr(torch.jit, "trace"):  # newer releases have dropped it
+        traces.append(torch.jit.trace(Reduce(), x))
+    for traced in traces:
         assert re.search(r"peerheap\W+all_reduce", str(traced.graph))
 
 

@@ -111,7 +111,7 @@ def _wait_for_count(
             reason = tl.where(now - start > tl.load(comm + TIMEOUT_NS), TIMEOUT, reason)
             reason = tl.where(((load(_word(comm, STATUS, LEFT), "acquire") >> peer) & 1) != 0, PEER_LEFT, reason)
             reason = tl.where(_has_failed(comm, True), ABORTED, reason)
-            store(_word(comm, STATUS, WAITS + peer), call | ((count & (2**40 - 1)) << 8), "relaxed")
+            store(_word(comm, STATUS, WAITS + peer), ((count & (2**40 - 1)) << 8) | call, "relaxed")
         # This poll comes after the look, and so sees everything that a rank which has left ever wrote.
         arrived = _has_reached(address, count, bits)
     if arrived == 0:

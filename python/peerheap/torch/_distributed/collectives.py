@@ -156,6 +156,16 @@ def exchange(comm: Communicator, outs: dict[int, Tensor], sent: dict[int, Tensor
         comm.batch(messages).wait()
 
 
+def gather_into(comm: Communicator, out: Tensor, x: Tensor, root: int) -> None:
+    if comm.rank != root:
+        exchange(comm, {}, {root: x})
+        return
+    with writing(out) as whole:
+        shard = flat(x)
+        own = shard.clone() if is_misplaced(comm, shard, whole) else shard
+        exchange(comm, dict(enumerate(whole.view(comm.size, len(shard)))), {root: own})
+
+
 def all_to_all(comm: Communicator, out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int]) -> None:
     """Ranks cannot tell whether the others' splits are even, so all must give theirs, or none."""
     with writing(out) as values:

@@ -182,6 +182,10 @@ class ProcessGroup(dist.ProcessGroup):
             opts,
         )
 
+    # The names since PyTorch 2.13. For the coalesced forms and all_to_all_single it falls back on the old ones.
+    all_gather_single = _allgather_base
+    reduce_scatter_single = _reduce_scatter_base
+
     def _exchange(self, operation: str, outs: dict[int, Tensor], sent: dict[int, Tensor], opts: Any) -> Work:
         outputs, inputs = list(outs.values()), list(sent.values())
         return self._run(operation, lambda comm: collectives.exchange(comm, outs, sent), outputs, inputs, opts)
@@ -192,6 +196,17 @@ class ProcessGroup(dist.ProcessGroup):
         if root == self._rank:
             self._check_parts("gather", outs, x)
         return self._exchange("gather", dict(enumerate(outs)), {root: x}, opts)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        root = getattr(opts, "rootRank", 0)
+        if root == self._rank and output.numel() != self._size * input.numel():
+            raise refusal(
+                "gather_single", f"the output has {output.numel()} elements, and must have {self._size * input.numel()}"
+            )
+        outputs = [output] if root == self._rank else []
+        return self._run(
+            "gather", lambda comm: collectives.gather_into(comm, output, input, root), outputs, [input], opts
+        )
 
     def scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> Work:
         out, root = _only("scatter", output_tensors), getattr(opts, "rootRank", 0)
@@ -281,6 +296,18 @@ class ProcessGroup(dist.ProcessGroup):
     def set_timeout(self, timeout: timedelta) -> NoReturn:
         _lacks("set_timeout; give it when the group is made")
 
+    def get_backend(self, device: torch.device) -> NoReturn:
+        _lacks("get_backend_impl")
+
+    def new_window(self, *arguments: Any) -> NoReturn:
+        _lacks("windows; use symmetric memory")
+
+    def reconfigure(self, *arguments: Any) -> NoReturn:
+        _lacks("reconfigure")
+
+    get_reconfigure_handle = reconfigure
+    supports_window = supports_reconfigure = False
+
     def _leave(self, *, waits: bool) -> None:
         for runner in self._runners.values():
             if waits:
@@ -298,6 +325,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
+        # PyTorch attaches its flight recorder, which needs a native back end, to a new group that has any.
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
         return [_CPU] * self._on_one_machine + [torch.device("cuda")] * torch.cuda.is_available()
 
     def _get_backend(self, device: torch.device) -> Any:

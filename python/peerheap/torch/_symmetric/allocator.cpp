@@ -84,7 +84,8 @@ struct Copies : Meeting {
 /// One block, among the ranks of one group, which all give the same seat.
 struct Peers {
   Peers(Block shared, const std::string& group, std::size_t seat)
-      : block(std::move(shared)),
+      : group_name(group),
+        block(std::move(shared)),
         meeting(block.data.get(), block.bytes, block.device, group),
         pad(seat < Block::seats ? std::shared_ptr<char>(block.data, block.data.get() + block.seat_offset(seat))
                                 : allocate(block.seat_bytes(), block.device)),
@@ -105,6 +106,7 @@ struct Peers {
     return at::for_blob(place, bytes).options(at::dtype(at::kByte).device(device)).target_device(device).make_tensor();
   }
 
+  std::string group_name;
   Block block;
   Copies meeting;
   std::shared_ptr<char> pad;
@@ -133,6 +135,7 @@ class Handle final : public symm::SymmetricMemory {
   const std::vector<int>& get_rank_to_global_rank() override { return peers_->global_ranks; }
   int* get_rank_to_global_rank_dev() override { return peers_->tables->global_ranks; }
   bool world_within_direct_access() override { return true; }
+  std::string get_group_name() { return peers_->group_name; }  // no `override`: PyTorch 2.11 lacks it
 
   void put_signal(int peer, int channel, std::size_t timeout_ms) override { signal(0, peer, channel, timeout_ms); }
   void wait_signal(int peer, int channel, std::size_t timeout_ms) override { signal(1, peer, channel, timeout_ms); }
@@ -175,6 +178,11 @@ class Allocator final : public symm::SymmetricMemoryAllocator {
     const Entry* entry = holding(data);
     TORCH_CHECK(entry != nullptr, "the address is not in peerheap's symmetric memory");
     return entry->block.bytes;
+  }
+
+  bool has_allocation(void* data) {  // no `override`: PyTorch 2.11 lacks it
+    const std::scoped_lock lock(mutex_);
+    return holding(data) != nullptr;
   }
 
   /// PyTorch's operators call this each time, and take null to mean ordinary memory.
