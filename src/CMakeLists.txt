@@ -58,9 +58,12 @@ add_library(peerheap SHARED
   ops/link.cpp
   ops/link_proof.cpp
   ops/message/connections.cpp
-  ops/message/itinerary.cpp
-  ops/message/length_words.cpp
+  ops/message/delivery.cpp
+  ops/message/escorts.cpp
+  ops/message/launch_plan.cpp
+  ops/message/messenger.cpp
   ops/message/post.cpp
+  ops/message/records.cpp
   ops/message/request.cpp
   ops/names.cpp
   ops/nccl.cpp

@@ -31,6 +31,8 @@ add_test_program(conformance-test
   conformance/kernel_test.cpp
   conformance/machines_test.cpp
   conformance/matmul_test.cpp
+  conformance/matching_test.cpp
+  conformance/message_ending_test.cpp
   conformance/message_fault_test.cpp
   conformance/message_test.cpp
   conformance/nccl_test.cpp
@@ -132,7 +134,7 @@ if(NOT PEERHEAP_SANITIZE)
       ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python/site;PYTHON=${Python_EXECUTABLE};PEERHEAP_FAKE_NCCL=$<TARGET_FILE:fake-nccl>"
       WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} SKIP_RETURN_CODE 77 RUN_SERIAL ON)
   endif()
-  foreach(part cuda pinned nvlink pcie hidden new-streams processes mps faults random-faults examples one-gpu several-gpus nccl machines)
+  foreach(part cuda pinned nvlink pcie hidden new-streams processes mps few-queues faults random-faults examples one-gpu several-gpus nccl machines)
     add_test(NAME gpu.${part} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu-suite ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${part})
     set_tests_properties(gpu.${part} PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
   endforeach()

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace peerheap {
 
@@ -11,7 +12,10 @@ inline constexpr int rank_limit = 64;
 inline constexpr int channel_limit = 256;
 
 /// The tags of messages run from 0 to `tag_limit - 1`.
-inline constexpr int tag_limit = 32768;
+inline constexpr std::int64_t tag_limit = std::int64_t{1} << 31;
+
+/// The most messages of requests that a rank may have outstanding to one peer, and as many from it.
+inline constexpr int request_limit = 20'000;
 
 /// A send of up to this many bytes does not wait for its receive.
 inline constexpr std::size_t eager_limit = std::size_t{128} << 10;

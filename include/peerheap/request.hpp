@@ -16,7 +16,8 @@ const RequestState* state_of(const Request& request) noexcept;
 }  // namespace detail
 
 /// Sends and receives, or a gather, that run beside their stream. Leave their arrays alone, and alive, until a `wait`
-/// has passed. Dropping a request neither waits nor cancels. Copies stand for the same request.
+/// has passed. Dropping a request neither waits nor cancels. Copies stand for the same request. The deadline of
+/// messages runs from when they are waited for.
 class Request {
  public:
   /// One that has nothing to do.
@@ -32,6 +33,9 @@ class Request {
   /// The number of elements of the request's message `index`, for which an `up_to` receive blocks the host.
   /// For a captured request it is that of the last replay, which you must have synchronised with.
   [[nodiscard]] std::size_t length(std::size_t index = 0) const;
+
+  /// The rank that sends that message. For a receive from `any_source`, the same holds as for such a length.
+  [[nodiscard]] int source(std::size_t index = 0) const;
 
  private:
   friend Request detail::make_request(std::shared_ptr<detail::RequestState> state) noexcept;

@@ -31,7 +31,7 @@ class Postings {
     const auto& [sends, x, peer, tag, up_to, length, copy_engine] = arguments;
     const Array& array = arrays_.emplace_back(site_, name("x"), x, sends ? Use::read : Use::write);
     ops::Posting posting(Recv{array.elements(),
-                              to_integer(site_.operation, name("peer"), peer),
+                              peer.is_none() && !sends ? any_source : to_integer(site_.operation, name("peer"), peer),
                               to_integer(site_.operation, name("tag"), tag),
                               {up_to, length.is_none() ? nullptr : word_of(length), copy_engine}});
     posting.sends = sends;
@@ -65,7 +65,8 @@ class Postings {
 };
 
 Ticket post(Rank& rank, const std::string& name, const std::vector<Arguments>& messages, Stream stream) {
-  const char* operation = name.c_str();
+  constexpr std::array names{"send", "recv", "isend", "irecv", "batch"};
+  const char* operation = names.at(static_cast<std::size_t>(std::ranges::find(names, name) - names.begin()));
   Postings postings({operation, rank.gpu(), stream}, name == "batch");
   for (const Arguments& message : messages) postings.add(message);
   const ops::Flow flow = name == "send" || name == "recv" ? ops::Flow::in_stream : ops::Flow::aside;
@@ -119,6 +120,15 @@ void bind_messages(nb::module_& module, RankClass& rank) {
             std::size_t length = 0;
             self.use(owner, "length", [&](const Request& request) { length = request.length(which); });
             return length;
+          },
+          "rank"_a, "index"_a.none())
+      .def(
+          "source",
+          [](const Ticket& self, Rank& owner, nb::handle index) {
+            const auto which = to_integer<std::size_t>("source", "index", index);
+            int source = 0;
+            self.use(owner, "source", [&](const Request& request) { source = request.source(which); });
+            return source;
           },
           "rank"_a, "index"_a.none())
       .def_prop_ro("over", &Ticket::over);

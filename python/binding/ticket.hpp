@@ -21,7 +21,7 @@ class Ticket {
     Request orphan;
     if (const auto* state = detail::state_of(request_)) {
       orphan = detail::make_request(std::make_shared<detail::RequestState>(
-          detail::RequestState{std::make_shared<detail::Context*>(), state->end, state->lengths}));
+          detail::RequestState{std::make_shared<detail::Context*>(), state->end, state->delivery, state->messages}));
     }
     run_unlocked([&] { work(orphan); });
   }

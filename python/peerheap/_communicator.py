@@ -150,9 +150,9 @@ class Communicator(Collectives, Progress, Layers):
         self._core.wait_signal(peer, channel, _streams.choose("wait_signal", self._gpu, stream))
 
     def connect(self, peer: int) -> None:
-        """Sets up the buffers for messages to and from `peer`. It blocks the host, but the peer need call nothing.
+        """Sets up the buffers for messages of all sizes to and from `peer`, so that no later call allocates.
 
-        The first call with a peer implies it, except in the capture of a graph.
+        It blocks the host, but the peer need call nothing. Without it, a call sets up what its own size needs.
         """
         self._core.connect(peer)
 
@@ -166,7 +166,7 @@ class Communicator(Collectives, Progress, Layers):
     def recv(
         self,
         x: _A,
-        peer: int,
+        peer: int | None,
         tag: int = 0,
         *,
         up_to: bool = False,
@@ -174,7 +174,7 @@ class Communicator(Collectives, Progress, Layers):
         copy_engine: bool = False,
         stream: object = None,
     ) -> _A:
-        """Receives `peer`'s earliest message with this tag into `x`, and returns `x`.
+        """Receives `peer`'s earliest message with this tag into `x`, and returns `x`. A peer of None is any rank.
 
         Another size, dtype or order of axes than the sender's is a Mismatch. With `up_to`, any message that fits will
         do, and fills the front of `x`. `length`, an array of one int64, then gets its number of elements.
@@ -189,7 +189,7 @@ class Communicator(Collectives, Progress, Layers):
     def irecv(
         self,
         x: Array,
-        peer: int,
+        peer: int | None,
         tag: int = 0,
         *,
         up_to: bool = False,
@@ -265,7 +265,8 @@ class Communicator(Collectives, Progress, Layers):
     def close(self) -> None:
         """Waits for this rank's operations, and leaves. Not collective. Closing twice is harmless.
 
-        Once it has left, it raises the communicator's failure, unless an earlier call has.
+        It cancels the receives of requests that no message has matched. Once it has left, it raises the communicator's
+        failure, unless an earlier call has. A message that it has not received is such a failure.
         """
         try:
             self._core.close()

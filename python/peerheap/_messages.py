@@ -33,7 +33,7 @@ class Recv:
     __module__ = "peerheap"
 
     x: Array
-    peer: int
+    peer: int | None
     tag: int = 0
     _: KW_ONLY
     up_to: bool = False
@@ -106,6 +106,10 @@ class Request:
         For a captured request it is that of the last replay, which you must have synchronised with.
         """
         return self._core.length(self._comm._core, index)
+
+    def source(self, index: int = 0) -> int:
+        """The rank that sends the request's message `index`. For a receive from any rank it waits, as `length` does."""
+        return self._core.source(self._comm._core, index)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Request cannot be pickled or copied")

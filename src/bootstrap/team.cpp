@@ -142,21 +142,22 @@ std::vector<Part> Team::agree(const char* operation, const std::function<Part()>
   return parts;
 }
 
-Part Team::ask(const char* operation, int peer) {
+Part Team::ask(const char* operation, int peer, std::uint8_t topic) {
   // Numbered apart from the rounds of collectives, which may be under way on another thread.
-  const std::uint64_t round = (std::uint64_t{1} << 62) | ++requests_;
+  const std::uint64_t round = (std::uint64_t{1} << 62) | (++requests_ << 8) | topic;
   const Message request{.kind = Message::Kind::request, .team = address_->id(), .round = round};
   return open(operation, peer, meet(operation, request, only(peer)).messages[static_cast<std::size_t>(peer)]);
 }
 
-void Team::answer(const char* operation, const std::function<Part(int)>& step) {
+void Team::answer(const char* operation, const std::function<Part(int, std::uint8_t)>& step) {
   for (const auto& [sender, round] :
        transport_->mailbox().with(id(), [](Inbox& inbox) { return std::exchange(inbox.requests, {}); })) {
     const auto asker = static_cast<int>(std::ranges::find(members_, sender) - members_.begin());
     if (asker == size()) continue;  // dropped by shrink
     // The thread serves all communicators, and a peer that takes nothing for this long is stopped.
     const auto deadline = os::Clock::now() + std::min<os::Duration>(timeout_, std::chrono::seconds(5));
-    transport_->send(sender, perform(operation, round, [&] { return step(asker); }), deadline);
+    const auto topic = static_cast<std::uint8_t>(round);
+    transport_->send(sender, perform(operation, round, [&] { return step(asker, topic); }), deadline);
   }
 }
 

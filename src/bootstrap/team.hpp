@@ -77,10 +77,10 @@ class Team final : StatusSource {
   void together(const char* operation, const std::function<void()>& step);
 
   /// Gets this rank's part from `peer`'s `answer`, or throws what that threw. The team fails as in `agree`.
-  Part ask(const char* operation, int peer);
+  Part ask(const char* operation, int peer, std::uint8_t topic);
 
-  /// Gives each rank that has asked what `step(asker)` returns.
-  void answer(const char* operation, const std::function<Part(int)>& step);
+  /// Gives each rank that has asked what `step(asker, topic)` returns.
+  void answer(const char* operation, const std::function<Part(int, std::uint8_t)>& step);
 
   /// The listener is called at once, and whenever there may be something new for `answer`, or for `news` and the
   /// surveys. It must not wait or use the team. An empty one takes it back.

@@ -16,7 +16,13 @@ namespace peerheap::exec {
 
 /// A chain starts after its stream's earlier work. One that goes aside does not hold up the later work. Those that only
 /// send have side streams of their own, so that no number of receives can keep them from starting.
-enum class Placement : std::uint8_t { in_stream, aside_sending, aside_receiving };
+enum class Placement : std::uint8_t {
+  in_stream,
+  brief,  ///< it waits for no peer: in the stream, unless it has to follow a chain elsewhere, or is captured
+  aside_sending,
+  aside_receiving,
+  detached,  ///< on a side stream, and after no stream's work
+};
 
 struct Chain {
   std::vector<Task> tasks;
@@ -32,6 +38,9 @@ class Completion : public Marker {
 
   /// Whether it stands for a graph's replays, of which it knows nothing, so that it counts as passed.
   [[nodiscard]] virtual bool captured() const = 0;
+
+  /// Whether it is a branch of a graph, and the stream has captured nothing since the branch began.
+  [[nodiscard]] virtual bool was_last_in(StreamRef /*stream*/) const { return false; }
 
   /// The executor's number for the last stream that was held, or 0.
   std::atomic<std::uint64_t> holds = 0;
@@ -55,9 +64,16 @@ class Turns {
     return ends;
   }
 
+  [[nodiscard]] static bool goes_aside(const Chain& chain, std::uint64_t stream, const Ends& before) {
+    if (chain.placement != Placement::brief) return chain.placement != Placement::in_stream;
+    return !std::ranges::all_of(before,
+                                [&](const auto& it) { return (stream != 0 && it->holds == stream) || it->passed(); });
+  }
+
   /// If possible one that adds no wait, and of those the first, so that few are ever made.
   [[nodiscard]] std::size_t side_stream(const Chain& chain, std::uint64_t stream, const Ends& before) {
-    const std::size_t first = chain.placement == Placement::aside_sending ? 0 : side_streams_;
+    const std::size_t first =
+        chain.placement == Placement::aside_sending || chain.placement == Placement::brief ? 0 : side_streams_;
     const std::span own = std::span(on_side_).subspan(first, side_streams_);
     auto found = std::ranges::find_if(own, [&](const auto& last) {
       return last && ((stream != 0 && last->holds == stream) || std::ranges::find(before, last) != before.end());

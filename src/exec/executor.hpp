@@ -37,6 +37,18 @@ class Executor {
   /// matmuls.
   virtual std::shared_ptr<Completion> launch(const char* operation, Schedule schedule, StreamRef stream) = 0;
 
+  static constexpr std::size_t background_streams = 3;
+
+  /// Runs a kernel on one of those, once a chain has ended if one is given. Nothing is queued behind it to tell of its
+  /// end, and it does not count for `idle`.
+  virtual void launch_in_background(const Launch& launch, std::size_t stream,
+                                    const std::shared_ptr<Completion>& after) = 0;
+  [[nodiscard]] virtual bool background_idle() noexcept = 0;
+
+  /// Keeps an object for as long as the graph that the stream captures, or an instance of it, exists. Its destructor
+  /// must make no CUDA call.
+  virtual void keep_with_graph(std::shared_ptr<const void> object, StreamRef stream) = 0;
+
   /// Throws InvalidArgument, naming the argument, if kernels cannot reach this ordinary memory.
   virtual void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
                                StreamRef stream) const = 0;
@@ -56,8 +68,15 @@ class Executor {
   /// Marks the work queued so far on all streams of this rank's processor, users' kernels and graphs included.
   [[nodiscard]] virtual std::shared_ptr<const Marker> mark_all_streams() = 0;
 
-  /// Zeroed memory next to the processor, for its kernels alone. It may be dropped while queued work uses it.
-  [[nodiscard]] virtual std::shared_ptr<std::byte> allocate_private(std::size_t bytes) = 0;
+  /// Memory next to the processor, for its kernels alone. It may be dropped while queued work uses it.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> allocate_uninitialized(std::size_t bytes) = 0;
+
+  /// The same, zeroed.
+  [[nodiscard]] std::shared_ptr<std::byte> allocate_private(std::size_t bytes) {
+    auto memory = allocate_uninitialized(bytes);
+    clear(memory.get(), bytes);
+    return memory;
+  }
 
   /// Zeroed host memory that running kernels can read and write.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate_mailbox(std::size_t bytes) = 0;

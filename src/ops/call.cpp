@@ -3,7 +3,7 @@
 #include "ops/message/element.hpp"
 #include "os/sizes.hpp"
 #include "os/text.hpp"
-#include "protocol/layout_code.hpp"
+#include "protocol/message/args.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -73,14 +73,17 @@ const char* pad_action_name(std::size_t action) {
   return std::array{"put_signal", "wait_signal", "barrier"}.at(action);
 }
 
+bool Call::is_from_any() const { return operation == Operation::recv && (input & protocol::p2p::any_peer_flag) != 0; }
+
 std::string Call::describe(int peer) const {
   switch (operation) {
     case Operation::send:
     case Operation::recv: {
       const Element& element = elements.at(static_cast<std::size_t>(type));
-      return text(to_string(operation), input != 0 ? "(up to " : "(", count / element.bytes, ' ', element.name,
-                  describe_layout(layout, count / element.bytes),
-                  operation == Operation::send ? " to rank " : " from rank ", peer, ", tag ", channel, ')');
+      return text(to_string(operation), (input & protocol::p2p::up_to_flag) != 0 ? "(up to " : "(",
+                  count / element.bytes, ' ', element.name, describe_layout(layout, count / element.bytes),
+                  operation == Operation::send ? " to " : " from ", is_from_any() ? "any rank" : text("rank ", peer),
+                  ", tag ", output, ')');
     }
     case Operation::wait_signal:
     case Operation::kernel_barrier: return text(to_string(operation), "(channel ", channel, ')');

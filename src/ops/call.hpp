@@ -21,8 +21,8 @@ std::string name_step(Operation operation, std::uint64_t sequence);
 /// For a protocol::PadAction, which a signal pad's Call has as `input`. Its `output` is the timeout in nanoseconds.
 const char* pad_action_name(std::size_t action);
 
-/// All that the ranks of a collective must agree on. It is PackedCall with names. For a message, `channel` is the tag,
-/// `type` a number in `elements`, `count` its bytes, and `input` says that they are only the most that will fit.
+/// All that the ranks of a collective must agree on. It is PackedCall with names. For a message, `output` is the tag,
+/// `type` a number in `elements`, `count` its bytes, and `input` has the flags of protocol/message/args.hpp.
 /// From `all_gather` on, `input` is the one array that peers may reach, and `output` stands for the other sizes.
 struct Call {
   Operation operation = Operation::none;
@@ -43,6 +43,9 @@ struct Call {
 
   static Call unpack(const PackedCall& packed) { return std::bit_cast<Call>(packed); }
   [[nodiscard]] PackedCall pack() const { return std::bit_cast<PackedCall>(*this); }
+
+  /// Whether it is a receive from any rank.
+  [[nodiscard]] bool is_from_any() const;
 
   /// Such as "wait_signal(channel 3)". Only a send or a receive shows its peer.
   [[nodiscard]] std::string describe(int peer) const;

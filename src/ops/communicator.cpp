@@ -31,11 +31,6 @@ std::unique_ptr<Context> open(
   return std::make_unique<Context>(ops::gather_processes(job, all_gather, options, on_joined), "init");
 }
 
-/// Returns false if the thread was interrupted.
-bool wait_until_idle(const Context& context) {
-  return os::poll_unless_interrupted([&] { return context.executor().idle(); });
-}
-
 /// Takes a context out of use. Gives nothing if there is none, or if it is a forked parent's, which must be left alone.
 std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
   if (context) *context->lifeline() = nullptr;
@@ -48,12 +43,15 @@ std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
 }
 
 void leave_without_waiting(std::unique_ptr<Context> context) noexcept {
-  if (!context || context->executor().idle()) return;
+  if (!context) return;
+  // The kernel that looks for unread messages waits for nobody, unless a work queue is blocked.
+  const bool needs_no_peer = context->executor().idle() && !context->messenger().has_pending();
+  if (needs_no_peer && os::poll_for(os::Duration(100), [&] { return context->has_ended(); })) return;
   // What the user's handler refers to may not outlive the communicator.
   context->watchdog().replace_handlers(ops::default_handlers(context->roster().rank()));
   Context* lingering = context.release();
   const auto finish = [lingering] {
-    wait_until_idle(*lingering);
+    os::poll_until([&] { return lingering->has_ended(); });
     delete lingering;
   };
   try {
@@ -142,7 +140,7 @@ void Communicator::close() {
   auto context = withdraw(context_);
   if (!context) return;
   const ops::ProfilerRange range("close");
-  if (!wait_until_idle(*context)) {
+  if (!os::poll_unless_interrupted([&] { return context->has_ended(); })) {
     context->give_up("close");
     return leave_without_waiting(std::move(context));
   }
@@ -183,7 +181,7 @@ void Communicator::synchronize(StreamRef stream) {
 void Communicator::synchronize() {
   const ops::ProfilerRange range("synchronize");
   Context& context = detail::context_of(*this);
-  wait_until_idle(context);
+  os::poll_unless_interrupted([&] { return context.messenger().has_finished(ops::Unmatched::awaited); });
   context.watchdog().conclude();
   context.watchdog().check();
 }

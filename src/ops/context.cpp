@@ -50,7 +50,7 @@ void Context::finish() {
   // On the CPU, what is under way and in no queue is another thread's own call, which may never end.
   const auto queued = site_.gpu ? nullptr : executor_->mark_all_streams();
   const auto give_up_at = os::Clock::now() + (2 * team_->timeout());  // a stream may be held by work that is not ours
-  const auto is_over = [&] { return executor_->idle() || (queued && queued->passed()); };
+  const auto is_over = [&] { return has_ended() || (queued && queued->passed() && !executor_->idle()); };
   if (os::poll_unless_interrupted([&] { return is_over() || os::Clock::now() > give_up_at; }) && !is_over()) {
     team_->fail({bootstrap::Failure::Kind::timeout,
                  text("rank ", team_->name(), " exited with operations that its streams had not got to after ",
@@ -59,7 +59,19 @@ void Context::finish() {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only if the host is out of memory
+bool Context::has_ended() noexcept {
+  try {
+    return messenger_->has_finished(ops::Unmatched::cancelled);
+  } catch (const std::exception& error) {
+    team_->fail({bootstrap::Failure::Kind::other,
+                 text("rank ", team_->name(), " could not finish its messages: ", error.what()), team_->name()});
+    return false;
+  }
+}
+
 void Context::abandon() noexcept {
+  messenger_->stop();
   watchdog_->pass_on_unthrown();
   watchdog_->abandon();
 }
@@ -70,12 +82,13 @@ void Context::open_on_machine(const char* operation) {
       std::ranges::count(processes, os::process_token(), &Part::bytes) == site_.neighbours.in_process;
 
   team_->together(operation, [this] { prepare(); });
-  window_ = memory::make_window(*team_, operation, *backend_, boards() + board_bytes());
+  window_ = memory::make_window(*team_, operation, *backend_, control_blocks() + control_bytes());
   team_->together(operation, [this] {
     lay_out_workspace();
     heap_ = std::make_unique<heap::Heap>(*team_, site_.memory_kind(), *backend_, *executor_,
                                          [this](os::Duration patience) { tidy(patience); });
-    connections_ = std::make_unique<ops::Connections>(*team_, site_, *backend_, *executor_);
+    messenger_ =
+        std::make_unique<ops::Messenger>(*team_, site_, *backend_, *executor_, workspace_.comm, control_blocks());
   });
 }
 
@@ -162,15 +175,6 @@ void Context::refuse_on_all_ranks(const char* operation, const InvalidArgument& 
   });
 }
 
-ops::Connections::Way Context::connect(int peer, bool sending) {
-  try {
-    return connections_->open(peer, sending);
-  } catch (const Error&) {
-    watchdog_->count_as_thrown();
-    throw;
-  }
-}
-
 void Context::give_up(const char* operation) {
   team_->fail(team_->interruption(operation));
   watchdog_->count_as_thrown();
@@ -207,10 +211,7 @@ void Context::prepare() {
   backend_ = windows_ ? std::make_unique<memory::NcclBackend>(site_.ordinal(), windows_)
                       : memory::make_backend(site_.memory_kind());
   private_state_ = executor_->allocate_private(sizeof(protocol::PrivateState));
-  constexpr std::size_t status_bytes = sizeof(device::detail::Status);
-  status_ = executor_->allocate_mailbox(status_bytes + ops::LengthWords::page_bytes);
-  length_words_ =
-      std::make_unique<ops::LengthWords>(*executor_, std::shared_ptr<std::byte>(status_, status_.get() + status_bytes));
+  status_ = executor_->allocate_mailbox(sizeof(device::detail::Status));
 }
 
 void Context::lay_out_workspace() {
@@ -234,7 +235,7 @@ void Context::lay_out_workspace() {
                 .in_host_memory = !site_.gpu || site_.options.memory == Memory::pinned};
   workspace_.comm.status->while_waiting = &os::interrupted;
   executor_->clear(window_.of(team_->rank()), sizeof(protocol::Header) + (slots * inbox_slot));
-  executor_->clear(window_.of(team_->rank()) + boards(), board_bytes());
+  executor_->clear(window_.of(team_->rank()) + control_blocks(), control_bytes());
 }
 
 /// Call only between two exchanges. Freeing holds up the other threads' launches, so it waits for a collective that

@@ -12,8 +12,7 @@
 #include "ops/cluster/gathering.hpp"
 #include "ops/exit.hpp"
 #include "ops/inquiry.hpp"
-#include "ops/message/connections.hpp"
-#include "ops/message/length_words.hpp"
+#include "ops/message/messenger.hpp"
 #include "ops/site.hpp"
 #include "ops/watchdog.hpp"
 #include "os/sizes.hpp"
@@ -22,7 +21,7 @@
 
 namespace peerheap::detail {
 
-/// All that stands behind an open Communicator. Destroying it is leaving, and needs the executor to be idle.
+/// All that stands behind an open Communicator. Destroying it is leaving, and needs `has_ended` to be true.
 class Context final : public ops::OpenRank {
  public:
   /// Collective. Fails on all ranks or none.
@@ -33,6 +32,9 @@ class Context final : public ops::OpenRank {
 
   void finish() override;
   void abandon() noexcept override;
+
+  /// Poll this to end the rank's work: see Messenger::has_finished.
+  [[nodiscard]] bool has_ended() noexcept;
 
   /// Among the ranks of this machine, which are those that kernels know. The roster has the users' numbers.
   [[nodiscard]] int rank() const { return workspace_.comm.rank; }
@@ -53,20 +55,22 @@ class Context final : public ops::OpenRank {
   [[nodiscard]] heap::Heap& heap() const { return *heap_; }
   [[nodiscard]] ops::Watchdog& watchdog() const { return *watchdog_; }
   [[nodiscard]] ops::Journal& journal() const { return inquiry_->journal; }
-  [[nodiscard]] ops::Connections& connections() const { return *connections_; }
-  [[nodiscard]] ops::LengthWords& length_words() const { return *length_words_; }
-
-  /// Where each rank's boards for messages lie in its window, behind the collectives' workspace.
-  [[nodiscard]] std::uint32_t boards() const {
-    return static_cast<std::uint32_t>(round_up(site_.options.workspace_bytes, 256));
-  }
+  [[nodiscard]] ops::Messenger& messenger() const { return *messenger_; }
 
   [[nodiscard]] protocol::PrivateState* private_state() const {
     return reinterpret_cast<protocol::PrivateState*>(private_state_.get());
   }
 
-  /// Connections::open. If it fails the communicator, the handler has been called when this throws.
-  ops::Connections::Way connect(int peer, bool sending);
+  /// Runs something that asks peers' hosts. If it fails the communicator, the handler has been called when this throws.
+  template <class Work>
+  auto with_peers(Work work) {
+    try {
+      return work();
+    } catch (const Error&) {
+      watchdog_->count_as_thrown();
+      throw;
+    }
+  }
 
   /// For objects that may outlive the communicator. It points here until the communicator is closed or destroyed.
   using Lifeline = std::shared_ptr<Context*>;
@@ -108,16 +112,13 @@ class Context final : public ops::OpenRank {
   /// An owner of what `workspace().comm` points to. A kernel that outlives the communicator finds it failed.
   [[nodiscard]] std::shared_ptr<const void> keep_handle_valid() const;
 
-  /// Runs a collective of the hosts. If it fails the communicator, the handler has been called when this throws.
+  /// `with_peers` for a collective of the hosts.
   template <class Work>
   auto with_team(Work work) {
-    try {
+    return with_peers([&] {
       const std::scoped_lock lock(team_mutex_);
       return work(*team_);
-    } catch (const Error&) {
-      watchdog_->count_as_thrown();
-      throw;
-    }
+    });
   }
 
   /// Team::agree for the ranks of all machines. Call these two inside `with_team`.
@@ -135,8 +136,12 @@ class Context final : public ops::OpenRank {
   void refuse_on_all_ranks(const char* operation, const InvalidArgument& refusal);
 
  private:
-  [[nodiscard]] std::size_t board_bytes() const {
-    return static_cast<std::size_t>(team_->size()) * sizeof(protocol::Board);
+  /// The control blocks for messages lie in each rank's window, behind the collectives' workspace.
+  [[nodiscard]] std::uint32_t control_blocks() const {
+    return static_cast<std::uint32_t>(round_up(site_.options.workspace_bytes, 256));
+  }
+  [[nodiscard]] std::size_t control_bytes() const {
+    return static_cast<std::size_t>(team_->size()) * sizeof(protocol::p2p::ControlBlock);
   }
   void check_links(const char* operation) const;
   void open_on_machine(const char* operation);
@@ -161,8 +166,7 @@ class Context final : public ops::OpenRank {
   memory::Window window_;
   protocol::Workspace workspace_{};
   std::unique_ptr<heap::Heap> heap_;
-  std::unique_ptr<ops::LengthWords> length_words_;
-  std::unique_ptr<ops::Connections> connections_;
+  std::unique_ptr<ops::Messenger> messenger_;
   std::unique_ptr<ops::Cluster> cluster_;
   std::unique_ptr<ops::Inquiry> inquiry_;
   std::unique_ptr<ops::Watchdog> watchdog_;

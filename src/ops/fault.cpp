@@ -67,6 +67,11 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
           call.operation >= Operation::all_gather_matmul && call.operation == Call::unpack(fault.theirs).operation
               ? "; ranks whose rows differ must all be given the sizes, and chunk_rows must be the same"
               : advice_between_machines(call, fault.reason));
+    case Reason::unread: {
+      const bool sent = call.operation == Operation::send;
+      return failure(Failure::Kind::mismatch, peer, "rank ", sent ? peer : self, " closed without receiving rank ",
+                     sent ? self : peer, "'s ", sent ? call.describe(peer) : Call::unpack(fault.theirs).describe(self));
+    }
     case Reason::bad_peer: return refusal("peer ", peer, ", which is out of range for ", team.size(), " ranks");
     case Reason::bad_channel: return refusal("channel ", peer, "; channels run from 0 to ", channel_limit - 1);
     case Reason::bad_range: return refusal("a slice that does not fit its buffer");
@@ -97,7 +102,7 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
     return failure(
         Failure::Kind::timeout, peer, "rank ", self, " timed out after ",
         on_a_pad ? seconds(std::chrono::nanoseconds(call.output)) : seconds(team.timeout()),
-        on_a_word && peer == self ? "" : text(" waiting for rank ", peer), " in ", where,
+        (on_a_word && peer == self) || call.is_from_any() ? "" : text(" waiting for rank ", peer), " in ", where,
         by_seat ? advice_on(call, advice) + advice_on_room(call, advice) : advice_between_machines(call, fault.reason));
   }
   if (fault.reason == Reason::peer_left) {

@@ -2,6 +2,7 @@
 
 #include "ops/call.hpp"
 #include "os/text.hpp"
+#include "protocol/message/args.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -20,9 +21,14 @@ std::string name_wait(Word wait) {
   const Operation operation = call.operation;
   if (operation == Operation::wait_value) return to_string(operation);
   if (operation == Operation::signal_pad) return text("a signal pad's channel ", call.channel);
+  if (operation == Operation::send || operation == Operation::recv) {
+    const protocol::p2p::MessageWait message{wait};
+    return text(to_string(operation), message.from_any() ? "(from any rank, tag " : "(tag ", message.tag(), "), ",
+                name_step(operation, message.number()));
+  }
   const std::string step = name_step(operation, (wait & device::detail::wait_sequence_bits) >> 8);
   if (operation >= Operation::barrier) return text(to_string(operation), ", ", step);
-  return text(to_string(operation), operation < Operation::send ? "(channel " : "(tag ", call.channel, "), ", step);
+  return text(to_string(operation), "(channel ", call.channel, "), ", step);
 }
 
 }  // namespace

@@ -73,7 +73,7 @@ int blocks_that_leave_room(int multiprocessors, int ranks_on_gpu) {
 
 const char* advice_on_work_queues(std::optional<int> chosen, bool under_mps) {
   if (chosen ? *chosen >= 8 : !under_mps) return "";
-  return "; with so few CUDA work queues, a request that waits can block later calls: use one batch, or set "
+  return "; with so few CUDA work queues, a call that waits can block those on other streams: use requests, or set "
          "CUDA_DEVICE_MAX_CONNECTIONS=8";
 }
 

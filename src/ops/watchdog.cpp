@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "ops/call.hpp"
 #include "ops/exit.hpp"
 #include "os/process.hpp"
 #include "os/text.hpp"
@@ -207,7 +208,8 @@ std::optional<Failure> Watchdog::diagnose(const News& news) {
   if (posted) {
     Failure failure = explain(status_.fault, team_, news.dead, advice_,
                               nccl_.cluster != nullptr ? nccl_.cluster->error() : std::nullopt);
-    if (status_.fault.reason != Reason::timeout || news.dead != 0) return failure;
+    if (status_.fault.reason != Reason::timeout || news.dead != 0 || Call::unpack(status_.fault.mine).is_from_any())
+      return failure;
     // The rank that was awaited may itself be waiting.
     if (question_ == 0) question_ = team_.begin_survey();
     const bootstrap::Survey survey = team_.survey(question_);

@@ -33,9 +33,16 @@ void SharedThread::Task::wake() {
   thread_.wanted_.notify_all();
 }
 
+void SharedThread::Task::run_by(Clock::time_point time) {
+  const std::scoped_lock lock(thread_.mutex_);
+  if (time >= thread_.due_) return;
+  thread_.due_ = time;
+  thread_.wanted_.notify_all();
+}
+
 void SharedThread::serve(std::uint64_t life) {
   std::unique_lock lock(mutex_);
-  for (auto due = Clock::now(); life_ == life;) {
+  while (life_ == life) {
     if (!woken_.empty()) {
       Task& task = *woken_.front();
       woken_.pop_front();
@@ -43,11 +50,11 @@ void SharedThread::serve(std::uint64_t life) {
       run(task, true, lock);
     } else if (next_ != tasks_.end()) {
       run(**next_++, false, lock);
-    } else if (period_ && Clock::now() >= due) {
+    } else if (period_ && Clock::now() >= due_) {
       next_ = tasks_.begin();
-      due = Clock::now() + *period_;
+      due_ = Clock::now() + *period_;
     } else {
-      period_ ? (void)wanted_.wait_until(lock, due) : wanted_.wait(lock);
+      period_ ? (void)wanted_.wait_until(lock, Clock::time_point(due_)) : wanted_.wait(lock);
     }
   }
 }

@@ -27,6 +27,9 @@ class SharedThread {
 
     void wake();
 
+    /// Ends this period early, at that time.
+    void run_by(Clock::time_point time);
+
    private:
     friend SharedThread;
     SharedThread& thread_;
@@ -49,6 +52,7 @@ class SharedThread {
   std::list<Task*> tasks_;
   std::list<Task*>::iterator next_ = tasks_.end();  // in this period's round
   std::deque<Task*> woken_;
+  Clock::time_point due_;  // the next round
   Task* running_ = nullptr;
   std::uint64_t life_ = 0;  // the number of the thread that is to serve
   std::thread thread_;

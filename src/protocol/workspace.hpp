@@ -18,7 +18,6 @@ struct Progress {
 struct PrivateState {
   device::detail::Counters counters;
   Progress progress;
-  Word grants;  // for messages
 };
 
 /// The start of each rank's symmetric workspace. The inbox and the staging area follow it.

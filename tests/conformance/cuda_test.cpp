@@ -115,7 +115,7 @@ TEST_P(OnGpu, RefusesMemoryThatItsProcessorCannotReach) {
   });
 }
 
-TEST_P(OnGpu, WaitsForALatePeersMessagesWithOneWarp) {
+TEST_P(OnGpu, WaitsForALatePeersMessagesWithOneBlock) {
   on_ranks([](Rank& rank) {
     const StreamRef other = rank.processor.new_stream();
     const auto array = rank.ordinary<std::byte>(32 * mib);
@@ -149,10 +149,28 @@ TEST_P(OnGpu, WaitsForALatePeersMessagesWithOneWarp) {
     rank.comm.synchronize(rank.stream);
     const std::vector found = rank.read(counts);
     if (rank.me == 0) {
-      // A multiprocessor with 64 places for warps has 4 to spare.
-      EXPECT_EQ(found[3], found[1]) << "the wait displaces a block";
-      EXPECT_LT(found[5], found[1]) << "the census cannot see another kernel";
+      // A multiprocessor holds five of those, and two beside a block of ours. The request has an escort and a wait.
+      EXPECT_GE(found[3] + 9, found[1]) << "the wait holds a grid";
+      EXPECT_LT(found[5] + 9, found[1]) << "the census cannot see another kernel";
     }
+  });
+}
+
+TEST_P(OnGpu, LetsTheDeviceSynchronizeAndFreeWhileAReceiveIsPending) {
+  on_ranks([](Rank& rank) {
+    const auto array = rank.ordinary<int>(100'000);
+    rank.fill(array, rank.me);
+    void* spare = nullptr;
+    check_cuda(cudaMalloc(&spare, 8 * mib));
+    rank.meet();
+    const Request request = rank.me == 0 ? irecv(rank.comm, array, 1, 0, rank.stream) : Request();
+    std::this_thread::sleep_for(30ms);
+    check_cuda(cudaDeviceSynchronize());
+    check_cuda(cudaFree(spare));
+    rank.meet();
+    if (rank.me == 1) send(rank.comm, array, 0, 0, rank.stream);
+    rank.run_alone([&] { request.wait(rank.stream); });
+    EXPECT_THAT(rank.read(array), testing::Each(1));
   });
 }
 

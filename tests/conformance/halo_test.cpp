@@ -42,6 +42,7 @@ class RandomPlan {
       axis.width = below(axes.size() > 3 ? 2 : 4);
       axis.boundary = static_cast<Boundary>(below(3));
     }
+    if (std::ranges::count(axes, 0U, &HaloAxis::width) == std::ssize(axes)) axes.front().width = 1;
     options = {
         .corners = below(2) == 0, .algorithm = halo_algorithms.at(below(2)), .max_blocks = static_cast<int>(below(4))};
     for (std::size_t count = 1 + below(3); count > 0; --count) add_field(rank);

@@ -22,7 +22,9 @@ TEST_P(TwoRanks, RefusesABadMessageBeforeAnythingIsSent) {
     refuses(good, Send{part(0), 2}, "message 2's peer 2 is out of range for 2 ranks");
     refuses(good, Recv{part(0), -1}, "peer -1");
     refuses(Send{part(0), peer, -1}, good, "message 1's tag -1");
-    refuses(good, Recv{part(0), peer, tag_limit}, "tags run from 0 to 32767");
+    refuses(good, Recv{part(0), peer, -2}, "tags run from 0 to 2147483647");
+    refuses(good, Send{part(0), any_source}, "message 2's peer -2147483648 is out of range");
+    refuses(good, Recv{array, any_source, 0, {.copy_engine = true}}, "does not go with any source");
     refuses(good, Recv{{nullptr, 1, DataType::int32}, peer}, "message 2's array is a null pointer");
     refuses(Recv{part(9), peer}, Recv{part(0), peer, 1}, "messages 1 and 2 overlap");
     refuses(Send{array.first(50), peer}, Recv{part(20), peer}, "messages 1 and 2 overlap");
@@ -33,11 +35,6 @@ TEST_P(TwoRanks, RefusesABadMessageBeforeAnythingIsSent) {
     refuses(Send{array, peer, 0, {.copy_engine = true}}, Send{array, peer}, "this has 2");
     expect_error<InvalidArgument>([&] { send(rank.comm, array, 2, 0, rank.stream); }, {"send: peer 2"});
     expect_error<InvalidArgument>([&] { connect(rank.comm, 2); }, {"connect: peer 2"});
-    if (rank.comm.gpu()) {
-      expect_error<InvalidArgument>(
-          [&] { (void)rank.processor.capture([&] { send(rank.comm, part(0), peer, 0, rank.stream); }); },
-          {"connect to it beforehand"});
-    }
 
     const Request nothing = batch(rank.comm, {}, rank.stream);
     nothing.wait(rank.stream);

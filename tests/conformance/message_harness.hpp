@@ -43,7 +43,6 @@ class Mail {
     used_ = entry.offset + entry.bytes + 1;
     if (used_ > room_) throw std::logic_error("the test needs more room");
     entries_.push_back(entry);
-    connect(rank_.comm, entry.peer);
     return {start_ + entry.offset, entry.bytes};
   }
 
@@ -73,8 +72,12 @@ class Mail {
   std::vector<Entry> entries_;
 };
 
+inline ops::Connections& connections_of(const Rank& rank) {
+  return detail::context_of(rank.comm).messenger().connections();
+}
+
 inline std::size_t row_bytes(const Rank& rank) {
-  const ops::Connections& connections = detail::context_of(rank.comm).connections();
+  const ops::Connections& connections = connections_of(rank);
   return std::size_t{connections.strands()} * connections.chunk_bytes();
 }
 

@@ -8,8 +8,7 @@
 namespace peerheap::test {
 namespace {
 
-using protocol::one_block_limit;
-using protocol::Slots;
+namespace p2p = protocol::p2p;
 
 void deliver(Rank& rank, Mail& mail, const std::vector<Message>& messages, int rounds = 1) {
   const Work work = rank.prepare([&] { batch(rank.comm, messages, rank.stream).wait(rank.stream); });
@@ -27,17 +26,17 @@ TEST_P(Conformance, PassesMessagesRoundARing) {
     const auto mine = rank.ordinary<int>(3);
     const auto theirs = rank.comm.allocate<int>(3);
     rank.fill(mine, rank.me + 7);
-    if (GetParam().mode == Mode::graph) {
-      for (const int peer : {rank.next, rank.previous}) connect(rank.comm, peer);
-    }
     rank.run([&] {
       send(rank.comm, mine, rank.next, tag_limit - 1, rank.stream);
       recv(rank.comm, theirs, rank.previous, tag_limit - 1, rank.stream);
     });
     EXPECT_THAT(rank.read(theirs), testing::Each(rank.previous + 7));
-    EXPECT_LE(detail::context_of(rank.comm).connections().bytes_for(rank.previous), 32 * mib);
+    EXPECT_LE(connections_of(rank).bytes_for(rank.previous), 3 * mib);
+    connect(rank.comm, rank.previous);
+    EXPECT_LE(connections_of(rank).bytes_for(rank.previous), 32 * mib);
+    rank.meet();
     if (rank.size > 3) {
-      EXPECT_EQ(detail::context_of(rank.comm).connections().bytes_for((rank.me + 2) % rank.size), 0);
+      EXPECT_EQ(connections_of(rank).bytes_for((rank.me + rank.size - 2) % rank.size), 0);
     }
   });
 }
@@ -46,7 +45,7 @@ TEST_P(ThreeRanks, ExchangesMessagesOfEverySize) {
   on_ranks([](Rank& rank) {
     std::vector<std::size_t> sizes{0, 1, 3, 127, 129, very_large(rank)};
     for (const std::size_t limit :
-         {Slots::small_bytes, one_block_limit, eager_limit, row_bytes(rank), 4 * row_bytes(rank)})
+         {std::size_t{512}, 4 * kib, 8 * kib, eager_limit, row_bytes(rank), 4 * row_bytes(rank)})
       sizes.insert(sizes.end(), {limit - 1, limit, limit + 1});
     for (const std::size_t bytes : sizes) {
       SCOPED_TRACE(text(bytes, " bytes"));
@@ -373,41 +372,43 @@ TEST_P(ThreeRanks, TakesLargeMessagesFromAllRanksWithAllItsBlocks) {
 TEST_P(TwoRanks, NeverTakesAStalePacketAcrossALapOfItsFlags) {
   on_ranks([](Rank& rank) {
     Mail mail(rank, 16 * kib);
-    const std::vector<Message> longer{mail.to(rank.next, 0, 0, 4000), mail.from(rank.next, 0, 0, 4000)};
+    const std::vector<Message> longer{mail.to(rank.next, 0, 0, 500), mail.from(rank.next, 0, 0, 500)};
     const auto word = rank.ordinary<int>(2);
     detail::Context& context = detail::context_of(rank.comm);
-    const std::array ways{context.connections().open(rank.next, true), context.connections().open(rank.next, false)};
-    constexpr std::uint32_t slot = Slots::express_for(0);
-    const auto tail = [&] { return rank.processor.read(ways[1].inbox + Slots::offset_of(slot) + kib, 4 * kib); };
+    const p2p::Endpoint& at = context.messenger().endpoint();
+    const std::byte* slot = connections_of(rank).open(rank.next, false, p2p::SizeClass::tiny);
+    const auto tail = [&] { return rank.processor.read(slot + 64, 400); };
     deliver(rank, mail, longer);
     EXPECT_THAT(tail(), testing::Contains(testing::Ne(std::byte{0})));
 
-    // The answer proves that the slots are free again, so each rank uses only the tag's express slots, in turn.
-    const auto ping_pong_up_to = [&](protocol::Word uses, int messages) {
-      const std::array<protocol::Word, 2> counts{uses - (static_cast<unsigned>(messages) / 2),
-                                                 uses - (static_cast<unsigned>(messages + 1) / 2)};
-      auto* board = context.workspace().comm.here<protocol::Board>(context.boards()) + rank.next;
-      for (protocol::Word* words : {ways[0].ledger->uses, ways[1].ledger->uses, board->receipts})
-        context.executor().write(words + slot, counts.data(), sizeof(counts));
+    // Skips whole laps of the queue. The answer proves that a slot is free again, so only the queue's own are used.
+    std::uint32_t position = 1;
+    const auto ping_pong_past = [&](std::uint32_t target) {
+      position += (target - 100 - position) / (2 * p2p::queue_depth) * (2 * p2p::queue_depth);
+      for (const bool sends : {false, true}) {
+        auto* cursor = reinterpret_cast<std::uint32_t*>(at.state->side(rank.next, sends).cursors);
+        context.executor().write(cursor + 1, &position, sizeof(position));
+      }
+      context.executor().write(at.from(rank.next).consumed, &position, sizeof(position));
       rank.meet();
-      rank.run([&] {
-        for (int i = 0; i < messages; ++i) {
-          if (rank.me == 1) recv(rank.comm, word.last(1), 0, 0, rank.stream);
-          send(rank.comm, word.first(1), rank.next, 0, rank.stream);
-          if (rank.me == 0) recv(rank.comm, word.last(1), 1, 0, rank.stream);
-        }
-      });
+      for (; position != target; position += std::min(target - position, 200U)) {
+        rank.run([&] {
+          for (std::uint32_t i = 0; i < std::min(target - position, 200U); ++i) {
+            if (rank.me == 1) recv(rank.comm, word.last(1), 0, 0, rank.stream);
+            send(rank.comm, word.first(1), rank.next, 0, rank.stream);
+            if (rank.me == 0) recv(rank.comm, word.last(1), 1, 0, rank.stream);
+          }
+        });
+      }
       rank.meet();
     };
-    ping_pong_up_to((protocol::Parcel::uses / 2) + 10, 41);
-    for (const protocol::Word before_lap : {1000U, 800U, 600U, 400U, 200U, 0U})
-      ping_pong_up_to(protocol::Parcel::uses - before_lap, 400);
-    EXPECT_EQ(rank.processor.read(ways[0].ledger->uses, 1).front(), 0) << "a message went through another slot";
+    ping_pong_past(p2p::Cursor::clear_every + 10);
+    ping_pong_past(0);  // where the position wraps round too
 
     // The slot's next flag is that of the first message again, and none of that message may be left.
     EXPECT_THAT(tail(), testing::Each(std::byte{0}));
     rank.meet();
-    deliver(rank, mail, longer, 2);
+    deliver(rank, mail, longer, 3);
   });
 }
 

@@ -61,13 +61,14 @@ bool ends_well(const Trial& trial, int rank, pid_t process, Clock::time_point li
 
 bool passes(const Trial& trial, Notes& notes) {
   notes.struck = Clock::time_point();
+  notes.scribbled = false;
   std::map<int, pid_t> processes;
   for (int rank = 0; rank < trial.ranks; ++rank) processes[rank] = start_rank(trial, rank, notes);
   const auto limit = Clock::now() + std::chrono::minutes(2);
   bool passed = true;
   for (const auto& [rank, process] : processes)
     passed = (rank == trial.victim || ends_well(trial, rank, process, limit)) && passed;
-  ::kill(processes[trial.victim], SIGCONT);  // it too must get an error, and no wrong value
+  ::kill(processes[trial.victim], SIGCONT);  // if the survivors have failed to
   return ends_well(trial, trial.victim, processes[trial.victim], limit) && passed;
 }
 

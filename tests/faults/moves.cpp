@@ -47,6 +47,7 @@ class Maker {
       case Kind::put_and_get: return put_and_get();
       case Kind::stream_word: return stream_word();
       case Kind::messages: return messages();
+      case Kind::requests: return requests();
       default: return [&comm = comm_](StreamRef stream) { barrier(comm, stream); };
     }
   }
@@ -295,6 +296,31 @@ class Maker {
     };
     const std::vector<Message> all{send(next_, 0), recv(next_, 1), send(previous_, 1), recv(previous_, 0)};
     return [&comm = comm_, all](StreamRef stream) { batch(comm, all, stream).wait(stream); };
+  }
+
+  /// Many tags round the ring, received in reverse and some from any source, with a barrier before their waits.
+  Enqueue requests() {
+    const std::size_t parts = dice_.among<std::size_t>({2, 12, 45});
+    const std::size_t each = 4 * count_ / parts;
+    const auto piece = [&](ArrayRef whole, std::size_t index) {
+      return ArrayRef(static_cast<std::byte*>(whole.data()) + (index * each * size_of(type_)), each, type_);
+    };
+    const auto tag = [&](std::size_t index) { return (1 << 30) + (100 * lane_) + static_cast<int>(index); };
+    const ArrayRef in = input(values(me_, parts * each));
+    if_failed_ = AfterFailure::anything;  // a call may throw before it has posted the rest
+    const ArrayRef out = output(values(previous_, parts * each));
+    std::vector<Message> all;
+    for (std::size_t index = 0; index < parts; ++index) {
+      const std::size_t last = parts - 1 - index;
+      all.insert(all.end(), {Send{piece(in, index), next_, tag(index)},
+                             Recv{piece(out, last), dice_.one_in(4) ? any_source : previous_, tag(last)}});
+    }
+    return [&comm = comm_, all](StreamRef stream) {
+      std::vector<Request> posted;
+      for (const Message& message : all) posted.push_back(batch(comm, {message}, stream));
+      barrier(comm, stream);
+      for (const Request& request : posted) request.wait(stream);
+    };
   }
 
   const Move& move_;

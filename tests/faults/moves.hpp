@@ -26,6 +26,7 @@ enum class Kind : std::uint8_t {
   put_and_get,
   stream_word,
   messages,
+  requests,
   end
 };
 

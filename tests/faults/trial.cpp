@@ -33,13 +33,19 @@ class Life {
     word_ = reinterpret_cast<int*>(processor->allocate(sizeof(int)));
     Player(world, *processor, dice_.seed()).warm_up();
     world = join(trial_.deadline);
+    const auto kept = world.allocate<int>(1000);
 
-    trial_.fault == Fault::shortage ? go_short(world) : fail(world);
-    if (is_victim_ && trial_.fault == Fault::stop) return;
+    if (trial_.fault == Fault::unread) {
+      leave_unread(world);
+    } else {
+      trial_.fault == Fault::shortage ? go_short(world) : fail(world);
+    }
+    if (is_victim_ && trial_.fault == Fault::stop) return scribble_on(kept);
 
     const bool loses_one = trial_.fault == Fault::death || trial_.fault == Fault::stop;
     Communicator survivors = world.shrink();
     demand(survivors.size() == trial_.ranks - (loses_one ? 1 : 0), "shrink kept ", survivors.size(), " ranks");
+    if (trial_.fault == Fault::stop) outlast_scribbling(survivors, kept);
     if (dice_.one_in(2)) world.close();
     play(survivors, 8);
   }
@@ -62,12 +68,53 @@ class Life {
     for (int round = 0; round < rounds; ++round) player.play_round();
   }
 
+  /// As a dropped rank's kernels might, once it wakes.
+  void scribble_on(const Buffer<int>& kept) const {
+    for (int rank = 0; rank < trial_.ranks; ++rank) processor_->write(kept.peer(rank), std::vector(kept.size(), -1));
+    notes_.scribbled = true;
+  }
+
+  void outlast_scribbling(Communicator& survivors, const Buffer<int>& kept) const {
+    const std::vector values(kept.size(), 7);
+    processor_->write(kept.data(), values);
+    (void)combine(survivors, 0);
+    ::kill(notes_.victim, SIGCONT);
+    demand(os::poll_for(30s, [this] { return notes_.scribbled.load(); }), "the dropped rank never woke");
+    demand(processor_->read(kept.data(), kept.size()) == values, "a dropped rank has changed a survivor's buffer");
+  }
+
+  /// On a communicator of its own, all ranks leave a receive that nothing matches, and one a message that nobody wants.
+  void leave_unread(Communicator& world) {
+    Communicator comm = join_group(world, 0);
+    play(comm, trial_.quiet_rounds);
+    const int receiver = dice_.below(comm.size());
+    const int tag = dice_.below(1 << dice_.below(31));
+    connect(comm, receiver);
+    (void)irecv(comm, {word_, 1}, dice_.one_in(2) ? any_source : receiver, tag + 1, processor_->stream());
+    (void)combine(world, 0);
+    int reports = 0;
+    try {
+      std::this_thread::sleep_for(
+          std::chrono::microseconds(Dice(trial_.seed + static_cast<unsigned>(comm.rank())).below(500)));
+      if (is_victim_) send(comm, {word_, 1}, receiver, tag, processor_->stream());
+      comm.close();
+    } catch (const Mismatch& error) {
+      const std::string_view words = error.what();
+      reports = words.ends_with(text("rank ", trial_.victim, "'s send(1 int32 to rank ", receiver, ", tag ", tag, ')'))
+                    ? 1
+                    : -9;
+      comm.close();
+    }
+    demand(combine(world, reports) > 0, "an unread message passed in silence, or under another name");
+  }
+
   /// From another thread, so that it may come at any instruction. Processes on a GPU take milliseconds for a hop.
   void strike_soon(int signal) const {
     const std::chrono::microseconds delay(Dice(trial_.seed + 1).below(trial_.memory == Memory::host ? 3000 : 30'000));
     std::thread([&notes = notes_, signal, delay] {
       std::this_thread::sleep_for(delay);
       notes.struck = Clock::now();
+      notes.victim = ::getpid();
       ::kill(::getpid(), signal);
     }).detach();
   }
@@ -96,6 +143,7 @@ class Life {
     if (trial_.fault == Fault::stop) {
       // A rank that has timed out leaves its subgroup, which may be the first that the others there hear of it.
       demand(lost || dynamic_cast<const Timeout*>(&error) != nullptr, "the wrong error: ", error.what());
+      demand(is_victim_ || blames_no_other(world), "a rank that was only waiting is blamed: ", error.what());
       demand(is_victim_ || delay < 2 * trial_.deadline, "the error came after ", seconds(delay), ": ", error.what());
       return;
     }
@@ -109,6 +157,17 @@ class Life {
     for (auto slowest = notes_.slowest_report.load(); slowest < whole;)
       notes_.slowest_report.compare_exchange_weak(slowest, whole);
     demand(whole < 1s, "the death was reported after ", seconds(whole));
+  }
+
+  [[nodiscard]] bool blames_no_other(Communicator& world) const {
+    try {
+      world.synchronize();
+    } catch (const Error& cause) {
+      // A chain of waits that leaves the communicator cannot be followed.
+      const bool followed = std::string_view(cause.what()).find("does not answer") != std::string_view::npos;
+      return !followed || cause.rank() == trial_.victim;
+    }
+    return true;
   }
 
   [[nodiscard]] bool knows_cause(Communicator& world) const {
@@ -127,6 +186,7 @@ class Life {
   /// Set-up of one sort on a new communicator, until one of its calls has failed.
   void go_short(Communicator& world) {
     play(world, trial_.quiet_rounds);
+    if (trial_.resource == Resource::threads) return go_without_threads(world);
     for (int tries = 0; tries < 100; ++tries) {
       Communicator comm = join_group(world, 0);
       const int sort = dice_.below(4);
@@ -157,6 +217,27 @@ class Life {
     throw Broken("no shortage was ever noticed");
   }
 
+  /// Communicators share their threads, and only requests need more. One is then refused, or does without.
+  void go_without_threads(Communicator& world) const {
+    Communicator comm = join_group(world, 0);
+    constexpr std::size_t count = 100'000;
+    auto* array = reinterpret_cast<int*>(processor_->allocate(2 * count * sizeof(int)));
+    processor_->write(array, std::vector(count, comm.rank()));
+    const int peer = (comm.rank() + 1) % comm.size();
+    const int previous = (comm.rank() + comm.size() - 1) % comm.size();
+    const auto exchange = [&] {
+      batch(comm, {Send{{array, count}, peer}, Recv{{array + count, count}, previous}}).wait();
+    };
+    if (is_victim_) run_short_of(Resource::threads, 0);
+    try {
+      exchange();
+    } catch (const Error&) {
+      exchange();
+    }
+    demand(end_shortage() == is_victim_, "no shortage was ever noticed");
+    demand(processor_->read(array + count, count) == std::vector(count, previous), "a message is wrong");
+  }
+
   [[nodiscard]] int combine(Communicator& comm, int value, ReduceOp op = ReduceOp::sum) const {
     processor_->write(word_, std::vector{value});
     all_reduce(comm, {word_, 1}, {word_, 1}, processor_->stream(), {.op = op});
@@ -180,8 +261,10 @@ Trial::Trial(std::uint64_t trial_seed, Memory kind) : seed(trial_seed), memory(k
   ranks = dice.among({2, 3, 3, 4, 5});
   victim = dice.below(ranks);
   quiet_rounds = dice.below(25);
-  fault = dice.among({Fault::death, Fault::death, Fault::stop, Fault::disagreement, Fault::shortage, Fault::shortage});
+  fault = dice.among(
+      {Fault::death, Fault::death, Fault::stop, Fault::disagreement, Fault::shortage, Fault::shortage, Fault::unread});
   resource = dice.among({Resource::memory, Resource::descriptors, Resource::threads});
+  if (memory != Memory::host && resource == Resource::threads) resource = Resource::memory;
   if (memory == Memory::cuda && resource == Resource::memory) resource = Resource::driver;
   if (fault == Fault::stop) deadline = memory == Memory::host ? 2s : 5s;
 }
@@ -197,7 +280,7 @@ void Trial::run_rank(int rank, Notes& notes) const {
 std::string Trial::name() const {
   constexpr std::array shortages{"", "a failed allocation", "a lack of descriptors", "a lack of threads",
                                  "a failed driver call"};
-  constexpr std::array others{"a death", "a stop", "a disagreement"};
+  constexpr std::array others{"a death", "a stop", "a disagreement", "an unread message"};
   return fault == Fault::shortage ? shortages.at(static_cast<std::size_t>(resource))
                                   : others.at(static_cast<std::size_t>(fault));
 }

@@ -13,10 +13,12 @@ namespace peerheap::test {
 
 using Clock = std::chrono::steady_clock;
 
-enum class Fault : std::uint8_t { death, stop, disagreement, shortage };
+enum class Fault : std::uint8_t { death, stop, disagreement, unread, shortage };
 
 /// Shared by a trial's processes.
 struct Notes {
+  std::atomic<int> victim = 0;  // its process
+  std::atomic<bool> scribbled = false;
   std::atomic<Clock::time_point> struck{};
   std::atomic<Clock::duration> slowest_report{};
 };

@@ -258,7 +258,7 @@ def test_bad_arguments_are_refused(ranks):
         stage, x = pipeline.Stage(comm), full(comm, SHAPE, 1.0)
         for kind, phrase, call in [
             (TypeError, "comm must be a Communicator", lambda: pipeline.Stage(None)),
-            (ValueError, "tag is 32767", lambda: pipeline.Stage(comm, 32767)),
+            (ValueError, "tag is 2147483647", lambda: pipeline.Stage(comm, 2**31 - 1)),
             (TypeError, "no keyword 'asynch'", lambda: stage.recv_forward(SHAPE, asynch=True)),
             (ValueError, "needs its tensor_shape", lambda: stage.send_forward_recv_forward(x, True, None)),
             (TypeError, "a Tensor or None", lambda: stage.send_forward_recv_forward([1], False, SHAPE)),

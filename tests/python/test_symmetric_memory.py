@@ -154,7 +154,9 @@ def test_a_timeout_is_an_error_that_leaves_the_device_usable(symmetric, call):
             ):
                 for _ in range(2):  # a first put finds room
                     getattr(handle, call)(*[1] * (call != "barrier"), channel=4, timeout_ms=300)
-                peerheap.torch.communicator_of(device=device).synchronize()
+                if torch.device(device).type == "cuda":
+                    torch.cuda.current_stream().synchronize()
+                handle.wait_signal(1)  # the next call raises it, whichever that is
         return torch.ones(2, device=device).sum().item()
 
     assert symmetric(2, work) == [2, 2]

@@ -81,7 +81,7 @@ TEST(Layout, BlamesTheWorkQueuesOnlyIfTheyAreFew) {
   EXPECT_STREQ(advice_on_work_queues(std::nullopt, false), "");
   EXPECT_STREQ(advice_on_work_queues(8, true), "");
   EXPECT_THAT(advice_on_work_queues(std::nullopt, true), HasSubstr("CUDA_DEVICE_MAX_CONNECTIONS=8"));
-  EXPECT_THAT(advice_on_work_queues(1, false), HasSubstr("use one batch"));
+  EXPECT_THAT(advice_on_work_queues(1, false), HasSubstr("use requests"));
 }
 
 TEST(Layout, SaysWhatThreadsOnOneGpuNeed) {

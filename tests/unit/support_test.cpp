@@ -60,7 +60,7 @@ TEST(CpuStream, RefusesACollectiveFromInsideATask) {
   expect_error<InvalidArgument>([&] { stream.synchronize(); }, {"pass the stream instead"});
 }
 
-TEST(CpuStream, DoesNotCallTheHandlerOfACommunicatorThatIsGone) {
+void fail_after_the_communicator_is_gone() {
   CpuStream stream;
   std::promise<void> gone;
   std::atomic<int> reports = 0;
@@ -75,7 +75,12 @@ TEST(CpuStream, DoesNotCallTheHandlerOfACommunicatorThatIsGone) {
   gone.set_value();
   stream.synchronize();
   std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  EXPECT_EQ(reports, 0);
+  std::exit(2 * reports);  // NOLINT(concurrency-mt-unsafe): the process is the test's own
+}
+
+TEST(CpuStream, LeavesTheFailureOfACommunicatorThatIsGoneToTheExitStatusAndNotItsHandler) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(fail_after_the_communicator_is_gone(), testing::ExitedWithCode(1), "no call raised this failure");
 }
 
 TEST(Stopwatch, RefusesToTimeAWrongResult) {

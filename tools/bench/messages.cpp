@@ -2,7 +2,7 @@
 
 #include "bench/race.hpp"
 #include "ops/context.hpp"
-#include "ops/message/itinerary.hpp"
+#include "ops/message/launch_plan.hpp"
 #include "peerheap/messages.hpp"
 
 namespace peerheap::tool {
@@ -37,19 +37,19 @@ class MessageRace {
     }
     const double copy = track_.time_copy(in_, out_, receives ? bytes : 0);
 
-    const detail::Context& context = detail::context_of(track_.comm);
+    ops::Connections& connections = detail::context_of(track_.comm).messenger().connections();
     const bool eager = bytes <= eager_limit;
     const std::size_t sent =
         eager ? divide_up(bytes, protocol::item_bytes) * protocol::DensePackets::sent_bytes : bytes;
     const auto add = [&](const char* algorithm, int blocks, bool copy_engine) {
       const double ours = time([&] { transfer(bytes, sends, receives, copy_engine); });
-      rows.push_back(
-          {bytes, "ordinary", algorithm, blocks, sent, ours, nccl,
-           CaseFigures{two_way ? "two-way" : "one-way", bytes, context.connections().bytes_for(partner_), copy}});
+      rows.push_back({bytes, "ordinary", algorithm, blocks, sent, ours, nccl,
+                      CaseFigures{two_way ? "two-way" : "one-way", bytes, connections.bytes_for(partner_), copy}});
     };
-    const std::size_t strands = context.connections().strands();
-    const std::size_t both = two_way && eager && strands > 1 ? 2 : 1;
-    add(eager ? "eager" : "ring", static_cast<int>(both * ops::blocks_for_message(bytes, strands / both)), false);
+    const auto most = static_cast<std::size_t>(connections.blocks());
+    const std::size_t both = two_way && most > 1 ? 2 : 1;
+    add(eager ? "eager" : "ring", static_cast<int>(eager ? both * ops::blocks_for_eager(bytes, most / both) : most),
+        false);
     if (!eager && !two_way && track_.comm.gpu() && track_.comm.size() % 2 == 0) add("engine", 1, true);
   }
 

@@ -76,8 +76,8 @@ class Stage:
             raise wrong_type("Stage", "comm", comm, "a Communicator")
         if not isinstance(tag, int):
             raise wrong_type("Stage", "tag", tag, "an integer")
-        if not 0 <= tag <= 32766:
-            raise refusal("Stage", f"tag is {tag}, and must be from 0 to 32766")
+        if not 0 <= tag <= 2**31 - 2:
+            raise refusal("Stage", f"tag is {tag}, and must be from 0 to {2**31 - 2}")
         self._comm, self._tag = comm, tag
         self._previous, self._next = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
 

@@ -27,18 +27,22 @@ std::shared_ptr<Completion> CudaChains::add(const Chain& chain, const StreamStat
   Turns<End>& turns = now.capture ? captured_ : eager_;
   const auto before = turns.before(chain);
   const auto end = std::make_shared<End>(context_, now.capture);
-  const bool aside = chain.placement != Placement::in_stream;
+  const bool aside =
+      now.capture ? chain.placement != Placement::in_stream : Turns<End>::goes_aside(chain, now.id + 1, before);
 
   // A graph needs no second stream for a branch: the stream is put back to where it was.
   cudaStream_t stream = now.stream;
   if (aside && now.capture) {
     end->branch_from = Frontier::of(stream);
   } else if (aside) {
-    const std::size_t index = turns.side_stream(chain, now.id + 1, before);
+    const bool forks = chain.placement != Placement::detached;
+    const std::size_t index = turns.side_stream(chain, forks ? now.id + 1 : 0, before);
     stream = end->side_stream = side_streams_[index].get();
     first_uses_.forget_if_idle(stream);
-    check(cudaEventRecord(fork_.get(), now.stream), ordering);
-    check(cudaStreamWaitEvent(stream, fork_.get()), ordering);
+    if (forks) {
+      check(cudaEventRecord(fork_.get(), now.stream), ordering);
+      check(cudaStreamWaitEvent(stream, fork_.get()), ordering);
+    }
     turns.note_side_stream(index, end);
   } else {
     end->holds = now.id + 1;

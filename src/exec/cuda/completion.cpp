@@ -40,6 +40,7 @@ void CudaCompletion::hold(const char* operation, StreamRef stream) {
     throw InvalidArgument(text(operation, ": a graph must capture both a request and its wait, or neither"), -1,
                           operation);
   }
+  if (holds == now.id + 1) return;
   // A graph whose stream has done nothing meanwhile stays a plain line, which CUDA runs over a microsecond faster.
   if (branch_from && Frontier::of(now.stream).nodes == branch_from->nodes) {
     branch_end.impose(now.stream);
@@ -47,6 +48,12 @@ void CudaCompletion::hold(const char* operation, StreamRef stream) {
     check(cudaStreamWaitEvent(now.stream, event.get()), operation);
   }
   holds = now.id + 1;
+}
+
+bool CudaCompletion::was_last_in(StreamRef stream) const {
+  const GpuScope scope(context_);
+  return branch_from && StreamState::of(stream.cuda()).capture == capture_ &&
+         Frontier::of(stream.cuda()).nodes == branch_from->nodes;
 }
 
 }  // namespace peerheap::exec

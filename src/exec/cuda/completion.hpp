@@ -25,6 +25,7 @@ class CudaCompletion final : public Completion {
   [[nodiscard]] bool passed() const override { return capture_ || event.passed(); }
   [[nodiscard]] bool captured() const override { return capture_.has_value(); }
   void hold(const char* operation, StreamRef stream) override;
+  [[nodiscard]] bool was_last_in(StreamRef stream) const override;
 
   Event event;
   cudaStream_t side_stream = nullptr;

@@ -1,6 +1,7 @@
 #include <fcntl.h>
 
 #include <array>
+#include <tuple>
 #include <vector>
 
 #include "exec/cuda/chains.hpp"
@@ -63,7 +64,7 @@ class CudaExecutor final : public Executor {
 
   std::shared_ptr<Completion> launch(const char* operation, const Chain& chain, StreamRef stream) override {
     const GpuScope scope(context_);
-    const StreamState state = begin(operation, stream);
+    const StreamState state = chain.placement == Placement::detached ? StreamState{} : begin(operation, stream);
     return chains_.add(chain, state, [&](cudaStream_t chosen) {
       for (const Task& task : chain.tasks) tasks_.enqueue(operation, task, chosen, HostCopies::by_engine);
     });
@@ -97,6 +98,39 @@ class CudaExecutor final : public Executor {
       return end;
     });
     return completion;
+  }
+
+  void launch_in_background(const Launch& launch, std::size_t stream,
+                            const std::shared_ptr<Completion>& after) override {
+    constexpr const char* operation = "cannot keep requests moving";
+    const GpuScope scope(context_);
+    const CaptureExemption exemption;
+    cudaStream_t handle = background_.at(stream).get();
+    first_uses_.forget_if_idle(handle);
+    if (after) check(cudaStreamWaitEvent(handle, dynamic_cast<CudaCompletion&>(*after).event.get()), operation);
+    tasks_.launch(operation, launch, handle);
+  }
+
+  bool background_idle() noexcept override {
+    const GpuVisit visit(context_);
+    const CaptureExemption exemption;
+    return std::ranges::none_of(background_,
+                                [](const OwnedStream& it) { return cudaStreamQuery(it.get()) == cudaErrorNotReady; });
+  }
+
+  void keep_with_graph(std::shared_ptr<const void> object, StreamRef stream) override {
+    constexpr const char* operation = "cannot capture a message";
+    using Owner = std::shared_ptr<const void>;
+    const GpuScope scope(context_);
+    cudaStreamCaptureStatus status{};
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamGetCaptureInfo(stream.cuda(), &status, nullptr, &graph), operation);
+    auto owner = std::make_unique<Owner>(std::move(object));
+    cudaUserObject_t handle = nullptr;
+    const auto drop = [](void* kept) { delete static_cast<Owner*>(kept); };
+    check(cudaUserObjectCreate(&handle, owner.get(), drop, 1, cudaUserObjectNoDestructorSync), operation);
+    std::ignore = owner.release();
+    check(cudaGraphRetainUserObject(graph, handle, 1, cudaGraphUserObjectMove), operation);
   }
 
   void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
@@ -164,14 +198,12 @@ class CudaExecutor final : public Executor {
     return std::make_shared<EventMarker>(gpu_);
   }
 
-  std::shared_ptr<std::byte> allocate_private(std::size_t bytes) override {
+  std::shared_ptr<std::byte> allocate_uninitialized(std::size_t bytes) override {
     const GpuScope scope(context_);
     const CaptureExemption exemption;
     void* data = nullptr;
     check(cudaMalloc(&data, bytes), "cannot allocate counters or tables on the GPU");
-    auto memory = retire_when_dropped(gpu_, {static_cast<std::byte*>(data), &cudaFree});
-    clear(data, bytes);
-    return memory;
+    return retire_when_dropped(gpu_, {static_cast<std::byte*>(data), &cudaFree});
   }
 
   std::shared_ptr<std::byte> allocate_mailbox(std::size_t bytes) override { return allocate_pinned(gpu_, bytes); }
@@ -220,6 +252,7 @@ class CudaExecutor final : public Executor {
   CudaTracks tracks_;
   StreamOrder order_;
   CudaChains chains_;
+  std::vector<OwnedStream> background_ = make_side_streams(background_streams);
 };
 
 }  // namespace

@@ -31,7 +31,7 @@ class HostChains::End final : public Completion {
     check_cpu_stream(operation, stream);
     if (detail::queue_of(stream) == nullptr) {
       os::poll_unless_interrupted([this] { return passed(); });
-    } else {
+    } else if (holds != number_of(stream)) {
       detail::queue_of(stream)->push([over = over_] { await(*over); });
       holds = number_of(stream);
     }
@@ -64,7 +64,7 @@ std::shared_ptr<Completion> HostChains::add(const char* operation, const Chain& 
   const auto end = std::make_shared<End>();
   detail::CpuQueue* queue = detail::queue_of(stream);
   std::optional<std::size_t> side;
-  if (chain.placement != Placement::in_stream) {
+  if (Turns<End>::goes_aside(chain, number_of(stream), before)) {
     side = turns_.side_stream(chain, number_of(stream), before);
     if (!side_streams_[*side]) side_streams_[*side] = detail::CpuQueue::start();
     if (queue != nullptr) queue->push([start = before.emplace_back(std::make_shared<End>())] { start->pass(); });
@@ -74,6 +74,8 @@ std::shared_ptr<Completion> HostChains::add(const char* operation, const Chain& 
     throw InvalidArgument(text(operation, ": a CpuStream's task could wait for ever for an earlier message with this ",
                                "tag that is queued behind it; pass the stream instead"));
   }
+
+  if (!side) end->holds = number_of(stream);
 
   auto task = [this, before = std::move(before), work = std::move(work), end] {
     for (const auto& earlier : before) earlier->await();

@@ -109,6 +109,24 @@ std::shared_ptr<Completion> HostExecutor::launch(const char* operation, Schedule
   return nullptr;
 }
 
+void HostExecutor::launch_in_background(const Launch& launch, std::size_t stream,
+                                        const std::shared_ptr<Completion>& after) {
+  const std::scoped_lock lock(background_mutex_);
+  if (!background_.at(stream)) background_.at(stream).emplace();
+  auto task = keeping_args(launch, [this, after](const Launch& kept) noexcept {
+    os::poll_until([&] { return !after || after->passed(); });
+    run(kept);
+    --in_background_;  // the executor may be destroyed after this
+  });
+  ++in_background_;
+  try {
+    background_.at(stream)->enqueue(std::move(task));  // NOLINT(bugprone-unchecked-optional-access): see above
+  } catch (...) {
+    --in_background_;
+    throw;
+  }
+}
+
 /// The two parts take a turn each, which keeps the second behind the first.
 std::shared_ptr<Completion> HostExecutor::launch_aside(const char* operation,
                                                        const std::shared_ptr<const Schedule>& schedule,
@@ -186,13 +204,11 @@ void HostExecutor::synchronize(StreamRef stream) {
 
 std::shared_ptr<const Marker> HostExecutor::mark_all_streams() { return detail::CpuQueue::mark_all(); }
 
-std::shared_ptr<std::byte> HostExecutor::allocate_private(std::size_t bytes) {
+std::shared_ptr<std::byte> HostExecutor::allocate_uninitialized(std::size_t bytes) {
   static constexpr std::align_val_t alignment{256};
-  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(::operator new(bytes, alignment)), [](std::byte* data) {
-    detail::CpuQueue::free_after_queued_work([data] { ::operator delete(data, alignment); });
-  });
-  clear(memory.get(), bytes);
-  return memory;
+  return {static_cast<std::byte*>(::operator new(bytes, alignment)), [](std::byte* data) {
+            detail::CpuQueue::free_after_queued_work([data] { ::operator delete(data, alignment); });
+          }};
 }
 
 std::shared_ptr<std::byte> HostExecutor::allocate_mailbox(std::size_t bytes) { return allocate_private(bytes); }

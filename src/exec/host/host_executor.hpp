@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -23,6 +24,10 @@ class HostExecutor final : public Executor {
   void launch(const char* operation, const Launch& launch, StreamRef stream) override;
   std::shared_ptr<Completion> launch(const char* operation, const Chain& chain, StreamRef stream) override;
   std::shared_ptr<Completion> launch(const char* operation, Schedule schedule, StreamRef stream) override;
+  void launch_in_background(const Launch& launch, std::size_t stream,
+                            const std::shared_ptr<Completion>& after) override;
+  [[nodiscard]] bool background_idle() noexcept override { return in_background_ == 0; }
+  void keep_with_graph(std::shared_ptr<const void> /*object*/, StreamRef /*stream*/) override {}
   void check_reachable(const char* operation, const char* argument, const void* data, std::size_t bytes,
                        StreamRef stream) const override;
   [[nodiscard]] std::optional<std::uint64_t> capture_of(StreamRef /*stream*/) const override { return std::nullopt; }
@@ -30,7 +35,7 @@ class HostExecutor final : public Executor {
   [[nodiscard]] bool idle() noexcept override { return tickets_ == turn_ && pending_ == 0 && chains_.idle(); }
   [[nodiscard]] bool has_graphs() const noexcept override { return false; }
   [[nodiscard]] std::shared_ptr<const Marker> mark_all_streams() override;
-  [[nodiscard]] std::shared_ptr<std::byte> allocate_private(std::size_t bytes) override;
+  [[nodiscard]] std::shared_ptr<std::byte> allocate_uninitialized(std::size_t bytes) override;
   [[nodiscard]] std::shared_ptr<std::byte> allocate_mailbox(std::size_t bytes) override;
   void write(void* destination, const void* source, std::size_t bytes) override;
   void clear(void* destination, std::size_t bytes) override;
@@ -53,6 +58,10 @@ class HostExecutor final : public Executor {
   std::atomic<std::size_t> pending_ = 0;    // other launches that have not finished
   int lanes_ = 1;
   HostChains chains_;
+
+  std::mutex background_mutex_;
+  std::array<std::optional<CpuStream>, background_streams> background_;
+  std::atomic<std::size_t> in_background_ = 0;
 
   std::mutex crews_mutex_;
   std::vector<std::unique_ptr<Crew>> spare_crews_;

@@ -10,17 +10,16 @@ using protocol::Ticket;
 // No call within a machine has it, and all calls between machines do.
 constexpr std::uint64_t the_network = ~std::uint64_t{0};
 
-std::size_t room_for(const protocol::Envelope& message) { return round_up(sizeof(Ticket) + message.bytes, 256); }
+std::size_t room_for(const p2p::Descriptor& message) { return round_up(sizeof(Ticket) + message.bytes, 256); }
 
-exec::Schedule plan_far(const detail::Context& context, std::span<const protocol::Envelope> messages, std::byte* room) {
+exec::Schedule plan_far(const detail::Context& context, std::span<const p2p::Descriptor> messages, std::byte* room) {
   exec::Schedule schedule(exec::Ordering::stream);
   std::vector<protocol::Leg> legs;
   std::vector<nccl::Transfer> transfers;
-  for (const protocol::Envelope& message : messages) {
+  for (const p2p::Descriptor& message : messages) {
     auto* ticket = reinterpret_cast<Ticket*>(room);
-    protocol::Leg leg{
-        protocol::pack_message(message.sends, message.tag, message.element, message.bytes, message.layout, false),
-        message.sends ? ticket : nullptr, message.sends ? nullptr : ticket, message.peer};
+    protocol::Leg leg{p2p::pack_message(message), message.sends ? ticket : nullptr, message.sends ? nullptr : ticket,
+                      message.peer};
     for (protocol::Leg& earlier : legs) {
       if (earlier.peer != leg.peer || (earlier.out != nullptr) != message.sends) continue;
       earlier.last = false;
@@ -33,7 +32,7 @@ exec::Schedule plan_far(const detail::Context& context, std::span<const protocol
   }
   context.cluster()->messages().cross(schedule, exec::Track::own, legs, std::move(transfers));
   for (std::size_t index = 0; index < messages.size(); ++index) {
-    const protocol::Envelope& message = messages[index];
+    const p2p::Descriptor& message = messages[index];
     if (message.sends || message.bytes == 0) continue;
     const int blocks = context.copy_blocks(message.bytes);
     const protocol::Transfer::Args args{
@@ -70,15 +69,15 @@ class Both final : public exec::Completion {
 
 }  // namespace
 
-std::shared_ptr<exec::Completion> post_far(const Invocation& call, std::span<const protocol::Envelope> messages,
-                                           exec::Placement placement) {
+std::shared_ptr<exec::Completion> post_far(const Invocation& call, std::span<const p2p::Descriptor> messages,
+                                           Flow flow) {
   detail::Context& context = call.context();
   std::size_t bytes = 0;
-  for (const protocol::Envelope& message : messages) bytes += room_for(message);
+  for (const p2p::Descriptor& message : messages) bytes += room_for(message);
   std::shared_ptr<exec::Completion> end;
   context.cluster()->with_message_room(bytes, context.executor().capture_of(call.stream()), [&](std::byte* room) {
     const exec::Schedule schedule = plan_far(context, messages, room);
-    exec::Chain chain{{}, {the_network}, placement};
+    exec::Chain chain{{}, {the_network}, flow == Flow::in_stream ? exec::Placement::in_stream : aside_for(messages)};
     for (const exec::Schedule::Entry& entry : schedule.entries()) chain.tasks.push_back(entry.task);
     end = context.executor().launch(call.name(), chain, call.stream());
   });

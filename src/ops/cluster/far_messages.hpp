@@ -8,13 +8,12 @@
 #include <span>
 
 #include "ops/invocation.hpp"
-#include "protocol/message/args.hpp"
 
 namespace peerheap::ops {
 
-/// The peers in the envelopes are ranks, not seats.
-std::shared_ptr<exec::Completion> post_far(const Invocation& call, std::span<const protocol::Envelope> messages,
-                                           exec::Placement placement);
+/// The peers in the descriptors are ranks, not seats.
+std::shared_ptr<exec::Completion> post_far(const Invocation& call, std::span<const p2p::Descriptor> messages,
+                                           Flow flow);
 
 /// Stands for both.
 std::shared_ptr<exec::Completion> both(std::shared_ptr<exec::Completion> first,

@@ -5,7 +5,6 @@
 #include "ops/cluster/far_messages.hpp"
 #include "ops/invocation.hpp"
 #include "ops/message/element.hpp"
-#include "ops/message/itinerary.hpp"
 #include "ops/message/request.hpp"
 #include "ops/range.hpp"
 
@@ -13,7 +12,7 @@ namespace peerheap {
 namespace ops {
 namespace {
 
-using protocol::Envelope;
+using p2p::Descriptor;
 
 /// The checks of one call. An error in a batch names the message.
 class Checks {
@@ -21,13 +20,16 @@ class Checks {
   Checks(const Invocation& call, bool numbered) : call_(call), numbered_(numbered) {}
 
   /// All of it but where its buffers are.
-  Envelope check(std::size_t index, const Posting& posting) {
+  Descriptor check(std::size_t index, const Posting& posting) {
     const std::string prefix = numbered_ ? text("message ", index, "'s ") : "";
     const bootstrap::Roster& roster = call_.context().roster();
     const int ranks = roster.size();
-    if (posting.peer < 0 || posting.peer >= ranks)
+    const bool any = posting.peer == any_source && !posting.sends;
+    if (any && roster.machines() > 1)
+      call_.refuse(prefix, "peer is any source, and NCCL has no such receive between machines");
+    if (!any && (posting.peer < 0 || posting.peer >= ranks))
       call_.refuse(prefix, "peer ", posting.peer, " is out of range for ", ranks, " ranks");
-    if (posting.tag < 0 || posting.tag >= tag_limit)
+    if (posting.tag < 0)
       call_.refuse(prefix, "tag ", posting.tag, " is out of range; tags run from 0 to ", tag_limit - 1);
     const Checked data = call_.check_array((prefix + "array").c_str(), posting.data);
     note(index, data, !posting.sends);
@@ -35,7 +37,8 @@ class Checks {
     const auto [up_to, length, copy_engine] = posting.options;
     if (length != nullptr && !up_to) call_.refuse(prefix, "length is only for a receive with up_to");
     if (copy_engine && up_to) call_.refuse(prefix, "copy_engine needs to know the size, and does not go with up_to");
-    const bool near = roster.is_near(posting.peer);
+    if (copy_engine && any) call_.refuse(prefix, "copy_engine needs to know the peer, and does not go with any source");
+    const bool near = any || roster.is_near(posting.peer);
     if (up_to && !near)
       call_.refuse(prefix, "peer is on another machine, and NCCL cannot receive a size that it is not told");
     Checked word{};
@@ -47,36 +50,28 @@ class Checks {
     const Element& element = elements.at(posting.element);
     return {.data = data.data,
             .bytes = data.bytes,
-            .inbox = nullptr,
-            .ledger = nullptr,
-            .lengths = {reinterpret_cast<std::int64_t*>(word.data), nullptr},
-            .after = 0,
+            .slots = nullptr,
+            .length = reinterpret_cast<std::int64_t*>(word.data),
+            .tag = static_cast<std::uint32_t>(posting.tag),
             .layout = posting.layout,
-            .tag = static_cast<std::uint16_t>(posting.tag),
-            .peer = static_cast<std::uint8_t>(posting.peer),
+            .peer = any ? p2p::any_peer : static_cast<std::uint8_t>(near ? roster.seat_of(posting.peer) : posting.peer),
+            .queue = 0,
             .element = posting.element,
             .element_bytes = element.bytes,
-            .express = 0,
             .sends = posting.sends,
             .up_to = up_to,
             .floating = element.floating,
             .by_engine = copy_engine && near && data.bytes > eager_limit};
   }
 
-  void check_together(const std::vector<Envelope>& messages, std::size_t far, StreamRef stream) {
+  void check_together(const std::vector<Descriptor>& messages, std::size_t far) {
     if (far > protocol::leg_limit)
       call_.refuse("it has ", far, " messages for other machines, and may have ", protocol::leg_limit);
-    const auto large = std::ranges::count_if(messages, [](const Envelope& it) { return it.bytes > eager_limit; });
-    if (large > 1 && std::ranges::any_of(messages, &Envelope::by_engine)) {
+    const auto large = std::ranges::count_if(messages, &Descriptor::may_be_large);
+    if (large > 1 && std::ranges::any_of(messages, &Descriptor::by_engine)) {
       call_.refuse("copy_engine is for a batch's only message of over ", eager_limit, " bytes, and this has ", large);
     }
     check_overlaps();
-    const bootstrap::Roster& roster = call_.context().roster();
-    for (const Envelope& message : messages) {
-      if (!call_.context().connections().known(message.peer) && call_.context().executor().capture_of(stream))
-        call_.refuse("a graph cannot capture the first call with rank ",
-                     roster.ranks_on(roster.machine())[message.peer], "; connect to it beforehand");
-    }
   }
 
  private:
@@ -112,34 +107,6 @@ class Checks {
   std::vector<Extent> extents_;
 };
 
-exec::Placement placement_of(const std::vector<Envelope>& messages, Flow flow) {
-  if (flow == Flow::in_stream) return exec::Placement::in_stream;
-  return std::ranges::all_of(messages, &Envelope::sends) ? exec::Placement::aside_sending
-                                                         : exec::Placement::aside_receiving;
-}
-
-void find_way(detail::Context& context, Envelope& message) {
-  const Connections::Way way = context.connect(message.peer, message.sends);
-  message.inbox = way.inbox;
-  message.ledger = way.ledger;
-  if (!message.sends ||
-      (message.bytes <= eager_limit && context.connections().claim_express(message.peer, message.tag)))
-    message.express = protocol::Slots::express_for(message.tag);
-}
-
-std::shared_ptr<exec::Completion> post_near(const Invocation& call, const std::vector<Envelope>& messages,
-                                            exec::Placement placement) {
-  const detail::Context& context = call.context();
-  Itinerary itinerary(messages, {.comm = context.workspace().comm,
-                                 .boards = context.boards(),
-                                 .strands = context.connections().strands(),
-                                 .chunk_bytes = context.connections().chunk_bytes(),
-                                 .grant_limit = context.connections().grant_limit(),
-                                 .grants = &context.private_state()->grants});
-  itinerary.chain.placement = placement;
-  return context.executor().launch(call.name(), itinerary.chain, call.stream());
-}
-
 }  // namespace
 
 Posting::Posting(const Send& send)
@@ -165,29 +132,27 @@ Request post(const char* operation, Communicator& comm, std::span<const Posting>
   if (postings.empty()) return {};
   detail::Context& context = call.context();
   Checks checks(call, std::string_view(operation) == "batch");
-  std::vector<Envelope> near;
-  std::vector<Envelope> far;
-  const auto state = std::make_shared<detail::RequestState>(detail::RequestState{context.lifeline(), {}, {}});
+  std::vector<Descriptor> near;
+  std::vector<Descriptor> far;
+  const auto state = std::make_shared<detail::RequestState>(detail::RequestState{context.lifeline(), {}});
+  const int self = context.roster().rank();
   for (const Posting& posting : postings) {
-    Envelope message = checks.check(near.size() + far.size(), posting);
+    const Descriptor message = checks.check(near.size() + far.size(), posting);
     if (flow == Flow::aside) {
-      state->lengths.push_back(
-          {message.bytes / message.element_bytes, message.up_to ? context.length_words().take() : nullptr});
-      if (message.up_to) message.lengths[1] = state->lengths.back().reported->value.get();
+      state->messages.push_back({message.bytes / message.element_bytes, message.sends ? self : posting.peer,
+                                 message.element_bytes, near.size(), message.up_to});
     }
-    const bool is_near = context.roster().is_near(posting.peer);
-    if (is_near) message.peer = static_cast<std::uint8_t>(context.roster().seat_of(posting.peer));
-    (is_near ? near : far).push_back(message);
+    (posting.peer == any_source || context.roster().is_near(posting.peer) ? near : far).push_back(message);
   }
-  checks.check_together(near, far.size(), stream);
+  checks.check_together(near, far.size());
 
   // All that can be refused comes before the first launch.
-  for (Envelope& message : near) find_way(context, message);
+  context.with_peers([&] { context.messenger().prepare(near, flow, operation); });
   call.enter_in_journal(postings.front().peer);
-  if (!far.empty()) state->end = post_far(call, far, placement_of(far, flow));
-  if (!near.empty()) state->end = both(post_near(call, near, placement_of(near, flow)), state->end);
-  for (const auto& length : state->lengths) {
-    if (length.reported) length.reported->writer = state->end;
+  if (!far.empty()) state->end = post_far(call, far, flow);
+  if (!near.empty()) {
+    state->delivery = context.messenger().post(operation, near, stream, flow);
+    state->end = both(state->delivery, state->end);
   }
   if (flow == Flow::in_stream) call.check_if_complete();
   return detail::make_request(state);
@@ -203,7 +168,13 @@ void connect(Communicator& comm, int peer) {
   const ops::Invocation call("connect", comm, {});
   detail::check_peer("connect", peer, comm.size());
   if (!call.context().roster().is_near(peer)) return;
-  for (const bool sending : {true, false}) call.context().connect(call.seat_of(peer), sending);
+  call.context().with_peers([&] {
+    for (const bool sending : {true, false}) {
+      for (std::uint8_t size = 0; size < ops::p2p::size_classes; ++size)
+        call.context().messenger().connections().open(call.seat_of(peer), sending,
+                                                      static_cast<ops::p2p::SizeClass>(size));
+    }
+  });
 }
 
 void send(Communicator& comm, ConstArrayRef data, int peer, int tag, StreamRef stream, const SendOptions& options) {

@@ -1,6 +1,7 @@
 // Sends and receives as the library's faces hand them in.
 #pragma once
 
+#include "ops/message/messenger.hpp"
 #include "peerheap/messages.hpp"
 
 namespace peerheap::ops {
@@ -19,8 +20,7 @@ struct Posting {
   std::uint32_t layout = 0;  // as in Call
 };
 
-enum class Flow : std::uint8_t { in_stream, aside };
-
+/// `operation` is a literal.
 Request post(const char* operation, Communicator& comm, std::span<const Posting> postings, StreamRef stream, Flow flow);
 
 }  // namespace peerheap::ops

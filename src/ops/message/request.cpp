@@ -12,6 +12,29 @@ void check_health(const detail::RequestState& state) {
   if (*state.context != nullptr) detail::Context::usable(*state.context).watchdog().check();
 }
 
+const detail::RequestState::Message& message_of(const char* operation, const detail::RequestState* state,
+                                                std::size_t index) {
+  const std::size_t count = state != nullptr ? state->messages.size() : 0;
+  if (index >= count)
+    throw InvalidArgument(text(operation, ": there is no message ", index, " in a request of ", count));
+  return state->messages[index];
+}
+
+/// Waits for a receive, and gives its Outcome's result; nothing if the thread is interrupted.
+std::optional<protocol::Word> await_result(const char* operation, const detail::RequestState& state,
+                                           std::size_t record) {
+  check_health(state);
+  ops::Delivery& delivery = *state.delivery;
+  if (!delivery.passed()) delivery.wait_aside(operation);
+  if (!os::poll_unless_interrupted([&] { return delivery.passed(); })) return std::nullopt;
+  check_health(state);
+  delivery.check_not_cancelled(operation);
+  const protocol::Word result = delivery.result(record);
+  if (result == 0 || result == protocol::p2p::Outcome::failed)
+    throw InvalidArgument(text(operation, ": the receive has failed, or its graph has not been replayed"));
+  return result;
+}
+
 }  // namespace
 
 Request detail::make_request(std::shared_ptr<RequestState> state) noexcept {
@@ -35,20 +58,25 @@ bool Request::done() const {
   if (!state_) return true;
   if (state_->end->captured())
     throw InvalidArgument("done: the request is a graph's, whose replays it knows nothing of");
+  if (*state_->context != nullptr) detail::Context::usable(*state_->context);
   const bool passed = state_->end->passed();
+  if (!passed && state_->delivery) state_->delivery->nudge();
   check_health(*state_);
   return passed;
 }
 
 std::size_t Request::length(std::size_t index) const {
-  const std::size_t count = state_ ? state_->lengths.size() : 0;
-  if (index >= count) throw InvalidArgument(text("length: there is no message ", index, " in a request of ", count));
-  const auto& [fixed, reported] = state_->lengths[index];
-  if (!reported) return fixed;
-  if (!os::poll_unless_interrupted([&] { return state_->end->captured() || done(); })) return 0;
-  check_health(*state_);
-  if (*reported->value < 0) throw InvalidArgument("length: the receive has failed, or its graph has not been replayed");
-  return static_cast<std::size_t>(*reported->value);
+  const auto& message = message_of("length", state_.get(), index);
+  if (!message.up_to) return message.elements;
+  const auto result = await_result("length", *state_, message.record);
+  return result ? protocol::p2p::Outcome::bytes_of(*result) / message.element_bytes : 0;
+}
+
+int Request::source(std::size_t index) const {
+  const auto& message = message_of("source", state_.get(), index);
+  if (message.source != any_source) return message.source;
+  const auto result = await_result("source", *state_, message.record);
+  return result ? protocol::p2p::Outcome::sender_of(*result) : any_source;
 }
 
 }  // namespace peerheap

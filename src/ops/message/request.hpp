@@ -1,20 +1,25 @@
 #pragma once
 
 #include "ops/context.hpp"
-#include "ops/message/length_words.hpp"
+#include "ops/message/delivery.hpp"
 
 namespace peerheap::detail {
 
 class RequestState {
  public:
-  struct Length {
-    std::size_t fixed;
-    std::shared_ptr<ops::LengthWords::Word> reported;  // instead, for a receive of any length
+  /// What the caller can ask of a message.
+  struct Message {
+    std::size_t elements;
+    int source;
+    std::size_t element_bytes;
+    std::size_t record;  // in the delivery, for what only the sender decides
+    bool up_to;
   };
 
   Context::Lifeline context;
   std::shared_ptr<exec::Completion> end;
-  std::vector<Length> lengths;
+  std::shared_ptr<ops::Delivery> delivery{};  // the part within the machine
+  std::vector<Message> messages{};
 };
 
 }  // namespace peerheap::detail

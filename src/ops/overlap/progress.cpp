@@ -50,7 +50,7 @@ Request ops::all_gather_with_progress(CollectiveCall& call, const ConstArrayRef&
     relay.poison(out, exec::Track::side, placed);
   }
   return detail::make_request(std::make_shared<detail::RequestState>(
-      detail::RequestState{call.context().lifeline(), call.launch(std::move(schedule)), {}}));
+      detail::RequestState{call.context().lifeline(), call.launch(std::move(schedule))}));
 }
 
 Request all_gather_with_progress(Communicator& comm, ConstArrayRef input, ArrayRef output,

@@ -5,7 +5,7 @@
 #include "protocol/halo/exchange.hpp"
 #include "protocol/halo/pack.hpp"
 #include "protocol/halo/reverse.hpp"
-#include "protocol/message/express.hpp"
+#include "protocol/message/eager.hpp"
 
 namespace peerheap::protocol {
 
@@ -17,7 +17,7 @@ using ForWiresAndUnits = std::tuple<Kernel<Wire::packets, Item>..., Kernel<Wire:
 
 using PairwiseKernels =
     Catalog<Family::pairwise,
-            Join<std::tuple<Deliver, Express, Depart, Arrive, HaloPack<Direction::forward>,
+            Join<std::tuple<p2p::ProgressKernel, p2p::EagerKernel, Depart, Arrive, HaloPack<Direction::forward>,
                             HaloPack<Direction::reverse>, HaloReverse<Wire::packets>, HaloReverse<Wire::payload>>,
                  ForWiresAndUnits<HaloBegin, HaloExchange>>>;
 

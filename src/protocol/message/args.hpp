@@ -1,95 +1,112 @@
-// What the host tells the kernel that delivers messages, and what its launches tell each other.
+// What the host tells the kernels that deliver messages.
 #pragma once
 
-#include "protocol/message/mailbox.hpp"
+#include "protocol/layout_code.hpp"
+#include "protocol/message/state.hpp"
 #include "protocol/workspace.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::protocol::p2p {
 
-/// The most messages in one delivery. With fewer medium slots, those of one delivery could leave none for its first.
-inline constexpr std::uint32_t delivery_limit = Slots::medium_count;
+using device::detail::add;
+using device::detail::Reason;
 
-/// The most bytes that one block moves by itself, where a launch for more blocks would cost more than it saves.
-inline constexpr std::size_t one_block_limit = std::size_t{32} << 10;
-
-/// A bit for each message of a delivery.
-using MessageSet = std::uint32_t;
-
-PEERHEAP_HOST_DEVICE int lowest(MessageSet set) {
-#if defined(__CUDA_ARCH__)
-  return __ffs(static_cast<int>(set)) - 1;
-#else
-  return __builtin_ctz(set);
-#endif
-}
-
-/// How far a delivery has got.
-struct Standing {
-  MessageSet done;
-  MessageSet announced;        // large, and its label has been written or read
-  MessageSet granted;          // and it has the ring
-  MessageSet ordered;          // the next launch is to move it
-  std::uint32_t spare_rounds;  // launches that are left for moving eager messages
-};
-
-/// The host runs the calls that have a peer, a direction and a tag in common one after another, so this has one user.
-struct TagState {
-  Word messages;  // that are done
-  Parcel parcel;
-  Word strands;   // a bit for each that has finished with a large message
-  Word arrivals;  // of blocks in this launch; like `standing`, kept with a delivery's first message
-  Standing standing;
-  std::uint32_t segment;  // for a copy engine
-};
-
-/// A rank's private memory for one peer and direction.
-struct alignas(128) Ledger {
-  Word uses[Slots::count];  // how often each slot has been taken, or emptied
-  Word ring;                // on the receiver: how often it has been granted or revoked
-  TagState tags[tag_limit];
-};
-
-struct Envelope {
-  std::byte* data;
-  Word bytes;
-  std::byte* inbox;  // the receiver's
-  Ledger* ledger;
-  std::int64_t* lengths[2];  // where a receive is to report its elements, if anywhere
-  MessageSet after;          // the message before it with the same peer, direction and tag
-  std::uint32_t layout;
-  std::uint16_t tag;
-  std::uint8_t peer;
-  std::uint8_t element;  // a number for its type
-  std::uint8_t element_bytes;
-  std::uint8_t express;  // the first of its tag's two slots, or 0 for a send that may not use them
-  bool sends;
-  bool up_to;
-  bool floating;
-  bool by_engine;  // it is large, and copies between the launches move it
-
-  [[nodiscard]] PEERHEAP_HOST_DEVICE TagState& state() const { return ledger->tags[tag]; }
-};
-
-struct DeliveryArgs {
+/// What is the same for all of a communicator's launches.
+struct Endpoint {
   Handle comm;
-  std::uint32_t boards;  // where in a workspace they start, with one for each peer
+  EngineState* state;
+  HostWords* host;
+  std::uint32_t control_blocks;  // where in a workspace they start, with one for each peer
   std::uint32_t strands;
   std::uint32_t chunk_bytes;  // at most
-  std::uint32_t grant_limit;
-  Word* grants;  // how many rings this rank has granted at present
-  std::uint32_t count = 0;
-  std::uint32_t spare_rounds = 0;
-  Word express_blocks = 0;              // 16 bits for each message
-  Envelope messages[delivery_limit]{};  // sends first
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE MessageSet all() const { return ~MessageSet{0} >> (delivery_limit - count); }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE ControlBlock& from(int peer) const {
+    return comm.here<ControlBlock>(control_blocks)[peer];
+  }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE ControlBlock& to(int peer) const {
+    return comm.at<ControlBlock>(peer, control_blocks)[comm.rank];
+  }
+};
+
+/// Why a kernel is launched, and so when it ends. progress.hpp has more.
+enum class Role : std::uint8_t {
+  post,           ///< once it has done what needs no waiting
+  post_in_graph,  ///< the same, or as `wait` if its Outcome says so
+  wait,           ///< once its call's messages are complete
+  escort,         ///< follows a post on a side stream, until another relieves it
+  graph_escort,   ///< until its call's messages are complete, or their peers prove to be late
+  relay,          ///< an escort that the host starts, and that relieves the others
+  finish,         ///< once no message is pending
+  close,          ///< the same, but cancels receives that are not matched, and then looks for unread messages
+};
+
+struct Call {
+  Endpoint at;
+  Op* ops = nullptr;
+  Outcome* outcomes = nullptr;  // null in a blocking call
+  std::uint32_t total = 0;
+  std::uint32_t first = 0;  // of those that this launch posts
+  std::uint32_t count = 0;
+  std::int32_t by_engine = -1;  // the message that copies between the launches move
+  Role role = Role::post;
+  bool escorted = false;  // an escort follows this post
+  bool resident = false;  // an escort stays while its peers are late, for as long as the host's heart beats
+  Word ticket = 0;        // an escort's number, among those of its role
+  Word eager_blocks = 0;  // for the eager kernel: 16 bits for each message
+};
+
+template <std::uint32_t n>
+struct CallWith : Call {
+  static constexpr std::uint32_t limit = n;
+  Descriptor messages[n]{};
 };
 
 /// As ops::Call has it, with bytes for its count.
-PEERHEAP_HOST_DEVICE PackedCall pack_message(bool sends, std::uint16_t tag, std::uint8_t element, Word bytes,
-                                             std::uint32_t layout, bool up_to) {
-  const Word first = device::detail::pack_call(sends ? Operation::send : Operation::recv, tag).word[0];
-  return {{first | (Word{element} << 8), bytes | (Word{layout} << 41), up_to ? 1U : 0U, 0}};
+PEERHEAP_HOST_DEVICE PackedCall pack_message(bool sends, MessageHeader header, Word flags = 0) {
+  const auto operation = static_cast<Word>(sends ? Operation::send : Operation::recv);
+  return {
+      {operation | (Word{header.element()} << 8), header.bytes() | (Word{header.layout()} << 41), flags, header.tag()}};
 }
 
-}  // namespace peerheap::protocol
+inline constexpr Word up_to_flag = 1;
+inline constexpr Word any_peer_flag = 2;
+
+PEERHEAP_HOST_DEVICE PackedCall pack_message(const Descriptor& message) {
+  return pack_message(message.sends, message.header().as(MessageHeader::Kind::announcement, 0),
+                      (message.up_to ? up_to_flag : 0) | (message.peer == any_peer ? any_peer_flag : 0));
+}
+
+/// A wait for a message, in the one word that Status has for it.
+struct MessageWait {
+  Word word;
+
+  PEERHEAP_HOST_DEVICE static MessageWait of(const Op& op) {
+    return {static_cast<Word>(op.message.sends ? Operation::send : Operation::recv) | (Word{op.message.tag} << 8) |
+            (Word{op.peer == any_peer} << 39) | (Word{op.number} << 40)};
+  }
+  [[nodiscard]] Word tag() const { return (word >> 8) % (Word{1} << 31); }
+  [[nodiscard]] bool from_any() const { return (word >> 39) % 2 != 0; }
+  [[nodiscard]] Word number() const { return word >> 40; }
+};
+
+/// Whether a receive may take a message that has its tag.
+PEERHEAP_HOST_DEVICE bool agrees(const Descriptor& receive, MessageHeader sent) {
+  return (receive.up_to ? sent.bytes() <= receive.bytes : sent.bytes() == receive.bytes) &&
+         sent.element() == receive.element && layouts_match(sent.layout(), receive.layout);
+}
+
+PEERHEAP_HOST_DEVICE int lowest(Word set) {
+#if defined(__CUDA_ARCH__)
+  return __ffsll(static_cast<long long>(set)) - 1;
+#else
+  return __builtin_ctzll(set);
+#endif
+}
+
+/// For a word that has one writer at a time.
+PEERHEAP_HOST_DEVICE void change(Word& word, Word by) {
+  store<Order::relaxed>(&word, load<Order::relaxed>(&word) + by);
+}
+
+inline constexpr Word minus_one = ~Word{0};
+
+}  // namespace peerheap::protocol::p2p

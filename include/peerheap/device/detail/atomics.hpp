@@ -130,6 +130,14 @@ PEERHEAP_HOST_DEVICE void flush_gpu_writes() {
 #endif
 }
 
+/// After `store_and_flush`, which on the CPU does this itself: for two threads that each write, and then read the
+/// other's.
+PEERHEAP_HOST_DEVICE void order_gpu_stores_before_loads() {
+#if defined(__CUDA_ARCH__)
+  ptx::fence_in_total_order();
+#endif
+}
+
 /// Keeps this thread's earlier loads before its later ones, on a CPU. On x86 that takes no instruction.
 PEERHEAP_HOST_DEVICE void finish_cpu_loads() {
 #if !defined(__CUDA_ARCH__) && !defined(__SANITIZE_THREAD__)

@@ -97,6 +97,7 @@ __device__ __forceinline__ uint64_t add_acquire_release(uint64_t* address, uint6
 }
 
 __device__ __forceinline__ void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+__device__ __forceinline__ void fence_in_total_order() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 // Both are multiples of 16.
 __device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {

@@ -60,6 +60,7 @@ enum class Reason : std::uint8_t {
   timeout,
   peer_left,
   mismatch,
+  unread,
   bad_peer,
   bad_channel,
   bad_range,

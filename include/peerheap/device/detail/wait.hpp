@@ -83,16 +83,24 @@ class Vigil {
   template <class Awaited, class Describe>
   PEERHEAP_HOST_DEVICE Reason pause(const Handle& comm, Awaited awaited, Describe describe) {
     if (!backoff_.pause(comm.poll_pause_ns)) return Reason::none;
+    const int peer = awaited();
+    return check(comm, peer, describe());
+  }
+
+  /// The same without the pause, for a caller that paces itself.
+  PEERHEAP_HOST_DEVICE Reason check(const Handle& comm, int peer, Word description) {
 #if !defined(__CUDA_ARCH__)
     comm.status->while_waiting();
 #endif
-    const int peer = awaited();
     if (has_left(peer)) return Reason::peer_left;
-    store<Order::relaxed>(&comm.status->waits[peer], describe());
+    store<Order::relaxed>(&comm.status->waits[peer], description);
     left_ = load<Order::synchronizing>(&comm.status->left);
     if (has_failed(comm) || load<Order::synchronizing>(&comm.status->abort) != 0) return Reason::aborted;
     return backoff_.waited_ns() > comm.timeout_ns && !has_left(peer) ? Reason::timeout : Reason::none;
   }
+
+  /// The deadline runs from now.
+  PEERHEAP_HOST_DEVICE void restart() { backoff_ = {}; }
 
   /// This was known before the last poll, so that poll has seen everything that the rank ever wrote.
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_left(int peer) const { return ((left_ >> peer) & 1) != 0; }

@@ -15,7 +15,7 @@ from peerheap._errors import refusal
 from peerheap._messages import Recv, Send
 from peerheap.torch._distributed.threads import LARGE_BYTES
 
-OWN_TAG = 32767
+OWN_TAG = 2**31 - 1
 """For the collectives that are made of messages. Users' tags stay below it."""
 
 _Kind: Any = dist.ReduceOp.RedOpType

@@ -39,7 +39,7 @@ class Members:
 
     def _all_gather(self, purpose: str) -> Callable[[bytes], list[bytes]]:
         if purpose not in self._gathers:
-            seconds = (self._timeout or self._store.timeout).total_seconds()
+            seconds = (self._timeout or self._store.timeout).total_seconds()  # type: ignore[attr-defined]
             self._gathers[purpose] = Rounds(f"peerheap/{purpose}").through(self._store, self._rank, self._size, seconds)
         return self._gathers[purpose]
 

@@ -1,0 +1,50 @@
+#include "ops/message/delivery.hpp"
+
+#include "ops/message/messenger.hpp"
+#include "os/text.hpp"
+
+namespace peerheap::ops {
+
+bool Delivery::passed() const {
+  if (captured()) return true;
+  const auto is_pending = [this](std::size_t index) {
+    return protocol::load<protocol::Order::synchronizing>(&records->outcomes[index].pending) != 0;
+  };
+  // An outcome that is not pending means something only after the post.
+  if (!known_posted_ && (is_pending(0) || !posted->passed())) return false;
+  known_posted_ = true;
+  std::size_t next = known_complete_;
+  while (next < messages && !is_pending(next)) ++next;
+  known_complete_ = next;
+  return next == messages;
+}
+
+void Delivery::hold(const char* operation, StreamRef stream) {
+  if (const std::shared_lock lock(link->mutex); link->messenger != nullptr)
+    return link->messenger->wait(operation, *this, stream);
+  posted->hold(operation, stream);
+  if (os::poll_unless_interrupted([this] { return passed(); })) check_not_cancelled(operation);
+}
+
+void Delivery::wait_aside(const char* operation) {
+  if (!os::poll_unless_interrupted([this] { return posted->passed(); })) return;
+  const std::shared_lock lock(link->mutex);
+  if (link->messenger != nullptr) link->messenger->wait(operation, *this, std::nullopt);
+}
+
+void Delivery::nudge() const {
+  const std::shared_lock lock(link->mutex);
+  if (link->messenger != nullptr) link->messenger->nudge();
+}
+
+void Delivery::check_not_cancelled(const char* operation) const {
+  for (std::size_t index = 0; index < messages; ++index) {
+    if (result(index) == p2p::Outcome::cancelled) {
+      throw InvalidArgument(
+          text(operation, ": the receive was cancelled, since its communicator closed before the message came"), -1,
+          operation);
+    }
+  }
+}
+
+}  // namespace peerheap::ops

@@ -1,0 +1,102 @@
+// Launches the kernels for a rank's messages within its machine, and follows those that are outstanding.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "ops/message/connections.hpp"
+#include "ops/message/delivery.hpp"
+#include "ops/message/escorts.hpp"
+
+namespace peerheap::ops {
+
+enum class Flow : std::uint8_t { in_stream, aside };
+
+/// For a request whose own launches wait for its peers.
+exec::Placement aside_for(std::span<const p2p::Descriptor> messages);
+
+/// What becomes of receives that are not matched.
+enum class Unmatched : std::uint8_t { awaited, cancelled };
+
+/// Thread-safe.
+class Messenger {
+ public:
+  /// `control_blocks` is where those start in each rank's workspace.
+  Messenger(bootstrap::Team& team, const Site& site, memory::Backend& backend, exec::Executor& executor,
+            const protocol::Handle& comm, std::uint32_t control_blocks);
+  Messenger(const Messenger&) = delete;
+  Messenger& operator=(const Messenger&) = delete;
+  ~Messenger();
+
+  [[nodiscard]] Connections& connections() { return connections_; }
+  [[nodiscard]] const p2p::Endpoint& endpoint() const { return endpoint_; }
+
+  /// Connects to the messages' peers, and fills in their slots and queues. Throws InvalidArgument past `request_limit`.
+  void prepare(std::span<p2p::Descriptor> messages, Flow flow, const char* operation);
+
+  std::shared_ptr<Delivery> post(const char* operation, std::span<const p2p::Descriptor> messages, StreamRef stream,
+                                 Flow flow);
+
+  /// For Delivery. Without a stream, it holds none.
+  void wait(const char* operation, Delivery& delivery, std::optional<StreamRef> stream);
+  void nudge() { escorts_.nudge(); }
+
+  /// Poll this: it is true once all that the rank has queued outside graphs has run, and no request is pending. After
+  /// the executor's other work it launches the kernel that waits for those. Once it has cancelled, the rank takes no
+  /// more calls.
+  [[nodiscard]] bool has_finished(Unmatched unmatched);
+
+  /// Whether that would have to wait for a peer.
+  [[nodiscard]] bool has_pending() const;
+
+  /// For a process that ends.
+  void stop() { escorts_.stop(); }
+
+ private:
+  /// A launch that uses records, or a request that is not complete.
+  struct Use {
+    std::shared_ptr<const exec::Marker> end;
+    std::shared_ptr<const Records> records;
+    std::vector<std::uint8_t> counts_in;  // of `outstanding_`, for each message
+  };
+
+  /// A post that is a branch of a graph.
+  struct Branch {
+    std::uint64_t capture;
+    std::shared_ptr<exec::Completion> post;
+  };
+
+  void check_limit(const char* operation, std::span<const p2p::Descriptor> messages);
+  void keep(Use use);
+  void sweep();
+  void join_branch(const char* operation, StreamRef stream, std::uint64_t capture);
+  [[nodiscard]] p2p::Call call_for(const Delivery& delivery, p2p::Role role) const;
+  void launch_finish(p2p::Role role);
+
+  bootstrap::Team& team_;
+  exec::Executor& executor_;
+  bool on_gpu_;
+  bool has_few_work_queues_;
+  std::shared_ptr<std::byte> state_;
+  std::shared_ptr<std::byte> host_words_;
+  p2p::HostWords& host_;
+  Connections connections_;
+  p2p::Endpoint endpoint_;
+  RecordPool records_;
+  Escorts escorts_;
+  std::shared_ptr<MessengerLink> link_ = std::make_shared<MessengerLink>();
+
+  std::mutex mutex_;
+  std::vector<Use> uses_;
+  std::size_t sweep_at_ = 0;
+  std::array<std::size_t, 2 * (rank_limit + 1)> outstanding_{};  // from each peer, and to it
+  std::map<CUstream_st*, Branch> branches_;                      // the last of each stream, until it is joined
+
+  std::mutex finish_mutex_;
+  bool closed_ = false;
+};
+
+}  // namespace peerheap::ops

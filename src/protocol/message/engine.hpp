@@ -1,0 +1,126 @@
+// The progress engine: under a rank's lock, one lane goes round all pending messages and does what needs no waiting.
+//
+// Nobody waits for a peer under the lock. So whichever kernel of a rank is running completes every message that can be
+// completed, whoever posted it, and matching does not depend on how many kernels CUDA lets run at once.
+#pragma once
+
+#include "protocol/message/receiver.hpp"
+#include "protocol/message/sender.hpp"
+
+namespace peerheap::protocol::p2p {
+
+class Engine {
+ public:
+  PEERHEAP_HOST_DEVICE Engine(const Endpoint& at, Job& job) : at_(at), state_(*at.state), job_(job) {}
+
+  /// Holders take turns, and only running threads ask, so the wait is short.
+  PEERHEAP_HOST_DEVICE void lock() {
+    if (locked_) return;
+    turn_ = add<Order::relaxed>(&state_.next_turn, 1);
+    for (device::detail::Backoff backoff; load<Order::synchronizing>(&state_.turn) != turn_;) backoff.pause();
+    locked_ = true;
+  }
+
+  PEERHEAP_HOST_DEVICE void unlock() {
+    if (locked_) store<Order::synchronizing>(&state_.turn, turn_ + 1);
+    locked_ = false;
+  }
+
+  /// Before a pause. On a GPU that is short, and giving up the lock costs a fence.
+  PEERHEAP_HOST_DEVICE void yield() {
+#if defined(__CUDA_ARCH__)
+    if (load<Order::relaxed>(&state_.next_turn) == turn_ + 1) return;
+#endif
+    unlock();
+  }
+
+  PEERHEAP_HOST_DEVICE void post(Op& op) {
+    if (has_failed(at_.comm)) return;  // the tables are of no use any more
+    op.message.sends ? Sender(at_, op.peer, job_).post(op) : Receiver::post(at_, op, job_);
+  }
+
+  /// Returns whether it has done anything, which may be to set the job. Peers and directions take turns.
+  PEERHEAP_HOST_DEVICE bool advance() {
+    const Word senders = state_.from_any != 0 ? ~Word{0} >> (64 - at_.comm.size) : state_.peers[0];
+    Word untried[2]{senders, state_.peers[1]};
+    PEERHEAP_NO_UNROLL
+    while ((untried[0] | untried[1]) != 0) {
+      sends_ = untried[0] == 0 || (untried[1] != 0 && !sends_);
+      Word& set = sends_ ? untried[1] : untried[0];
+      int& peer = sends_ ? last_receiver_ : last_sender_;
+      const Word later = set >> peer >> 1 << 1 << peer;
+      peer = lowest(later != 0 ? later : set);
+      set &= ~(Word{1} << peer);
+      if (sends_ ? Sender(at_, peer, job_).advance() : Receiver(at_, peer, job_).advance(!has(stalled_, peer)))
+        return true;
+    }
+    stalled_ = 0;
+    return false;
+  }
+
+  /// `ok` is whether all lanes have done their part of the job.
+  PEERHEAP_HOST_DEVICE void finish_job(bool ok) {
+    if (job_.kind == Job::Kind::pack) Sender(at_, job_.op->peer, job_).finish(*job_.op);
+    if (job_.kind == Job::Kind::fill_with_nan) complete(at_, *job_.op, Outcome::failed);
+    if (job_.kind != Job::Kind::unpack) return;
+    if (!ok) stalled_ |= Word{1} << job_.op->peer;
+    Receiver(at_, job_.op->peer, job_).finish(*job_.op, ok);
+  }
+
+  /// After a failure: sets the job that ends one pending message. Returns false if there is none.
+  PEERHEAP_HOST_DEVICE bool abandon_one() {
+    Op* const op = state_.all.front();
+    if (op == nullptr) return false;
+    const Descriptor& message = op->message;
+    if (op->peer != any_peer) {
+      if (const Ring ring(at_, op->peer, message.sends); ring.op() == op) ring.abandon();
+    }
+    const Word spoilt = message.floating && !message.sends ? message.bytes : 0;
+    job_ = {Job::Kind::fill_with_nan, op, message.data, spoilt, {}, {}, {}, {}};
+    return true;
+  }
+
+  /// Cancels the receives that are pending, if none is matched and no send is left. Returns whether it has.
+  PEERHEAP_HOST_DEVICE bool cancel_receives() {
+    if (state_.peers[1] != 0) return false;
+    PEERHEAP_NO_UNROLL
+    for (int peer = 0; peer < at_.comm.size; ++peer) {
+      const ReceiveState& from = state_.with(peer).receiving;
+      if (from.cleared != nullptr || from.arriving.front() != nullptr) return false;
+    }
+    while (Op* op = state_.all.front()) Receiver::cancel(at_, *op);
+    return true;
+  }
+
+  /// Each end first says that it has closed, or has sent, and then looks. So at least one of them finds a message that
+  /// crosses the receiver's closing.
+  PEERHEAP_HOST_DEVICE void report_unread() {
+    PEERHEAP_NO_UNROLL
+    for (int peer = 0; peer < at_.comm.size; ++peer) {
+      device::detail::flush_gpu_writes();
+      device::detail::store_and_flush(&at_.to(peer).closed, 1);
+    }
+    device::detail::order_gpu_stores_before_loads();
+    PEERHEAP_NO_UNROLL
+    for (int peer = 0; peer < at_.comm.size; ++peer) {
+      MessageHeader header{};
+      if (Receiver(at_, peer, job_).find_unread(header))
+        report(at_.comm, {Reason::unread, peer, 0, pack_message(false, header), pack_message(true, header)});
+      if (Sender(at_, peer, job_).find_unread(header))
+        report(at_.comm, {Reason::unread, peer, 0, pack_message(true, header), {}});
+    }
+  }
+
+ private:
+  const Endpoint& at_;
+  EngineState& state_;
+  Job& job_;
+  Word turn_ = 0;
+  Word stalled_ = 0;  // senders whose packets stopped coming in this round
+  int last_sender_ = 0;
+  int last_receiver_ = 0;
+  bool sends_ = false;
+  bool locked_ = false;
+};
+
+}  // namespace peerheap::protocol::p2p

@@ -1,0 +1,287 @@
+// The ring through which a large message streams. There is one for each sender, and the receiver clears one message at
+// a time for it, once that has its receive.
+//
+// The message is cut into rows, and a row into one chunk for each strand. Any block of any kernel may claim a strand's
+// next chunk, but only once that can be moved without waiting. So one block at each end is enough, and more are faster.
+//
+// Who writes what. The sender releases `filled` for a chunk's place in the ring, and the receiver `drained`, which lets
+// the place be filled again. Both hold the message's count and the row, so none is stale. The first rows need only the
+// clear-to-send, which the receiver releases after all its reads of the message before.
+#pragma once
+
+#include "protocol/message/args.hpp"
+
+namespace peerheap::protocol::p2p {
+
+/// Where the chunks of one message lie.
+struct Rows {
+  static constexpr std::uint32_t in_segment = ring_rows / 2;  // for a copy engine, whose copies should be long
+
+  Word bytes;
+  std::uint32_t strands;
+  std::uint32_t chunk;
+
+  PEERHEAP_HOST_DEVICE static Rows of(const Endpoint& at, Word bytes) {
+    if (bytes >= Word{at.chunk_bytes} * at.strands) return {bytes, at.strands, at.chunk_bytes};
+    return {bytes, at.strands, ((static_cast<std::uint32_t>(bytes - 1) / at.strands) + 512) / 512 * 512};
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word row_bytes() const { return Word{chunk} * strands; }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool has(std::uint32_t row) const { return row * row_bytes() < bytes; }
+
+  /// Whether so many chunks are all. Those of the last row count even if they are empty.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool are_all(Word chunks) const {
+    return !has(static_cast<std::uint32_t>(chunks) / strands);
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::size_t in_ring(std::uint32_t row, std::uint32_t strand = 0) const {
+    return (row % ring_rows * row_bytes()) + (std::size_t{strand} * chunk);
+  }
+};
+
+/// A claimed chunk, if it has a flag.
+struct RingChunk {
+  std::byte* to;
+  const std::byte* from;
+  std::size_t bytes;
+  Word* flag;
+  Word stamp;
+  Word* moved;
+
+  /// For one lane, once all have copied.
+  PEERHEAP_HOST_DEVICE void pass_on() const {
+    device::detail::flush_gpu_writes();
+    store<Order::cpu_only>(flag, stamp);
+    add<Order::cpu_only>(moved, 1);
+  }
+};
+
+/// One end of it. Only `claim` and `has_chunks_for` may be called without the lock.
+class Ring {
+ public:
+  PEERHEAP_HOST_DEVICE Ring(const Endpoint& at, int peer, bool sends)
+      : at_(at), transfer_(at.state->side(peer, sends).transfer), peer_(peer), sends_(sends) {}
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Op* op() const { return transfer_.op; }
+
+  /// On a GPU it includes a fence.
+  PEERHEAP_HOST_DEVICE void begin(Op& op, std::byte* ring) const {
+    transfer_.op = &op;
+    const Word count = load<Order::relaxed>(&transfer_.count) + 1;
+    store<Order::relaxed>(&transfer_.count, count);
+    store<Order::relaxed>(&transfer_.moved, 0);
+    store<Order::relaxed>(&transfer_.data, reinterpret_cast<Word>(op.message.data));
+    store<Order::relaxed>(&transfer_.bytes, op.header.bytes());
+    store<Order::relaxed>(&transfer_.ring, reinterpret_cast<Word>(ring));
+    const Word streaming = load<Order::relaxed>(&at_.state->streaming[sends_]);
+    device::detail::flush_gpu_writes();
+    const std::uint32_t strands = op.message.by_engine ? 0 : at_.strands;
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t strand = 0; strand < strands; ++strand)
+      store<Order::cpu_only>(&transfer_.next_row[strand], stamp(count, 0));
+    store<Order::cpu_only>(&at_.state->streaming[sends_], streaming | (Word{1} << peer_));
+    tell_host();
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_complete() const {
+    const Rows all = rows();
+    if (!all.are_all(load<Order::relaxed>(&transfer_.moved))) return false;
+    return load<Order::synchronizing>(&transfer_.moved) != 0;
+  }
+
+  PEERHEAP_HOST_DEVICE void end() const {
+    transfer_.op = nullptr;
+    change(at_.state->streaming[sends_], -(Word{1} << peer_));
+    tell_host();
+  }
+
+  /// Ends it early, once the chunks that have been claimed are moved.
+  PEERHEAP_HOST_DEVICE void abandon() const {
+    const Word claimed = count_claimed([&](std::uint32_t strand) {
+      Word next = load<Order::relaxed>(&transfer_.next_row[strand]);
+      while (!device::detail::replace(&transfer_.next_row[strand], next, none))
+        next = load<Order::relaxed>(&transfer_.next_row[strand]);
+      return next;
+    });
+    for (device::detail::Backoff backoff;
+         !op()->message.by_engine && load<Order::synchronizing>(&transfer_.moved) != claimed;)
+      backoff.pause();
+    end();
+  }
+
+  /// Grows while the pair's large messages move.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word progress() const {
+    return (load<Order::relaxed>(&transfer_.count) << 32) + load<Order::relaxed>(&transfer_.moved);
+  }
+
+  /// Whether this end has work that does not need the other. A copy engine's is not known here.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_busy() const {
+    const Word moved = load<Order::synchronizing>(&transfer_.moved);
+    bool movable = false;
+    const Word claimed = count_claimed([&](std::uint32_t strand) {
+      const Word next = load<Order::synchronizing>(&transfer_.next_row[strand]);
+      movable = movable || (next != none && can_move(strand, next));
+      return next;
+    });
+    return !op()->message.by_engine && (movable || claimed != moved);
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_chunks_for(std::uint32_t strand) const {
+    return load<Order::relaxed>(&transfer_.next_row[strand]) != none;
+  }
+
+  /// The Transfer stays as it is while a chunk is unclaimed, so a claim that succeeds has read the right one.
+  PEERHEAP_HOST_DEVICE bool claim(std::uint32_t strand, RingChunk& chunk) const {
+    const Word next = load<Order::synchronizing>(&transfer_.next_row[strand]);
+    if (next == none) return false;
+    const Rows all = rows();
+    auto* own = address(transfer_.data);
+    auto* ring = address(transfer_.ring);
+    const std::uint32_t row = row_of(next);
+    if (!can_move(strand, next)) return false;
+    if (!device::detail::replace(&transfer_.next_row[strand], next, all.has(row + 1) ? next + 1 : none)) return false;
+    const Range part = share_of(all.bytes, all.chunk, (std::size_t{row} * all.strands) + strand);
+    own += part.begin;
+    ring += all.in_ring(row, strand);
+    if (sends_) prefetch_to_l2(own, static_cast<std::uint32_t>(part.bytes));
+    chunk = {sends_ ? ring : own, sends_ ? own : ring, part.bytes, flag_for(strand, row), next, &transfer_.moved};
+    return true;
+  }
+
+  /// For a copy engine: whether this lane's share of a segment can be moved.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool can_move_segment(Lanes lanes, std::uint32_t segment) const {
+    bool can = true;
+    for_chunks_of(lanes, segment, [&](std::uint32_t strand, Word next) { can = can && can_move(strand, next); });
+    return can;
+  }
+
+  PEERHEAP_HOST_DEVICE void pass_on_segment(Lanes lanes, std::uint32_t segment) const {
+    for_chunks_of(lanes, segment, [&](std::uint32_t strand, Word next) {
+      RingChunk{nullptr, nullptr, 0, flag_for(strand, row_of(next)), next, &transfer_.moved}.pass_on();
+    });
+  }
+
+ private:
+  static constexpr Word none = 0;
+  static constexpr int row_bits = 24;
+
+  /// It is never `none`.
+  PEERHEAP_HOST_DEVICE static Word stamp(Word count, std::uint32_t row) { return (count << row_bits) + row + 1; }
+  PEERHEAP_HOST_DEVICE static std::uint32_t row_of(Word stamp) { return (stamp - 1) % (Word{1} << row_bits); }
+
+  PEERHEAP_HOST_DEVICE static std::byte* address(const Word& word) {
+    return reinterpret_cast<std::byte*>(load<Order::relaxed>(&word));  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Rows rows() const { return Rows::of(at_, load<Order::relaxed>(&transfer_.bytes)); }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool can_move(std::uint32_t strand, Word next) const {
+    const std::uint32_t row = row_of(next);
+    const ControlBlock& block = at_.from(peer_);
+    if (sends_ && row < ring_rows) return true;
+    const Word flag = load<Order::synchronizing>(&(sends_ ? block.drained : block.filled)[row % ring_rows][strand]);
+    return flag == (sends_ ? next - ring_rows : next);
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word* flag_for(std::uint32_t strand, std::uint32_t row) const {
+    ControlBlock& block = at_.to(peer_);
+    return &(sends_ ? block.filled : block.drained)[row % ring_rows][strand];
+  }
+
+  template <class NextOf>
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word count_claimed(NextOf next_of) const {
+    const Rows all = rows();
+    const Word row_count = ((all.bytes - 1) / all.row_bytes()) + 1;
+    Word claimed = 0;
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t strand = 0; strand < at_.strands; ++strand) {
+      const Word next = next_of(strand);
+      claimed += next == none ? row_count : row_of(next);
+    }
+    return claimed;
+  }
+
+  template <class Function>
+  PEERHEAP_HOST_DEVICE void for_chunks_of(Lanes lanes, std::uint32_t segment, Function function) const {
+    const Rows all = rows();
+    const Word count = load<Order::relaxed>(&transfer_.count);
+    PEERHEAP_NO_UNROLL
+    for (auto i = static_cast<unsigned>(lanes.lane); i < Rows::in_segment * all.strands;
+         i += static_cast<unsigned>(lanes.size)) {
+      const std::uint32_t row = (segment * Rows::in_segment) + (i / all.strands);
+      if (all.has(row)) function(i % all.strands, stamp(count, row));
+    }
+  }
+
+  /// So that it gives a relay more than one block.
+  PEERHEAP_HOST_DEVICE void tell_host() const {
+    if (at_.state->in_background == 0) return;
+    const Word* streaming = at_.state->streaming;
+    store<Order::relaxed>(&at_.host->streaming, load<Order::relaxed>(streaming) | load<Order::relaxed>(streaming + 1));
+  }
+
+  const Endpoint& at_;
+  Transfer& transfer_;
+  int peer_;
+  bool sends_;
+};
+
+/// Tries one strand of all of a rank's transfers, in turn.
+class ChunkFinder {
+ public:
+  PEERHEAP_HOST_DEVICE bool claim(const Endpoint& at, std::uint32_t strand, RingChunk& chunk) {
+    const WordPair streaming = load<Order::relaxed>(reinterpret_cast<const WordPair*>(at.state->streaming));
+    has_prospects = false;
+    PEERHEAP_NO_UNROLL
+    for (int turn = 0; turn < 2; ++turn) {
+      sends_ = !sends_;
+      std::uint8_t& last = sends_ ? last_receiver_ : last_sender_;
+      PEERHEAP_NO_UNROLL
+      for (Word untried = sends_ ? streaming.second : streaming.first; untried != 0;) {
+        const Word later = untried >> last >> 1 << 1 << last;
+        const int peer = lowest(later != 0 ? later : untried);
+        untried &= ~(Word{1} << peer);
+        const Ring ring(at, peer, sends_);
+        if (ring.claim(strand, chunk)) {
+          last = static_cast<std::uint8_t>(peer);
+          return has_prospects = true;
+        }
+        has_prospects = has_prospects || ring.has_chunks_for(strand);
+      }
+    }
+    return false;
+  }
+
+  /// Whether that strand had chunks left.
+  bool has_prospects = false;
+
+ private:
+  bool sends_ = false;
+  std::uint8_t last_sender_ = 0;
+  std::uint8_t last_receiver_ = 0;
+};
+
+/// Moves chunks until `claim(idle, chunk)` gives none to a block that is idle. The first lane claims and signals while
+/// the other warps copy, which hides the fences.
+template <Group G, class Claim>
+PEERHEAP_HOST_DEVICE void move_chunks(const G& group, RingChunk (&shared)[2], Claim claim) {
+  const int spared = group.size() > warp_size ? warp_size : static_cast<int>(group.size() > 1);
+  const Lanes copiers{group.lane() - spared, group.size() - spared};
+  bool copied = false;
+  bool copying = false;
+  PEERHEAP_NO_UNROLL
+  for (int turn = 0;; turn ^= 1) {
+    RingChunk& other = shared[turn ^ 1];
+    bool claimed = false;
+    if (group.lane() == 0) {
+      if (copied) other.pass_on();
+      claimed = claim(!copying, other);
+    }
+    if (copying && copiers.lane >= 0) copy(copiers, shared[turn].to, shared[turn].from, shared[turn].bytes);
+    copied = copying;
+    copying = !group.all(!claimed);
+    if (!copied && !copying) return;
+  }
+}
+
+}  // namespace peerheap::protocol::p2p

@@ -1,0 +1,185 @@
+// What can be done for the sends to one peer without waiting. For the lane that holds the lock.
+//
+// A send waits in the backlog of its queue until that has room for a header. In a tag's own queue it also waits for a
+// slot, since it holds up only sends that may not overtake it. In the shared queue it is announced instead, and its
+// data follows when a slot falls free, or through the reserved slot when the receiver asks for it.
+#pragma once
+
+#include "protocol/message/pending.hpp"
+#include "protocol/message/ring.hpp"
+
+namespace peerheap::protocol::p2p {
+
+/// Whether the message at that position finds the queue's own slot free. `consumed` may even have passed it: the eager
+/// kernel can have sent all of it before one of its threads, which had nothing to send, handed it to the engine.
+PEERHEAP_HOST_DEVICE bool is_within(std::uint32_t position, Word consumed, std::uint32_t depth) {
+  return static_cast<std::int32_t>(position - static_cast<std::uint32_t>(consumed)) < static_cast<std::int32_t>(depth);
+}
+
+class Sender {
+ public:
+  PEERHEAP_HOST_DEVICE Sender(const Endpoint& at, int peer, Job& job)
+      : at_(at), own_(at.state->with(peer).sending), peer_(peer), job_(job) {}
+
+  PEERHEAP_HOST_DEVICE void post(Op& op) const { own_.backlog[op.message.queue].push(op); }
+
+  /// Returns whether it has done anything, which may be to set the job.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool advance() const {
+    if (const Ring ring(at_, peer_, true); ring.op() != nullptr) {
+      if (Op& op = *ring.op(); ring.is_complete()) {
+        ring.end();
+        complete(at_, op);
+        return true;
+      }
+    } else if (answer_receiver()) {
+      return true;
+    }
+    PEERHEAP_NO_UNROLL
+    for (Line& line : own_.unfilled) {
+      SlotUse place{};
+      if (Op* op = line.front(); op != nullptr && has_room() && take_slot(class_of(op->message.bytes), place))
+        return send_late(*op, place);
+    }
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t queue = 0; queue <= shared_queue; ++queue) {
+      if (Op* op = own_.backlog[queue].front(); op != nullptr && send(*op, queue)) return true;
+    }
+    return false;
+  }
+
+  /// After the block has packed it.
+  PEERHEAP_HOST_DEVICE void finish(Op& op) const {
+    // Only now, since the eager kernel must not get to the queue's next position first.
+    if (!op.announced) count_waiting(at_, op.message, minus_one);
+    complete(at_, op);
+  }
+
+  /// Whether the peer has closed without consuming a header.
+  PEERHEAP_HOST_DEVICE bool find_unread(MessageHeader& header) const {
+    if (load<Order::synchronizing>(&at_.from(peer_).closed) == 0) return false;
+    PEERHEAP_NO_UNROLL
+    for (std::uint32_t queue = 0; queue <= shared_queue; ++queue) {
+      const Word next = consumed(queue);
+      header = MessageHeader(load<Order::relaxed>(&at_.to(peer_).headers[queue][next % queue_depth]));
+      if (next != position(queue)) return true;
+    }
+    return false;
+  }
+
+ private:
+  using Kind = MessageHeader::Kind;
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word consumed(std::uint32_t queue) const {
+    return load<Order::cpu_only>(&at_.from(peer_).consumed[queue]);
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t position(std::uint32_t queue) const {
+    if (queue == shared_queue) return static_cast<std::uint32_t>(load<Order::relaxed>(&own_.shared_position));
+    return Cursor{load<Order::cpu_only>(&own_.cursors[queue])}.position();
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_room() const {
+    return is_within(position(shared_queue), consumed(shared_queue), queue_depth);
+  }
+
+  PEERHEAP_HOST_DEVICE bool take(SizeClass size, std::uint32_t slot, SlotUse& place) const {
+    std::uint32_t& uses = own_.uses[static_cast<int>(size)][slot];
+    if (load<Order::cpu_only>(&at_.from(peer_).acks[static_cast<int>(size)][slot]) != uses % DensePackets::lap)
+      return false;
+    ++uses;
+    place = {slot, uses, uses % Cursor::clear_every == 1};
+    return true;
+  }
+
+  /// Slots mostly fall free in the order in which they were taken, so this tries a few, and others the next time.
+  PEERHEAP_HOST_DEVICE bool take_slot(SizeClass size, SlotUse& place) const {
+    std::uint32_t& next = own_.next_slot[static_cast<int>(size)];
+    PEERHEAP_NO_UNROLL
+    for (int tries = 0; tries < 8; ++tries) {
+      next = (next + 1) % (Slots::count(size) - Slots::first_shared);
+      if (take(size, Slots::first_shared + next, place)) return true;
+    }
+    return false;
+  }
+
+  PEERHEAP_HOST_DEVICE bool send(Op& op, std::uint32_t queue) const {
+    const std::uint32_t at = position(queue);
+    const Word read = consumed(queue);
+    if (!is_within(at, read, queue_depth)) return false;
+    const SizeClass size = class_of(op.message.bytes);
+    const bool eager = size != SizeClass::large;
+    SlotUse place{};
+    bool has_slot = eager && queue != shared_queue && is_within(at, read, Slots::per_queue);
+    if (has_slot) {
+      const Cursor cursor{load<Order::relaxed>(&own_.cursors[queue])};
+      place = SlotUse::of_queue(queue, at);
+      place.cleared = (cursor.word & cursor.clean_bit(size)) == 0;
+      store<Order::relaxed>(&own_.cursors[queue], cursor.word | cursor.clean_bit(size));
+    } else if (eager) {
+      has_slot = take_slot(size, place);
+      if (!has_slot && queue != shared_queue) return false;
+    }
+
+    own_.backlog[queue].remove(op);
+    if (has_slot) return pack(op, op.message.header(), place, queue);
+    op.header = op.message.header().as(Kind::announcement, own_.next_id++ % MessageHeader::ids);
+    op.announced = true;
+    own_.announced[op.header.id()].push(op);
+    if (eager) own_.unfilled[static_cast<int>(size)].push(op);
+    store<Order::cpu_only>(append(queue), op.header.words_at(at));
+    count_waiting(at_, op.message, minus_one);
+    return true;
+  }
+
+  PEERHEAP_HOST_DEVICE bool send_late(Op& op, SlotUse place) const {
+    own_.announced[op.header.id()].remove(op);
+    own_.unfilled[static_cast<int>(class_of(op.message.bytes))].remove(op);
+    return pack(op, op.message.header().as(Kind::late_data, op.header.id()), place, shared_queue);
+  }
+
+  PEERHEAP_HOST_DEVICE bool pack(Op& op, MessageHeader header, SlotUse place, std::uint32_t queue) const {
+    const Descriptor& message = op.message;
+    const WordPair words = header.in(place).words_at(position(queue));
+    std::byte* const slots = inbox_of(at_, peer_, true, class_of(message.bytes));
+    job_ = {Job::Kind::pack, &op, message.data, message.bytes, slots, place, append(queue), words};
+    return true;
+  }
+
+  /// Gives the place for the queue's next header.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE WordPair* append(std::uint32_t queue) const {
+    WordPair* const place = &at_.to(peer_).headers[queue][position(queue) % queue_depth];
+    if (queue == shared_queue) {
+      change(own_.shared_position, 1);
+    } else {
+      store<Order::relaxed>(&own_.cursors[queue], Cursor{load<Order::relaxed>(&own_.cursors[queue])}.advanced().word);
+      --own_.numbered;
+    }
+    return place;
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool answer_receiver() const {
+    const Word* word = &at_.from(peer_).clear_to_send;
+    if (load<Order::relaxed>(word) == own_.clear_to_send) return false;
+    const ClearToSend wanted{load<Order::synchronizing>(word)};
+    OpTable& announced = own_.announced;
+    Op* const op = announced[wanted.id()].find(
+        [&](const Op& it) { return it.header.id() == wanted.id() && it.message.tag == wanted.tag(); });
+    if (op != nullptr && op->message.may_be_large()) {
+      announced[wanted.id()].remove(*op);
+      Ring(at_, peer_, true).begin(*op, inbox_of(at_, peer_, true, SizeClass::large));
+    } else if (op != nullptr) {  // or else it has found a slot meanwhile
+      SlotUse place{};
+      if (!has_room() || !take(class_of(op->message.bytes), Slots::reserved, place)) return false;
+      send_late(*op, place);
+    }
+    own_.clear_to_send = wanted.word;
+    return true;
+  }
+
+  const Endpoint& at_;
+  SendState& own_;
+  int peer_;
+  Job& job_;
+};
+
+}  // namespace peerheap::protocol::p2p
