@@ -19,6 +19,12 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("leave_when_python_ends", [] { Py_AtExit(&peerheap::ops::abandon_open_ranks); });
   module.def("skip_finishing_at_exit", &peerheap::ops::skip_finishing_at_exit);
   module.def(
+      "fail_at_exit",
+      [](const nb::bytes& message) {
+        peerheap::ops::fail_at_exit({peerheap::bootstrap::Failure::Kind::other, message.c_str()}, /*is_death=*/false);
+      },
+      nb::arg("message"));
+  module.def(
       "note_refusal", [](const nb::bytes& message) { peerheap::bootstrap::note_refusal(message.c_str()); },
       nb::arg("message"));
   Failures::bind(module);

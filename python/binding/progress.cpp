@@ -72,7 +72,7 @@ Ticket gather_with_progress(Rank& rank, nb::handle x, nb::handle out, nb::handle
   std::size_t chunk = 0;
   if (const auto rows = call.integer<std::size_t>("chunk_rows", chunk_rows); rows != 0) {
     const bool stacked = input.tensor().ndim != output.tensor().ndim;
-    if (stacked && sharded.layout != 0) refuse(call.name(), "x must be row-major for chunks of a stack");
+    if (stacked && input.geometry().layout() != 0) refuse(call.name(), "x must be row-major for chunks of a stack");
     const auto all_rows = input.tensor().ndim == 0 ? 1 : static_cast<std::size_t>(input.tensor().shape[0]);
     if (rows < all_rows && !input.geometry().empty()) chunk = input.elements().count() / all_rows * rows;
   }

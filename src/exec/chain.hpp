@@ -39,7 +39,10 @@ class Completion : public Marker {
   /// Whether it stands for a graph's replays, of which it knows nothing, so that it counts as passed.
   [[nodiscard]] virtual bool captured() const = 0;
 
-  /// Whether it is a branch of a graph, and the stream has captured nothing since the branch began.
+  /// Whether it is a branch of a graph that depends on nothing but its stream's earlier work.
+  [[nodiscard]] virtual bool is_plain_branch() const { return false; }
+
+  /// Whether nothing depends on that branch, and the stream has captured nothing since it began.
   [[nodiscard]] virtual bool was_last_in(StreamRef /*stream*/) const { return false; }
 
   /// The executor's number for the last stream that was held, or 0.
@@ -87,6 +90,7 @@ class Turns {
   void note(const Chain& chain, const std::shared_ptr<End>& end) {
     if (last_.size() >= tidy_at_ && !end->captured()) tidy_at_ = 2 * (forget_passed() + 32);
     for (const std::uint64_t key : chain.keys) last_[key] = end;
+    if (chain.keys.empty()) last_[(std::uint64_t{1} << 63) | ++keyless_] = end;  // so that it counts as in use
   }
 
   /// Returns how many keys are still in use.
@@ -100,6 +104,7 @@ class Turns {
   Ends on_side_;  // the last of each side stream
   std::size_t crowded_ = 0;
   std::unordered_map<std::uint64_t, std::shared_ptr<End>> last_;
+  std::uint64_t keyless_ = 0;
   std::size_t tidy_at_ = 64;
 };
 

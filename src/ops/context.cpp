@@ -66,7 +66,7 @@ bool Context::has_ended() noexcept {
   } catch (const std::exception& error) {
     team_->fail({bootstrap::Failure::Kind::other,
                  text("rank ", team_->name(), " could not finish its messages: ", error.what()), team_->name()});
-    return false;
+    return executor_->idle() && executor_->background_idle();
   }
 }
 

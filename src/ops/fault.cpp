@@ -72,6 +72,9 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
       return failure(Failure::Kind::mismatch, peer, "rank ", sent ? peer : self, " closed without receiving rank ",
                      sent ? self : peer, "'s ", sent ? call.describe(peer) : Call::unpack(fault.theirs).describe(self));
     }
+    case Reason::posted_again:
+      return failure(Failure::Kind::invalid_argument, self, "a graph of rank ", self, " was replayed while its ", where,
+                     " was still pending; a graph must capture both a request and its wait");
     case Reason::bad_peer: return refusal("peer ", peer, ", which is out of range for ", team.size(), " ranks");
     case Reason::bad_channel: return refusal("channel ", peer, "; channels run from 0 to ", channel_limit - 1);
     case Reason::bad_range: return refusal("a slice that does not fit its buffer");

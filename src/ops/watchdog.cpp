@@ -164,7 +164,8 @@ void Watchdog::pass_on_unthrown() noexcept {
   conclude();
   if (!alarmed_) return;
   const Failure failure = settle();
-  if (!thrown_.exchange(true)) fail_at_exit(failure, is_death(failure));
+  if (!thrown_) fail_at_exit(failure, is_death(failure));
+  thrown_ = true;  // only now, since `exit` may be doing the same on another thread
 }
 
 bool Watchdog::is_death(const Failure& failure) const {

@@ -4,11 +4,13 @@ import contextlib
 import faulthandler
 import multiprocessing
 import os
+import time
 import traceback
 import warnings
 from multiprocessing.connection import wait
 
 import cloudpickle
+import pytest
 
 import peerheap
 
@@ -21,6 +23,14 @@ def gather(value=None):
     values = _parent.recv()
     assert values is not None, "another rank has ended"
     return values
+
+
+def hear_of(failure, comm):
+    """For a rank that takes no part in a failure, which `close` would otherwise raise."""
+    with pytest.raises(failure):
+        for _ in range(3000):
+            comm.synchronize()
+            time.sleep(0.01)
 
 
 def _serve(parent, rank, environment):

@@ -15,7 +15,7 @@ import torch
 
 import peerheap
 from arrays import full
-from ranks import gather
+from ranks import gather, hear_of
 
 
 def quiet(error):
@@ -51,7 +51,8 @@ def test_a_timeout_names_the_late_rank_and_shrink_drops_it(ranks):
         comm.synchronize()
         gather()
         if comm.rank == 0:
-            return gather()
+            gather()
+            return hear_of(peerheap.Timeout, comm)
         with pytest.raises(peerheap.Timeout) as caught:
             comm.all_reduce(x)
             comm.synchronize()
@@ -93,7 +94,8 @@ def test_the_handler_is_called_unasked_and_may_close_the_communicator():
     assert [type(reports.get(timeout=30)) for _ in comms] == [peerheap.Timeout] * 2
     assert "closed" in repr(comms[0])
 
-    comms[1].close()
+    with pytest.raises(peerheap.Timeout):
+        comms[1].close()
     for thread in reporters:
         thread.join(30)
     assert reports.empty()

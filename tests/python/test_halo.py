@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import peerheap
@@ -23,6 +23,7 @@ def problems(draw):
         width = draw(st.integers(0, 2))
         lengths = draw(st.lists(st.integers(max(width, 1), 4), min_size=ranks, max_size=ranks))
         axes.append((lengths, width, draw(st.sampled_from(["keep", "zero", "periodic"]))))
+    assume(any(width for _, width, _ in axes))
     return draw(st.permutations(axes))
 
 

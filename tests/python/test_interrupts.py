@@ -60,7 +60,8 @@ def test_ctrl_c_ends_a_wait_for_another_threads_call(call):
         "    time.sleep(0.5)\n"
         "    threading.Timer",
     )
-    assert lines_of(2, program) == ["interrupted"]
+    _, output = launch(2, program)  # the peer's exit status tells of it, if the communicator has failed
+    assert "interrupted" in output.splitlines() and "Traceback" not in output, output
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ import peerheap
 from arrays import OTHERS, REDUCIBLE, Guarded, full, layouts, native, placements
 from peerheap import Recv, Send
 from programs import lines_of
-from ranks import gather
+from ranks import gather, hear_of
 
 letters = st.tuples(
     st.integers(0, 3), st.integers(0, 3), st.integers(0, 2), layouts(), st.sampled_from(REDUCIBLE + OTHERS), placements
@@ -157,6 +157,8 @@ def test_a_request_that_nobody_answers_times_out(ranks):
                 comm.irecv(x, 1, 41).wait()
                 comm.synchronize()
             assert caught.value.rank == 1 and x.isnan().all()
+        else:
+            hear_of(peerheap.Timeout, comm)
         gather()
 
     ranks(2, work, timeout=2, on_error=lambda error: None)
@@ -245,13 +247,10 @@ def test_ctrl_c_ends_a_wait_and_the_request_goes_on():
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_an_exchange_once_the_pair_is_connected(gpu_ranks):
+def test_a_graph_replays_an_exchange_that_is_the_pairs_first(gpu_ranks):
     def work(comm):
         peer, stream = 1 - comm.rank, torch.cuda.Stream()
         x, y = (full(comm, (300_000,), 0.0) for _ in range(2))
-        with pytest.raises(peerheap.InvalidArgument, match="connect"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-            comm.send(x * 2, peer)
-        comm.connect(peer)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
             request = comm.batch([Send(x + 1, peer), Recv(y, peer)])

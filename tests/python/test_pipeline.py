@@ -271,6 +271,8 @@ def test_bad_arguments_are_refused(ranks):
         if stage.is_first:
             with pytest.raises(ValueError, match=r"chunk 0 gave \(3, 2\)"):
                 pipeline.one_f_one_b(stage, lambda *_: x.T, 1, SHAPE)
+        else:  # as far as the first stage gets
+            comm._core.open_step(32766, 1, 1, False, None if comm.device == "cpu" else 0)
 
     ranks(2, work)
 

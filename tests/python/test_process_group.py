@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import peerheap
 from peerheap.torch._distributed.work import GpuRunner
-from programs import lines_of
+from programs import launch, lines_of
 from ranks import gather
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -399,3 +399,24 @@ def test_a_program_ends_with_its_group_open_and_other_back_ends_still_work(tmp_p
             say("has", x.sum().item())
     """
     assert [line for line in lines_of(2, program) if line.startswith("has")] == ["has 6.0"] * 6
+
+
+@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
+@pytest.mark.parametrize(("count", "status"), [(3, 0), (4, 1)])
+def test_a_call_that_nobody_waits_for_finishes_and_its_failure_sets_the_exit_status(tmp_path, ending, count, status):
+    program = f"""
+        import torch, torch.distributed as dist, peerheap.torch
+        rank = int(os.environ["PEERHEAP_RANK"])
+        dist.init_process_group("peerheap", "file://{tmp_path}/store", rank=rank, world_size=2)
+        if rank == 0:
+            dist.all_reduce(torch.ones(3), async_op=True)
+            {ending}
+        else:
+            time.sleep(1)
+            try:
+                dist.all_reduce(torch.ones({count}))
+            except peerheap.Mismatch:
+                pass
+    """
+    outcome, output = launch(2, program)
+    assert (outcome, "no call raised this failure: ranks disagree" in output) == (status, bool(status)), output

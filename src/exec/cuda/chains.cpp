@@ -49,7 +49,9 @@ std::shared_ptr<Completion> CudaChains::add(const Chain& chain, const StreamStat
   }
   for (const auto& earlier : before) {
     const bool in_order = earlier->holds == now.id + 1 || (stream != nullptr && earlier->side_stream == stream);
-    if (!in_order) check(cudaStreamWaitEvent(stream, earlier->event.get()), ordering);
+    if (in_order) continue;
+    check(cudaStreamWaitEvent(stream, earlier->event.get()), ordering);
+    earlier->is_followed = end->follows_another = true;
   }
 
   enqueue(stream);

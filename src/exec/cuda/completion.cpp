@@ -52,7 +52,7 @@ void CudaCompletion::hold(const char* operation, StreamRef stream) {
 
 bool CudaCompletion::was_last_in(StreamRef stream) const {
   const GpuScope scope(context_);
-  return branch_from && StreamState::of(stream.cuda()).capture == capture_ &&
+  return branch_from && !is_followed && StreamState::of(stream.cuda()).capture == capture_ &&
          Frontier::of(stream.cuda()).nodes == branch_from->nodes;
 }
 

@@ -25,6 +25,7 @@ class CudaCompletion final : public Completion {
   [[nodiscard]] bool passed() const override { return capture_ || event.passed(); }
   [[nodiscard]] bool captured() const override { return capture_.has_value(); }
   void hold(const char* operation, StreamRef stream) override;
+  [[nodiscard]] bool is_plain_branch() const override { return branch_from && !follows_another; }
   [[nodiscard]] bool was_last_in(StreamRef stream) const override;
 
   Event event;
@@ -33,6 +34,8 @@ class CudaCompletion final : public Completion {
   /// For work that was captured on the stream itself, which was then put back.
   std::optional<Frontier> branch_from;
   Frontier branch_end;
+  bool follows_another = false;  // chain, on another stream
+  std::atomic<bool> is_followed = false;
 
  private:
   CUcontext context_;

@@ -65,10 +65,11 @@ void Escorts::stop() {
 // NOLINTNEXTLINE(bugprone-exception-escape): only if the host is out of memory
 void Escorts::tick() noexcept {
   nudge();
-  // Only now: if launches are held up, as during a cudaFree that waits for an escort, that must leave.
-  if (const std::unique_lock lock(relays_mutex_, std::try_to_lock); lock)
-    protocol::p2p::change(endpoint_.host->heartbeat, 1);
+  // An escort must leave if something that waits for it holds up its relay: a cudaFree holds up the launch.
   const auto now = os::Clock::now();
+  const auto patience = std::chrono::nanoseconds(endpoint_.comm.timeout_ns);
+  if (const std::unique_lock lock(relays_mutex_, std::try_to_lock); lock && now < last_relay_ + patience)
+    protocol::p2p::change(endpoint_.host->heartbeat, 1);
   const auto pause = std::max(shortest_pause, (now - last_change_.load()) / 8);
   if (const std::unique_lock lock(task_mutex_, std::try_to_lock); lock && task_) task_->run_by(now + pause);
 }

@@ -123,7 +123,7 @@ std::shared_ptr<Delivery> Messenger::post(const char* operation, std::span<const
       delivery->escort = executor_.launch(operation, escort.chain, stream);
     }
     const std::scoped_lock lock(mutex_);
-    branches_[stream.cuda()] = {*capture, delivery->posted};
+    if (delivery->posted->is_plain_branch()) branches_[stream.cuda()] = {*capture, delivery->posted};
   }
   return delivery;
 }
@@ -199,12 +199,12 @@ bool Messenger::has_pending() const {
 bool Messenger::has_finished(Unmatched unmatched) {
   const std::scoped_lock finishing(finish_mutex_);
   if (!executor_.idle()) return false;
-  if (closed_) return unmatched == Unmatched::awaited || executor_.background_idle();
-  if (unmatched == Unmatched::awaited) {
-    if (!has_pending()) return true;
-    launch_finish(Role::finish);
+  if (has_pending() && (closed_ || unmatched == Unmatched::awaited)) {
+    launch_finish(closed_ ? Role::close : Role::finish);  // also if the last was interrupted
     return false;
   }
+  if (unmatched == Unmatched::awaited) return true;
+  if (closed_) return executor_.background_idle();
   const std::unique_lock lock(link_->mutex, std::try_to_lock);
   if (!lock || !executor_.idle()) return false;  // a request's wait has come first
   link_->messenger = nullptr;

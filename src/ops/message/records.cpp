@@ -35,8 +35,13 @@ std::shared_ptr<const Records> RecordPool::take(std::size_t messages) {
     left_ -= room;
   }
   std::fill_n(records->outcomes, messages, Outcome{});
-  return {records.release(), [shelf = shelf_, power](const Records* dropped) {
+  return {records.release(), [shelf = shelf_, power, messages](const Records* dropped) {
             const std::unique_ptr<const Records> owner(dropped);
+            const auto is_pending = [](const Outcome& it) {
+              return protocol::load<protocol::Order::synchronizing>(&it.pending) != 0;
+            };
+            if (std::any_of(dropped->outcomes, dropped->outcomes + messages, is_pending))
+              return;  // a graph left them so
             const std::scoped_lock lock(shelf->mutex);
             shelf->spare.at(power).push_back(*dropped);
           }};

@@ -97,8 +97,8 @@ PEERHEAP_COLD void complete(const Endpoint& at, Op& op, Word result = 0) {
   if (op.outcome != nullptr) store<Order::relaxed>(&op.outcome->result, result);
   // For the host, and for a launch that sees the count and takes no lock. The chunks of a ring have had their fence.
   if (op.in_background || message.up_to || result == Outcome::failed) device::detail::flush_gpu_writes();
-  add<Order::cpu_only>(&op.first->remaining, minus_one);
   if (op.outcome != nullptr) store<Order::cpu_only>(&op.outcome->pending, 0);
+  add<Order::cpu_only>(&op.first->remaining, minus_one);
   op.pending = false;
   at.state->all.remove(op);
   if (!message.sends) count_waiting(at, message, minus_one);

@@ -124,6 +124,10 @@ class Leader {
     EngineState& state = *call_.at.state;
     if (unposted_ != 0) {
       const auto index = static_cast<std::uint32_t>(lowest(unposted_));
+      if (const Op& op = call_.ops[call_.first + index]; op.pending) {
+        give_up(call_.at, op, op.peer == any_peer ? call_.at.comm.rank : op.peer, Reason::posted_again);
+        return engine_.abandon_one();
+      }
       unposted_ &= unposted_ - 1;
       engine_.post(enter(call_, call_.first + index, messages_[index], role_ != Role::wait));
       return true;
@@ -141,7 +145,7 @@ class Leader {
     if (++steps_ % 16 == 0) {
       if (relief_.has_come()) return false;
       engine_.yield();
-      engine_.lock();
+      return true;
     }
     if (engine_.advance()) {
       note_work();
@@ -156,7 +160,11 @@ class Leader {
   /// After a round in vain, still under the lock.
   PEERHEAP_HOST_DEVICE bool rest() {
     const Endpoint& at = call_.at;
-    if (checks_next_ || ++rests_ % 256 == 0) {
+    if (++rests_ % 256 == 0 || checks_next_) {
+#if !defined(__CUDA_ARCH__)
+      // A wait for what is posted already can end at an interruption, and leave the messages as they are.
+      if (waits() && call_.count == 0 && at.comm.status->while_waiting()) return false;
+#endif
       look_around();
       if (!waits() && heartbeat_.exceeds(Linger::without_heartbeat) && call_.resident) return false;
     }
@@ -172,7 +180,7 @@ class Leader {
     }
 
     const bool has_own_strand = static_cast<std::uint32_t>(grid_.blocks) <= at.strands;
-    const bool sweeps = streams && (has_own_strand || sweeps_next_ || steps_ % 8 == 0);
+    const bool sweeps = streams && (has_own_strand || sweeps_next_ || rests_ % 8 == 0);
     engine_.yield();
     checks_next_ = !sweeps_next_ && pace_.pause(at.comm.poll_pause_ns);
     sweeps_next_ = false;

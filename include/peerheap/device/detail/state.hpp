@@ -61,6 +61,7 @@ enum class Reason : std::uint8_t {
   peer_left,
   mismatch,
   unread,
+  posted_again,
   bad_peer,
   bad_channel,
   bad_range,

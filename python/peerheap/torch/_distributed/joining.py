@@ -68,7 +68,10 @@ class Members:
 
     def close(self, *, waits: bool) -> None:
         for comm in self._made.values():
-            comm.close() if waits else comm._core.drop()
+            try:
+                comm.close() if waits else comm._core.drop()
+            except peerheap.Error as error:  # PyTorch would keep a group whose shutdown raises, and refuse the next
+                _core.fail_at_exit(str(error).encode())
 
 
 _of_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Members] = weakref.WeakKeyDictionary()

@@ -1,9 +1,12 @@
 """Where a process group's calls run, and the objects that stand for them meanwhile."""
 
+import atexit
 import contextlib
 import queue
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
@@ -13,11 +16,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from peerheap import _core
 from peerheap._communicator import Communicator
 from peerheap._errors import Timeout
 from peerheap._messages import Request
 
 Job = Callable[[Communicator], object]
+
+_cpu_runners: "weakref.WeakSet[CpuRunner]" = weakref.WeakSet()
+_unseen: dict[str, None] = {}  # the errors of asynchronous calls that the program has not got, in order
+
+
+@atexit.register
+def _finish_asynchronous_calls() -> None:
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # the program has crashed
+        return
+    for runner in list(_cpu_runners):
+        runner.join()
+    for message in _unseen:
+        _core.fail_at_exit(message.encode())
+
+
+def _seen(error: BaseException | None) -> BaseException | None:
+    _unseen.pop(str(error), None)
+    return error
 
 
 @contextlib.contextmanager
@@ -76,7 +98,8 @@ class InThread(Work):
         self._outcome = outcome
 
     def _finish(self) -> None:
-        self._outcome.result()
+        if error := _seen(self._outcome.exception()):
+            raise error
 
     def is_completed(self) -> bool:
         return self._outcome.done()
@@ -85,7 +108,7 @@ class InThread(Work):
         return self.exception() is None
 
     def exception(self) -> Any:
-        return self._outcome.exception() if self._outcome.done() else None
+        return _seen(self._outcome.exception()) if self._outcome.done() else None
 
     def get_future(self) -> Any:
         over: torch.futures.Future[None] = torch.futures.Future()
@@ -157,15 +180,20 @@ class CpuRunner:
         self._queue: queue.SimpleQueue[tuple[Job, bool, Future[None]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._last: Future[None] | None = None
+        _cpu_runners.add(self)
 
     def run(self, job: Job, outputs: Sequence[Tensor], inputs: Sequence[Tensor], aside: bool) -> Work:
         # A future's callback runs on the thread, and may wait for a call that it makes.
         if not aside or threading.current_thread() is self._thread:
             self.join()
-            job(self.comm)
+            try:
+                job(self.comm)
+            except Exception as error:
+                _seen(error)
+                raise
             return Work(outputs)
         if self._thread is None:
-            # It must not keep the process alive for a call that its peers will never make.
+            # It must not keep a process alive that has crashed.
             self._thread = threading.Thread(target=self._serve, name="peerheap-group", daemon=True)
             self._thread.start()
         outcome: Future[None] = Future()
@@ -198,6 +226,7 @@ class CpuRunner:
             with torch.inference_mode(inference):
                 job(self.comm)
         except Exception as error:
+            _unseen[str(error)] = None
             outcome.set_exception(error)
         else:
             outcome.set_result(None)
