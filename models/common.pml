@@ -15,7 +15,7 @@
 #endif
 
 /* Always 0. They put the name of a property into the message of its assertion. */
-hidden byte stale_data, overwritten, wrong_message, left_early, spoilt_result, false_blame, model_limit;
+hidden byte stale_data, overwritten, wrong_message, left_early, spoilt_result, false_blame, unreported, model_limit;
 #define require(property, condition) assert(property || (condition))
 
 /* For loops that neither block nor choose, within a d_step or an atomic. */

@@ -1,157 +1,199 @@
-/* Large messages: the ring with its grant and its counts (pipe.hpp, strand.hpp and courier.hpp).
+/* Large messages: the ring, its clear-to-send, and the blocks that claim its chunks (ring.hpp).
  *
- * Two streams of messages go to rank 0. With 2 ranks they are tags that contend for one ring, and with 3 they come from
- * different senders and contend for rank 0's one grant. A stream has one slot, which slots.pml looks into. */
+ * One rank sends another MESSAGES messages of 1 to ROWS rows. Each end has BLOCKS blocks, which may claim from any
+ * strand. The first of them also runs the engine, which begins and ends a transfer. Stamps never come round. */
 
-#ifndef STRANDS
-#define STRANDS 2
+#ifndef BLOCKS
+#define BLOCKS 2
 #endif
-#define STREAMS 2
+#ifndef STRANDS
+#define STRANDS 1
+#endif
+#ifndef MESSAGES
+#define MESSAGES 2
+#endif
+#ifndef ROWS
+#define ROWS 4
+#endif
 #define PLACES 2
-#define ROWS 3
-#define NUMBERS 2 /* more than can be on their way */
-#define KEYS (STREAMS * NUMBERS)
-#define LOCK_LAP 4 /* two grants */
 
-/* A block's release orders only its own stores, so each strand's two ends and the granting lane are writers. */
-#define RINGS (RANKS - 1)
-#define WRITERS (RINGS * (2 * STRANDS + 1))
-#define WORDS (PLACES + 1)
+#define WRITERS 2
+#define WORDS (2 * PLACES * STRANDS)
 #include "common.pml"
 
-#define ring (stream % RINGS)
-#define granter (ring * (2 * STRANDS + 1))
-#define filler(strand) (granter + 1 + 2 * (strand))
-#define drainer(strand) (granter + 2 + 2 * (strand))
+#define SENDER 0
+#define RECEIVER 1
 
-#define grant word(granter, 0)
-#define filled(strand) word(filler(strand), PLACES)
-#define drained(strand) word(drainer(strand), 0)
-#define chunk(strand) word(filler(strand), row[strand] % PLACES)
+/* An end's flags are `filled` or `drained`. A block's fence covers its chunk, and here not even its earlier flags. */
+#define place(s, row) ((s) * PLACES + (row) % PLACES)
+#define flag(end, s, row) word(end, place(s, row))
+#define chunk(row) word(SENDER, PLACES * STRANDS + place(strand, row))
+#define clear_to_send word(RECEIVER, PLACES * STRANDS)
 
-byte lock[RINGS]; /* odd while the ring is granted */
-byte grants;
-byte slot[STREAMS]; /* the rows of the message that is announced, or one of these */
-#define EMPTY 0
-#define SHORT (ROWS + 1)
+/* Each end's Transfer. */
+byte count[2], rows[2], moved[2]; /* `rows` is 0 between messages */
+byte next_row[2 * STRANDS];
+#define next_of(s) next_row[me * STRANDS + (s)]
+#define NONE 0
 
-#define key (stream * NUMBERS + number)
-#define contents(strand) (key * ROWS + row[strand])
+byte announced; /* the rows of the message that the receiver has cleared */
 
-#ifdef UNNUMBERED_COUNTS
-#define base 0
+#ifdef UNNUMBERED_STAMPS
+#define stamp(row) ((row) + 1)
 #else
-#define base (granted * KEYS)
+#define stamp(row) (count[me] * ROWS + (row) + 1)
 #endif
-#define progress(w) (seen[w] >= base && seen[w] < base + KEYS -> seen[w] - base : 0)
+#define row_of(stamp) (((stamp) - 1) % ROWS)
+#define contents(row) (counted * ROWS + (row))
 
-#define is_granted (seen[grant] >= KEYS && seen[grant] % KEYS == key)
-
-#ifdef NO_CREDITS
-#define has_room(strand) true
+#ifdef NO_CREDIT
+#define has_room(s, next) true
 #else
-#define has_room(strand) (row[strand] < progress(drained(strand)) + PLACES)
+#define has_room(s, next) (row_of(next) < PLACES || seen[flag(RECEIVER, s, row_of(next))] == (next) - PLACES)
 #endif
-#define has_chunk(strand) (row[strand] < progress(filled(strand)))
+#define can_move(s, next) (me == SENDER -> has_room(s, next) : seen[flag(SENDER, s, row_of(next))] == (next))
+#define awaited_flag(s, next) flag(1 - me, s, row_of(next))
 
-#define is_open(strand) ((strand) < STRANDS && row[strand] < rows)
-#define all_done (row[0] == rows && row[STRANDS - 1] == rows)
-
-inline fill(strand) {
-  store(chunk(strand), FRESH | contents(strand));
-#ifndef NO_RELEASE
-  fence(filler(strand));
+#ifdef ENDS_WHEN_CLAIMED
+#define is_complete (next_of(0) == NONE && next_of(STRANDS - 1) == NONE)
+#else
+#define is_complete (moved[me] == rows[me] * STRANDS)
 #endif
-  row[strand]++;
-  store(filled(strand), base + row[strand])
+
+inline begin() {
+  count[me]++;
+  rows[me] = announced;
+  moved[me] = 0;
+  for (i : 0 .. STRANDS - 1) { next_of(i) = stamp(0) }
+  skip
 }
 
-inline drain(strand) {
-  take(chunk(strand));
-  require(wrong_message, value(chunk(strand)) == contents(strand));
-  latest[chunk(strand)] = 0;
-  land(chunk(strand));
-  row[strand]++;
-  if
-  :: row[strand] + PLACES <= rows -> fence(drainer(strand)); store(drained(strand), base + row[strand])
-#ifndef NO_LAST_COUNT
-  :: row[strand] == rows -> store(drained(strand), base + row[strand])
+/* The sender waits for no `drained` stamp of a message's last PLACES rows, and a block has no fence after its last
+ * stamp. So that stamp may still be on its way when another block stamps the same place for the next message. The model
+ * lets them land in order. With STAMPS_OVERTAKE it does not, and ONLY_AWAITED_STAMPS leaves those stamps out. */
+#ifdef STAMPS_OVERTAKE
+byte stamper[PLACES * STRANDS];
+inline land_own_stamps() {
+  for (i : 0 .. PLACES * STRANDS - 1) {
+    if
+    :: me == RECEIVER && stamper[i] == block -> land(word(RECEIVER, i)); stamper[i] = 0
+    :: else
+    fi
+  }
+  skip
+}
+#else
+#define land_own_stamps() skip
 #endif
-  :: else
+
+#ifdef ONLY_AWAITED_STAMPS
+#define is_stamped(row) ((row) + PLACES < rows[me])
+#else
+#define is_stamped(row) true
+#endif
+
+inline stamp_drained(row) {
+  land_own_stamps();
+  if
+  :: !is_stamped(row)
+#ifdef STAMPS_OVERTAKE
+  :: is_stamped(row) && in_flight(flag(RECEIVER, strand, row)) -> seen[flag(RECEIVER, strand, row)] = next
+  :: else -> store(flag(RECEIVER, strand, row), next); stamper[place(strand, row)] = block
+#else
+  :: else -> land(flag(RECEIVER, strand, row)); store(flag(RECEIVER, strand, row), next)
+#endif
   fi
 }
 
-inline complete() {
-  for (i : 0 .. STRANDS - 1) { row[i] = 0 }
-  rows = 0;
-  granted = 0;
-  number = (number + 1) % NUMBERS
+inline move(row) {
+  if
+  :: me == SENDER ->
+     store(chunk(row), FRESH | contents(row));
+#ifndef NO_RELEASE
+     land(chunk(row));
+#endif
+     store(flag(SENDER, strand, row), next)
+  :: else ->
+     take(chunk(row));
+     require(wrong_message, value(chunk(row)) == contents(row));
+     latest[chunk(row)] = 0;
+     land(chunk(row));
+     stamp_drained(row)
+  fi;
+  moved[me]++
 }
 
-#define sending(s) \
-  :: d_step { is_open(s) && has_room(s) -> fill(s) } \
-  :: d_step { is_open(s) && in_flight(drained(s)) -> land(drained(s)) }
-
-proctype Sender(byte stream) {
-  byte number, rows, granted, row[2];
-
-  do
-  :: break /* so that one stream cannot hide the deadlock of another */
-  :: d_step { slot[stream] == EMPTY -> slot[stream] = SHORT; complete() }
-  :: atomic { slot[stream] == EMPTY -> select (rows : 1 .. ROWS); slot[stream] = rows }
-     atomic { await(grant, is_granted); granted = seen[grant] / KEYS }
-     do
-     sending(0)
-     sending(1)
-     :: atomic { all_done -> complete(); break }
-     od
-  od
-}
-
-#define receiving(s) \
-  :: d_step { is_open(s) && has_chunk(s) -> drain(s) } \
-  :: d_step { is_open(s) && in_flight(filled(s)) -> land(filled(s)) }
-
-#ifdef NO_LOCK
-#define may_grant true
+#ifdef CLAIM_THEN_WAIT
+#define may_claim(s, next) true
 #else
-#define may_grant (lock[ring] % 2 == 0 && (RINGS == 1 || grants == 0))
+#define may_claim(s, next) can_move(s, next)
 #endif
 
-proctype Receiver(byte stream) {
-  byte number, rows, granted, row[2];
+#define can_look(s) (next_of(s) != NONE && may_claim(s, next_of(s)))
+#define land_flag(s, next) d_step { next != NONE && in_flight(awaited_flag(s, next)) -> land(awaited_flag(s, next)) }
 
-end:
+#ifdef NO_COMPARE_AND_SWAP
+#define wins true
+#else
+#define wins (next_of(strand) == next)
+#endif
+
+#ifdef NO_CLEAR_TO_SEND
+#define may_begin (announced != 0 && count[me] < MESSAGES)
+#define FEWEST_ROWS ROWS /* so that the sender knows the size without being cleared */
+#else
+#define may_begin (seen[clear_to_send] != count[me])
+#define FEWEST_ROWS 1
+#endif
+
+proctype Block(byte me; byte block) {
+  byte strand, next, counted;
+
   do
-  :: d_step { slot[stream] == SHORT -> slot[stream] = EMPTY; complete() }
-  :: d_step { slot[stream] != EMPTY && slot[stream] != SHORT -> rows = slot[stream]; slot[stream] = EMPTY }
-     d_step {
-       may_grant ->
-       grants++;
-       lock[ring] = (lock[ring] + 1) % LOCK_LAP;
-       granted = lock[ring];
-       store(grant, granted * KEYS + key)
+  /* Ring::claim. Once it has looked, another block may get there first. */
+  :: atomic {
+       if
+       :: can_look(0) -> strand = 0
+       :: STRANDS > 1 && can_look(STRANDS - 1) -> strand = STRANDS - 1
+       fi;
+       next = next_of(strand)
      }
-     do
-     receiving(0)
-     receiving(1)
-     :: all_done -> break
-     od;
      atomic {
-       /* Each block arrives with a release. The last revokes, and releases the lock. */
-       for (j : 0 .. STRANDS - 1) { fence(drainer(j)) }
-       grants--;
-#ifndef NO_REVOKE
-       store(grant, 0);
-#endif
-       fence(granter);
-       lock[ring] = (lock[ring] + 1) % LOCK_LAP;
-       complete()
+       if
+       :: wins -> next_of(strand) = (row_of(next) + 1 < rows[me] -> next + 1 : NONE); counted = count[me]
+       :: else -> next = NONE; strand = 0
+       fi
      }
+     atomic {
+       if
+       :: next != NONE ->
+#ifdef CLAIM_THEN_WAIT
+          do
+          :: can_move(strand, next) -> break
+          :: land_flag(strand, next)
+          od;
+          skip;
+#endif
+          d_step { move(row_of(next)); next = NONE; strand = 0; counted = 0 }
+       :: else
+       fi
+     }
+  :: land_flag(0, next_of(0))
+  :: land_flag(STRANDS - 1, next_of(STRANDS - 1))
+
+  /* The engine. */
+  :: atomic {
+       block == 0 && me == RECEIVER && rows[me] == 0 && count[me] < MESSAGES ->
+       select (announced : FEWEST_ROWS .. ROWS);
+       d_step { land_own_stamps(); begin(); store(clear_to_send, count[me]) }
+     }
+  :: d_step { block == 0 && me == SENDER && rows[me] == 0 && in_flight(clear_to_send) -> land(clear_to_send) }
+  :: d_step { block == 0 && me == SENDER && rows[me] == 0 && may_begin -> begin() }
+  :: d_step { block == 0 && rows[me] != 0 && is_complete -> rows[me] = 0; moved[me] = 0 }
+  :: rows[me] == 0 && count[me] == MESSAGES -> break
   od
 }
 
 init {
-  byte stream;
-  atomic { for (stream : 0 .. STREAMS - 1) { run Sender(stream); run Receiver(stream) } }
+  atomic { for (i : 0 .. BLOCKS - 1) { run Block(SENDER, i); run Block(RECEIVER, i) } }
 }

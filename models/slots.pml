@@ -1,228 +1,282 @@
-/* Short messages: slots with labels and receipts (mailbox.hpp, route.hpp, express.hpp and courier.hpp).
+/* A tag's own queue: headers, slots and packets (wire.hpp, slot.hpp, eager.hpp, sender.hpp and receiver.hpp).
  *
- * A stream is the messages of one sender and tag to rank 0. Streams run at once. With 2 ranks they are tags that share
- * an inbox, and with 3 they come from different senders. A message has one word of packets or two. */
+ * One rank sends another messages with one tag. A message has one word of packets or two. With WITH_LARGE it has one,
+ * or is large and has only a header. The eager kernel may try a message first, and hands it to the engine if either of
+ * its two blocks finds the slot busy. */
 
-#ifndef STREAMS
-#define STREAMS 2
-#endif
-#ifndef SHARED
 #define SHARED 1
-#endif
-#ifdef EXPRESS
-#define SLOTS (SHARED + 2) /* the last two belong to the only stream, which uses them in turn */
-#define express_slot (SHARED + number % 2)
+#define OWN 2
+#define SLOTS (OWN + SHARED)
+#define DEPTH 4
+#define USES 4                 /* a lap of the packets' flags */
+#define POSITIONS (OWN * USES) /* and two laps of the queue */
+#define LARGE 0                /* as a size */
+#ifdef WITH_LARGE
+#define SMALLEST LARGE
+#define ROOM 1
 #else
-#define SLOTS SHARED
-#define express_slot SLOTS
-#endif
-#define USES 4
-#define NUMBERS (SLOTS == 1 -> 2 : 4) /* more than can be on their way */
+#define SMALLEST 1
 #define ROOM 2
+#endif
 
-/* Each slot's two ends count as writers of their own, so a release orders nothing in any other. */
-#define WRITERS (2 * SLOTS * (RANKS - 1))
-#define WORDS (2 + ROOM)
+/* Each slot and each header counts as a writer, so a release orders only the clearing of one slot. */
+#define WRITERS (SLOTS + DEPTH + 1)
+#define WORDS 2
 #include "common.pml"
 
-#define place(s) (stream % (RANKS - 1) * SLOTS + (s))
-#define filler(s) (2 * place(s))
-#define label(s, part) word(filler(s), part)
-#define packet(s, at) word(filler(s), 2 + (at))
-#define receipt(s) word(filler(s) + 1, 0)
+#define packet(s, at) word(s, at)
+#define header(at, part) word(SLOTS + (at) % DEPTH, part)
+#define ack(s) word(SLOTS + DEPTH, (s) - OWN)
 
-byte taken[SLOTS * (RANKS - 1)];   /* the sender's count of uses */
-byte emptied[SLOTS * (RANKS - 1)]; /* and the receiver's */
-byte looking[SLOTS * (RANKS - 1)]; /* streams whose compare-and-swap would succeed: its 64 bits never come round */
-byte on_their_way[STREAMS];
+/* The sender's. */
+byte position, clean, waiting; /* its Cursor */
+byte uses[SHARED];
+byte consumed;    /* as far as it has landed */
+byte handed_size; /* of a message that the eager kernel has handed over */
+byte handed_sent; /* and the words of it that are written */
 
-#define after(count) (((count) + 1) % USES)
-#define key (4 * stream + number)
+/* The receiver's. */
+byte read; /* what it has stored in `consumed` */
+
+byte on_their_way;
+
+#define after(at) (((at) + 1) % POSITIONS)
 #define flag(use) (USES | (use))
+#define own_slot (position % OWN)
+#define own_use (position / OWN)
 
-#ifdef NO_CLEARING
-#define begins_clean(use) false
+#define lead ((position + POSITIONS - consumed) % POSITIONS)
+#ifdef UNSIGNED_CREDIT
+#define is_within(depth) (lead < (depth))
 #else
-#define begins_clean(use) ((use) % (USES / 2) == 1)
+#define is_within(depth) (lead < (depth) || lead == POSITIONS - 1)
 #endif
 
-#define lead(s) ((seen[receipt(s)] + USES - taken[place(s)]) % USES)
-#if defined(NO_RECEIPT)
-#define is_vacant(s) true
-#elif defined(EXACT_RECEIPT)
-#define is_vacant(s) (lead(s) == 0)
+#ifdef NO_CREDIT
+#define has_room true
 #else
-#define is_vacant(s) (lead(s) <= 1)
+#define has_room is_within(DEPTH)
 #endif
 
-/* A label's first word is a use and a key, and its second a use and a size. Once it has been read, the model keeps
- * only the use, and takes the worst case for the rest: an old label has whichever key is wanted. */
-#define use_in(w) (seen[w] % USES)
-#define rest_of(w) (value(w) / USES)
-#ifdef NO_NUMBER_IN_KEY
-#define is_wanted(first) ((first) % FRESH / USES / 4 == stream)
+#ifdef NO_ACK
+#define is_acked(s) true
 #else
-#define is_wanted(first) ((first) % FRESH / USES == key)
-#endif
-#define has_key(w) (seen[w] < FRESH || is_wanted(seen[w]))
-#define is_next(s, part) (use_in(label(s, part)) == after(emptied[place(s)]))
-#ifdef ONE_USE_A_LABEL
-#define announces(s) (is_next(s, 0) && has_key(label(s, 0)))
-#else
-#define announces(s) (is_next(s, 0) && has_key(label(s, 0)) && is_next(s, 1))
+#define is_acked(s) (seen[ack(s)] == uses[(s) - OWN])
 #endif
 
-/* What Express has sent, the courier may send again, and those words carry nothing new. */
-#define LABEL ROOM
-inline send_word(at) {
-  if
-  :: !has(sent, at) -> store(packet(slot, at), FRESH | flag(use))
-  :: else -> require(overwritten, (latest[packet(slot, at)] & ~FRESH) == flag(use))
-  fi;
-  sent = sent | (1 << (at))
+/* Both words of a header start with the lap. The first goes on with the message's number, for the receiver to check,
+ * and the second with the size, the slot and its use. A word that has been read keeps only its lap. */
+#ifdef NO_LAPS
+#define lap(at) 1
+#else
+#define lap(at) (1 + (at) / DEPTH)
+#endif
+#define lap_in(w) (value(w) % 3)
+#define rest_of(w) (value(w) / 3)
+#define described(size, slot, use) ((size) == LARGE -> 0 : (size) + ROOM * ((use) + USES * (slot)))
+
+#ifdef ONE_LAP_A_HEADER
+#define has_header (lap_in(header(read, 0)) == lap(read))
+#else
+#define has_header (lap_in(header(read, 0)) == lap(read) && lap_in(header(read, 1)) == lap(read))
+#endif
+
+inline write_header(number, size, slot, use) {
+  store(header(position, 0), FRESH | (lap(position) + 3 * (number)));
+  store(header(position, 1), FRESH | (lap(position) + 3 * described(size, slot, use)))
 }
 
-inline write_label() {
+inline write_packet(number, slot, use, at) { store(packet(slot, at), FRESH | (number) * 2 * USES | flag(use)) }
+
+#define land_credit d_step { consumed != read -> consumed = after(consumed) }
+#define land_ack(s) d_step { in_flight(ack(s)) -> land(ack(s)) }
+
+/* The code forgets which slots are clean four times in a lap of the flags, and the model twice. The model also forgets
+ * what credit it has seen, which is the worst case and saves states. */
+inline advance() {
+  position = after(position);
+  consumed = (position + POSITIONS - DEPTH) % POSITIONS;
   if
-  :: !has(sent, LABEL) ->
-     store(label(slot, 0), FRESH | key * USES | use);
-     store(label(slot, 1), FRESH | size * USES | use)
-  :: else -> require(overwritten, latest[label(slot, 0)] % USES == use)
-  fi;
-  sent = sent | (1 << LABEL)
+  :: position % (POSITIONS / 2) == 0 -> clean = 0
+  :: else
+  fi
 }
 
-/* Goes through the slots, and may stop at any of them. There are at most three. */
-#define for_any_slot(option) :: option(0) :: option(1) :: option(2)
+#define HEADER 2 /* as a member of `handed_sent` */
 
-#define may_take(s) ((s) < SHARED || (s) < SLOTS && (s) == express_slot)
-#define see_receipt(s) d_step { may_take(s) && in_flight(receipt(s)) -> land(receipt(s)) }
-
-/* The courier turns to a shared slot only if it has found its own busy. */
-#ifdef EXPRESS
-#define is_choice(s) (may_take(s) && is_vacant(s) && ((s) >= SHARED || !is_vacant(express_slot)))
+#ifdef NO_WAITING_COUNT
+#define is_usable (waiting < 2)
 #else
-#define is_choice(s) (may_take(s) && is_vacant(s))
+#define is_usable (waiting == 0)
 #endif
-#define vacancy(s) \
-  d_step { is_choice(s) -> slot = s; use = after(taken[place(s)]); \
-           looking[place(s)] = looking[place(s)] | (1 << stream) }; break
+#define number ((position + waiting) % POSITIONS)
 
-inline complete() { number = (number + 1) % NUMBERS; size = 0; slot = 0 }
-
-proctype Sender(byte stream) {
-  byte number, size, slot, use, sent;
-#ifdef EXPRESS
-  byte looked, setbacks;
-#endif
-
-next:
-  do
-  :: break /* so that one stream cannot hide the deadlock of another */
-  :: atomic { select (size : 1 .. ROOM); on_their_way[stream]++ }
-
-#ifdef EXPRESS
-     /* Two blocks look at the slot, each in its own time. Block b has word b if there is one, and block 0 the label. */
-#define block(b) \
-  d_step { !has(looked, b) -> looked = looked | (1 << b); \
-           if :: is_vacant(slot) -> if :: b == 0 -> write_label() :: else fi; \
-                                    if :: b < size -> send_word(b) :: else fi \
-              :: else -> setbacks = 1 fi }
+/* Block b has word b if there is one, and block 0 the header too. */
+inline run_block(b) {
+  looked = looked | (1 << b);
+  if
+  :: is_within(OWN) ->
      if
-     :: d_step { !begins_clean(after(taken[place(express_slot)])) ->
-                 slot = express_slot; use = after(taken[place(slot)]) }
-        do
-        :: block(0)
-        :: block(1)
-        :: d_step { looked != 3 && in_flight(receipt(slot)) -> land(receipt(slot)) }
-        :: atomic { looked == 3 -> looked = 0; break }
-        od;
-        if
-        :: atomic { !setbacks -> taken[place(slot)] = use; complete(); use = 0; sent = 0; goto next }
-        :: atomic { else -> setbacks = 0 }
-        fi
-     :: skip /* a call that does not try Express */
+     :: b == 0 -> write_header(number, size, own_slot, own_use); written = written | (1 << HEADER)
+     :: else
      fi;
-#endif
+     if
+     :: b < size -> write_packet(number, own_slot, own_use, b); written = written | (1 << b)
+     :: else
+     fi
+  :: else -> setback = true
+  fi
+}
 
-search:
+/* Each block looks in its own time. */
+inline look() {
+  do
+  :: land_credit
+  :: d_step { !has(looked, 0) -> run_block(0) }; break
+  :: d_step { !has(looked, 1) -> run_block(1) }; break
+  od
+}
+
+/* The host runs a tag's calls one after another, and the engine may run beside them. */
+proctype Calls() {
+  byte size, looked, written;
+  bool setback;
+
+  /* A call that finds a send waiting joins the backlog, which is the same as to come when the engine has sent that. */
+  do
+  :: d_step { waiting == 0 -> waiting++; on_their_way++ } /* straight to the engine */
+  :: atomic { is_usable && has(clean, own_slot) -> select (size : 1 .. ROOM); on_their_way++ }
+     atomic { look() }
      atomic {
-       do
-       for_any_slot(see_receipt)
-       for_any_slot(vacancy)
-       od
-     }
-     atomic {
-#ifndef NO_COMPARE_AND_SWAP
+       look();
        if
-       :: !has(looking[place(slot)], stream) -> slot = 0; use = 0; goto search
-       :: else
+       :: setback -> waiting++; handed_size = size; handed_sent = written
+       :: else -> advance()
        fi;
+       size = 0; looked = 0; written = 0; setback = false
+     }
+  od
+}
+#undef number
+
+#ifdef SHARED_SLOT_FIRST
+#define may_share true
+#else
+#define may_share !is_within(OWN)
 #endif
+#define takes_shared(s) \
+  has_room && size != LARGE && may_share && is_acked(s) -> \
+  slot = s; use = (uses[s - OWN] + 1) % USES; uses[s - OWN] = use; clears = use % (USES / 2) == 1
+
+proctype SendingEngine() {
+  byte size, slot, use;
+  bool clears;
+
+end:
+  do
+  :: atomic {
+       waiting != 0 ->
+       if
+       :: handed_size != 0 -> size = handed_size
+       :: else -> select (size : SMALLEST .. ROOM)
+       fi;
+       do
+       :: land_credit
+       :: land_ack(OWN)
+       :: has_room && size == LARGE -> break
+       :: has_room && size != LARGE && is_within(OWN) ->
+          slot = own_slot; use = own_use; clears = !has(clean, slot); clean = clean | (1 << slot); break
+       :: takes_shared(OWN); break
+       od;
+       skip;
        d_step {
-         looking[place(slot)] = 0;
-         taken[place(slot)] = use;
-         require(wrong_message, sent == 0 || slot >= SHARED); /* or else it goes twice */
+#ifndef NO_CLEARING
          if
-         :: begins_clean(use) ->
+         :: clears ->
             for (i : 0 .. ROOM - 1) { store(packet(slot, i), 0) }
 #ifndef UNRELEASED_CLEAR
-            fence(filler(slot))
+            fence(slot)
 #endif
          :: else
          fi;
-         write_label();
-         for (i : 0 .. size - 1) { send_word(i) }
-         complete(); use = 0; sent = 0
+#endif
+         /* A word that is written again changes nothing, provided that it is the same word in the same place. */
+         require(overwritten, handed_sent == 0 || slot == own_slot && !clears);
+         if
+         :: !has(handed_sent, HEADER) -> write_header(position, size, slot, use)
+         :: else
+         fi;
+         for (i : 0 .. size - 1) {
+           if
+           :: !has(handed_sent, i) -> write_packet(position, slot, use, i)
+           :: else
+           fi
+         }
+         advance();
+         waiting--;
+         handed_sent = 0; handed_size = 0; size = 0; use = 0; clears = false; slot = 0
        }
      }
   od
 }
 
-/* Express accepts no label or packet that the courier would not, so one receiver stands for both. */
-#define see(s, part) \
-  d_step { (s) < SLOTS && in_flight(label(s, part)) && is_wanted(latest[label(s, 0)]) -> land(label(s, part)) }
-#define see_first(s) see(s, 0)
-#define see_second(s) see(s, 1)
-#define find(s) d_step { (s) < SLOTS && announces(s) -> slot = s }; break
-
-proctype Receiver(byte stream) {
-  byte number, size, slot, at;
+/* The eager kernel accepts no header or packet that the engine would not, so one receiver stands for both. */
+proctype Receiver() {
+  byte size, slot, use, at, number;
 
 end:
   do
   :: atomic {
-       on_their_way[stream] != 0 ->
+       on_their_way != 0 ->
        do
-       for_any_slot(see_first)
-       for_any_slot(see_second)
-       for_any_slot(find)
+       :: has_header -> break
+       :: d_step { in_flight(header(read, 0)) -> land(header(read, 0)) }
+       :: d_step { in_flight(header(read, 1)) -> land(header(read, 1)) }
        od;
-       require(stale_data, seen[label(slot, 0)] >= FRESH && seen[label(slot, 1)] >= FRESH);
-       require(wrong_message, rest_of(label(slot, 0)) == key);
-       size = rest_of(label(slot, 1));
-       for (at : 0 .. size - 1) {
-         await(packet(slot, at), value(packet(slot, at)) == flag(after(emptied[place(slot)])));
-         take(packet(slot, at))
+       skip;
+       d_step {
+         take(header(read, 0));
+         take(header(read, 1));
+         number = rest_of(header(read, 0));
+         require(wrong_message, number == read);
+         i = rest_of(header(read, 1));
+         if
+         :: i != 0 -> size = (i - 1) % ROOM + 1; use = (i - 1) / ROOM % USES; slot = (i - 1) / ROOM / USES
+         :: else
+         fi;
+         for (i : header(read, 0) .. header(read, 1)) { latest[i] = lap_in(i); land(i) }
+#ifdef EARLY_CREDIT
+         read = after(read)
+#else
+         skip
+#endif
        }
-       for (i : label(slot, 0) .. label(slot, 1)) { latest[i] = use_in(i); land(i) }
-       emptied[place(slot)] = after(emptied[place(slot)]);
-       store(receipt(slot), emptied[place(slot)]);
-       on_their_way[stream]--;
-       complete(); at = 0
+       for (at : 0 .. size - 1) {
+         await(packet(slot, at), value(packet(slot, at)) % (2 * USES) == flag(use));
+         take(packet(slot, at));
+         require(wrong_message, value(packet(slot, at)) / (2 * USES) == number);
+         latest[packet(slot, at)] = flag(use);
+         land(packet(slot, at))
+       }
+       if
+       :: slot >= OWN -> store(ack(slot), use)
+       :: else
+       fi;
+#ifndef EARLY_CREDIT
+       read = after(read);
+#endif
+       on_their_way--;
+       size = 0; slot = 0; use = 0; at = 0; number = 0
      }
   od
 }
 
 init {
-  byte stream;
   atomic {
 #ifndef NO_CLEARING /* that twin starts clean, and goes wrong a lap later */
-    /* A new inbox may hold anything. */
-    for (stream : 0 .. RANKS - 2) {
-      for (i : 0 .. SLOTS - 1) { for (j : packet(i, 0) .. packet(i, ROOM - 1)) { latest[j] = flag(1); land(j) } }
-    }
+    /* A new inbox may hold anything, such as the flag of each slot's first use. */
+    for (i : 0 .. SLOTS * WORDS - 1) { latest[i] = flag((i < OWN * WORDS -> 0 : 1)); land(i) }
 #endif
-    for (stream : 0 .. STREAMS - 1) { run Sender(stream); run Receiver(stream) }
+    run Calls(); run SendingEngine(); run Receiver()
   }
 }
