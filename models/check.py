@@ -89,7 +89,7 @@ CASES = (
     Case("matching", "NO_ID", "wrong_message"),
     Case("matching", "LATE_DATA_QUEUES_AGAIN", "wrong_message"),
     Case("matching", "NAMED_SOURCE_FIRST RANKS=3 TAGS=1", "wrong_message"),
-    Case("matching", "IDS=2", "wrong_message"),  # a gap in the code: see README.md
+    Case("matching", "IDS=2", "wrong_message"),  # an id comes round while it is in use
     Case("ring", "BLOCKS=1 STRANDS=2"),
     Case("ring", "BLOCKS=2"),
     Case("ring", "STRANDS=2 MESSAGES=1 ROWS=3"),
@@ -100,8 +100,8 @@ CASES = (
     Case("ring", "UNNUMBERED_STAMPS", "stale_data"),
     Case("ring", "NO_RELEASE", "stale_data"),
     Case("ring", "CLAIM_THEN_WAIT BLOCKS=1 STRANDS=2", DEADLOCK),
-    Case("ring", "STAMPS_OVERTAKE", DEADLOCK),  # a gap in the code: see README.md
-    Case("ring", "STAMPS_OVERTAKE ONLY_AWAITED_STAMPS"),
+    Case("ring", "STAMPS_OVERTAKE"),
+    Case("ring", "STAMPS_OVERTAKE STAMPS_EVERY_ROW", DEADLOCK),
     Case("close", "RANKS=2"),
     Case("close", "NO_SENDER_LOOK", "unreported"),
     Case("close", "NO_UNEXPECTED_LOOK", "unreported"),

@@ -68,9 +68,9 @@ inline begin() {
   skip
 }
 
-/* The sender waits for no `drained` stamp of a message's last PLACES rows, and a block has no fence after its last
- * stamp. So that stamp may still be on its way when another block stamps the same place for the next message. The model
- * lets them land in order. With STAMPS_OVERTAKE it does not, and ONLY_AWAITED_STAMPS leaves those stamps out. */
+/* The sender waits for no `drained` stamp of a message's last PLACES rows, so the receiver leaves those out. A block has
+ * no fence after its last stamp, which could otherwise land on top of another block's for the next message. The model
+ * lets two blocks' stamps land in order, except with STAMPS_OVERTAKE. */
 #ifdef STAMPS_OVERTAKE
 byte stamper[PLACES * STRANDS];
 inline land_own_stamps() {
@@ -86,7 +86,7 @@ inline land_own_stamps() {
 #define land_own_stamps() skip
 #endif
 
-#ifdef ONLY_AWAITED_STAMPS
+#ifndef STAMPS_EVERY_ROW
 #define is_stamped(row) ((row) + PLACES < rows[me])
 #else
 #define is_stamped(row) true

@@ -62,6 +62,7 @@ add_library(peerheap SHARED
   ops/message/escorts.cpp
   ops/message/launch_plan.cpp
   ops/message/messenger.cpp
+  ops/message/outstanding.cpp
   ops/message/post.cpp
   ops/message/records.cpp
   ops/message/request.cpp

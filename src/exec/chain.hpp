@@ -42,8 +42,8 @@ class Completion : public Marker {
   /// Whether it is a branch of a graph that depends on nothing but its stream's earlier work.
   [[nodiscard]] virtual bool is_plain_branch() const { return false; }
 
-  /// Whether nothing depends on that branch, and the stream has captured nothing since it began.
-  [[nodiscard]] virtual bool was_last_in(StreamRef /*stream*/) const { return false; }
+  /// Whether only so many chains depend on that branch, and the stream has captured nothing since it began.
+  [[nodiscard]] virtual bool was_last_in(StreamRef /*stream*/, int /*followers*/) const { return false; }
 
   /// The executor's number for the last stream that was held, or 0.
   std::atomic<std::uint64_t> holds = 0;

@@ -1,5 +1,7 @@
 #include "os/shared_thread.hpp"
 
+#include <utility>
+
 #include "os/process.hpp"
 
 namespace peerheap::os {

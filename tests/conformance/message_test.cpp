@@ -32,6 +32,7 @@ TEST_P(Conformance, PassesMessagesRoundARing) {
     });
     EXPECT_THAT(rank.read(theirs), testing::Each(rank.previous + 7));
     EXPECT_LE(connections_of(rank).bytes_for(rank.previous), 3 * mib);
+    rank.meet();
     connect(rank.comm, rank.previous);
     EXPECT_LE(connections_of(rank).bytes_for(rank.previous), 32 * mib);
     rank.meet();

@@ -273,13 +273,35 @@ TEST_F(OneGpu, GivesASplitOrAShrinkTheLinkOfItsOwnRanks) {
 TEST_F(OneGpu, MarksTheHeapForNetworkCardsIfItCan) {
   Communicator comm = Communicator::from_threads(ThreadRanks(1), 0, {.memory = Memory::cuda});
   const auto buffer = comm.allocate<int>(1);
-  CUpointer_attribute wanted = CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
-  int capable = 0;
-  void* answer = &capable;
-  exec::driver().cuPointerGetAttributes(1, &wanted, &answer, reinterpret_cast<CUdeviceptr>(buffer.data()));
-  if (exec::attribute(0, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0)
-    GTEST_SKIP() << "this GPU has no GPUDirect RDMA";
-  EXPECT_EQ(capable, 1);
+  const exec::Driver& driver = exec::driver();
+  const auto is_capable = [&](CUdeviceptr address) {
+    CUpointer_attribute wanted = CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
+    int capable = 0;
+    void* answer = &capable;
+    exec::check(driver.cuPointerGetAttributes(1, &wanted, &answer, address), "attributes");
+    return capable != 0;
+  };
+
+  // The flag is only a request, so this first makes memory as NCCL does.
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, 0};
+  properties.allocFlags.gpuDirectRDMACapable = 1;
+  constexpr std::size_t bytes = std::size_t{2} << 20;
+  CUmemGenericAllocationHandle handle{};
+  CUdeviceptr plain = 0;
+  if (driver.cuMemCreate(&handle, bytes, &properties, 0) != CUDA_SUCCESS) GTEST_SKIP() << "this GPU refuses the flag";
+  exec::check(driver.cuMemAddressReserve(&plain, bytes, 0, 0, 0), "reserve");
+  exec::check(driver.cuMemMap(plain, bytes, 0, handle, 0), "map");
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  exec::check(driver.cuMemSetAccess(plain, bytes, &access, 1), "grant");
+  const bool honoured = is_capable(plain);
+  driver.cuMemUnmap(plain, bytes);
+  driver.cuMemRelease(handle);
+  driver.cuMemAddressFree(plain, bytes);
+  if (!honoured) GTEST_SKIP() << "this machine has no GPUDirect RDMA";
+  EXPECT_TRUE(is_capable(reinterpret_cast<CUdeviceptr>(buffer.data())));
 }
 
 TEST_F(OneGpu, IsNotMadeCurrentByAskingAboutARequestOrDroppingIt) {

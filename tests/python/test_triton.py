@@ -10,7 +10,7 @@ import torch
 import peerheap
 from arrays import full, symmetric
 from programs import run
-from ranks import gather
+from ranks import gather, hear_of
 
 BLOCK = 1024
 
@@ -84,6 +84,8 @@ def test_a_wait_ends_at_the_deadline_with_an_error_that_names_it(ranks):
             with pytest.raises(peerheap.Timeout, match=re.escape("for rank 1 in wait_signal(channel 7), number 1")):
                 comm.synchronize()
             assert not link.send(link.inbox, 1, 0)
+        else:
+            hear_of(peerheap.Timeout, comm)
         gather()
 
     ranks(2, lambda comm: Link(comm) and None)  # imports Triton, which a short deadline cannot cover
@@ -119,6 +121,7 @@ def test_waits_for_a_word_that_a_peers_stream_writes(ranks, bits):
         gather()
         if comm.rank == 1:
             write(comm.peer(word, 0), 0, 4)
+            hear_of(peerheap.Timeout, comm)
         else:
             assert arrives(3)  # across wraparound
             assert not arrives(5)

@@ -51,7 +51,8 @@ std::shared_ptr<Completion> CudaChains::add(const Chain& chain, const StreamStat
     const bool in_order = earlier->holds == now.id + 1 || (stream != nullptr && earlier->side_stream == stream);
     if (in_order) continue;
     check(cudaStreamWaitEvent(stream, earlier->event.get()), ordering);
-    earlier->is_followed = end->follows_another = true;
+    ++earlier->followers;
+    end->follows_another = true;
   }
 
   enqueue(stream);

@@ -50,9 +50,9 @@ void CudaCompletion::hold(const char* operation, StreamRef stream) {
   holds = now.id + 1;
 }
 
-bool CudaCompletion::was_last_in(StreamRef stream) const {
+bool CudaCompletion::was_last_in(StreamRef stream, int allowed) const {
   const GpuScope scope(context_);
-  return branch_from && !is_followed && StreamState::of(stream.cuda()).capture == capture_ &&
+  return branch_from && followers <= allowed && StreamState::of(stream.cuda()).capture == capture_ &&
          Frontier::of(stream.cuda()).nodes == branch_from->nodes;
 }
 

@@ -26,7 +26,7 @@ class CudaCompletion final : public Completion {
   [[nodiscard]] bool captured() const override { return capture_.has_value(); }
   void hold(const char* operation, StreamRef stream) override;
   [[nodiscard]] bool is_plain_branch() const override { return branch_from && !follows_another; }
-  [[nodiscard]] bool was_last_in(StreamRef stream) const override;
+  [[nodiscard]] bool was_last_in(StreamRef stream, int allowed) const override;
 
   Event event;
   cudaStream_t side_stream = nullptr;
@@ -35,7 +35,7 @@ class CudaCompletion final : public Completion {
   std::optional<Frontier> branch_from;
   Frontier branch_end;
   bool follows_another = false;  // chain, on another stream
-  std::atomic<bool> is_followed = false;
+  std::atomic<int> followers = 0;
 
  private:
   CUcontext context_;

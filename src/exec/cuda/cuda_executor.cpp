@@ -166,7 +166,7 @@ class CudaExecutor final : public Executor {
 
   [[nodiscard]] std::optional<std::uint64_t> capture_of(StreamRef stream) const override {
     const GpuScope scope(context_);
-    return StreamState::of(stream.cuda()).capture;
+    return capture_in(stream.cuda());
   }
 
   void synchronize(StreamRef stream) override {

@@ -58,12 +58,16 @@ cudaStream_t unwrap(const char* operation, StreamRef stream, CUcontext context) 
   return stream.cuda();
 }
 
-StreamState StreamState::of(cudaStream_t stream) {
+std::optional<unsigned long long> capture_in(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long capture = 0;
   check(cudaStreamGetCaptureInfo(stream, &status, &capture), "cannot use the stream");
+  return status != cudaStreamCaptureStatusNone ? std::optional(capture) : std::nullopt;
+}
+
+StreamState StreamState::of(cudaStream_t stream) {
   // A stream that is being captured does not tell its id. It outlives the capture, so its handle will do.
-  if (status != cudaStreamCaptureStatusNone) return {stream, reinterpret_cast<std::uintptr_t>(stream), capture};
+  if (const auto capture = capture_in(stream)) return {stream, reinterpret_cast<std::uintptr_t>(stream), capture};
   unsigned long long id = 0;
   check(cudaStreamGetId(stream, &id), "cannot use the stream");
   return {stream, id, std::nullopt};

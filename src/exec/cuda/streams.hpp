@@ -34,6 +34,9 @@ class SpareStream {
 /// Throws InvalidArgument for a CpuStream, or a stream of another GPU than that of `context`, which must be current.
 cudaStream_t unwrap(const char* operation, StreamRef stream, CUcontext context);
 
+/// Which capture of a graph the stream is in, if any.
+std::optional<unsigned long long> capture_in(cudaStream_t stream);
+
 /// A stream at the moment of a launch.
 struct StreamState {
   cudaStream_t stream;

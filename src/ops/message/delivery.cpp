@@ -5,19 +5,9 @@
 
 namespace peerheap::ops {
 
-bool Delivery::passed() const {
-  if (captured()) return true;
-  const auto is_pending = [this](std::size_t index) {
-    return protocol::load<protocol::Order::synchronizing>(&records->outcomes[index].pending) != 0;
-  };
-  // An outcome that is not pending means something only after the post.
-  if (!known_posted_ && (is_pending(0) || !posted->passed())) return false;
-  known_posted_ = true;
-  std::size_t next = known_complete_;
-  while (next < messages && !is_pending(next)) ++next;
-  known_complete_ = next;
-  return next == messages;
-}
+bool Delivery::passed() const { return captured() || (!has_pending() && posted->passed() && !has_pending()); }
+
+bool Delivery::has_pending() const { return records->has_pending(messages); }
 
 void Delivery::hold(const char* operation, StreamRef stream) {
   if (const std::shared_lock lock(link->mutex); link->messenger != nullptr)

@@ -19,11 +19,14 @@ struct MessengerLink {
 };
 
 /// A request's messages within the machine. Holding a stream for it launches the kernel that waits for them.
-class Delivery final : public exec::Completion {
+class Delivery final : public exec::Completion, public std::enable_shared_from_this<Delivery> {
  public:
   [[nodiscard]] bool passed() const override;
   [[nodiscard]] bool captured() const override { return posted->captured(); }
   void hold(const char* operation, StreamRef stream) override;
+
+  /// Only after the post has passed does false mean that they are complete.
+  [[nodiscard]] bool has_pending() const;
 
   /// For a host that polls `passed`: starts the deadline, or only makes sure that the messages move.
   void wait_aside(const char* operation);
@@ -43,10 +46,6 @@ class Delivery final : public exec::Completion {
   std::atomic<bool> waits_by_itself = false;  // as one with a copy engine does, on a side stream
   std::shared_ptr<exec::Completion> posted;
   std::shared_ptr<exec::Completion> escort;  // in a graph
-
- private:
-  mutable std::atomic<std::size_t> known_complete_ = 0;
-  mutable std::atomic<bool> known_posted_ = false;
 };
 
 }  // namespace peerheap::ops

@@ -1,6 +1,7 @@
 #include "ops/message/escorts.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/message/launch_plan.hpp"
 #include "os/process.hpp"
@@ -39,6 +40,12 @@ void Escorts::follow(const std::shared_ptr<exec::Completion>& posted, bool large
   launch(Role::escort, ++posts_, large, 0, posted);
 }
 
+std::shared_ptr<const void> Escorts::keep_on_call() {
+  std::shared_ptr<const void> caller = callers_;
+  nudge();
+  return caller;
+}
+
 void Escorts::nudge() {
   const std::unique_lock lock(relays_mutex_, std::try_to_lock);
   if (!lock || stopped_) return;
@@ -48,7 +55,7 @@ void Escorts::nudge() {
   if (std::exchange(pending_, pending) != pending || streams) last_change_ = now;
   // Until the last has started, the one before it stays, and this one would be queued behind that.
   const bool started = protocol::load<Order::relaxed>(&endpoint_.host->latest_relay) == relays_;
-  if (pending == 0 || !started || now < last_relay_ + (shortest_pause / 2)) return;
+  if ((pending == 0 && callers_.use_count() == 1) || !started || now < last_relay_ + (shortest_pause / 2)) return;
   if (launch(Role::relay, relays_ + 1, streams, 1 + (relays_ % 2), nullptr)) ++relays_;
   last_relay_ = now;
 }
@@ -57,6 +64,7 @@ void Escorts::stop() {
   {
     const std::scoped_lock lock(relays_mutex_);
     stopped_ = true;
+    protocol::store<Order::relaxed>(&endpoint_.host->heartbeat, protocol::p2p::HostWords::stopped);
   }
   const std::scoped_lock lock(task_mutex_);
   task_.reset();
@@ -68,17 +76,22 @@ void Escorts::tick() noexcept {
   // An escort must leave if something that waits for it holds up its relay: a cudaFree holds up the launch.
   const auto now = os::Clock::now();
   const auto patience = std::chrono::nanoseconds(endpoint_.comm.timeout_ns);
-  if (const std::unique_lock lock(relays_mutex_, std::try_to_lock); lock && now < last_relay_ + patience)
+  if (const std::unique_lock lock(relays_mutex_, std::try_to_lock); lock && !stopped_ && now < last_relay_ + patience)
     protocol::p2p::change(endpoint_.host->heartbeat, 1);
-  const auto pause = std::max(shortest_pause, (now - last_change_.load()) / 8);
+  auto pause = std::max(shortest_pause, (now - last_change_.load()) / 8);
+  if (callers_.use_count() > 1)
+    pause = std::min(pause, 4 * shortest_pause);  // each device synchronisation waits for one
   if (const std::unique_lock lock(task_mutex_, std::try_to_lock); lock && task_) task_->run_by(now + pause);
 }
 
 /// If there is no thread for it now, the next relay takes its place. If the GPU has failed, the next call says so.
 bool Escorts::launch(Role role, Word ticket, bool large, std::size_t stream,
                      const std::shared_ptr<exec::Completion>& after) {
-  const protocol::p2p::ProgressKernel::Args args{
-      {.at = endpoint_, .role = role, .resident = resident_, .ticket = ticket}};
+  const protocol::p2p::ProgressKernel::Args args{{.at = endpoint_,
+                                                  .role = role,
+                                                  .on_call = role == Role::relay && callers_.use_count() > 1,
+                                                  .resident = resident_,
+                                                  .ticket = ticket}};
   try {
     executor_.launch_in_background(progress_launch(args, large ? blocks_ : 1), stream, after);
     return true;

@@ -24,6 +24,9 @@ class Escorts {
   /// Call once for each post that is `escorted`.
   void follow(const std::shared_ptr<exec::Completion>& posted, bool large);
 
+  /// Keeps a relay running, pending messages or not, for as long as the result lives.
+  std::shared_ptr<const void> keep_on_call();
+
   /// Starts a relay now, if one is due and the caller is the first to notice.
   void nudge();
 
@@ -40,6 +43,7 @@ class Escorts {
   int blocks_;
   bool resident_;
   std::atomic<os::Clock::time_point> last_change_;
+  std::shared_ptr<const int> callers_ = std::make_shared<const int>();  // its other owners want a relay on call
 
   std::mutex posts_mutex_;
   protocol::Word posts_ = 0;

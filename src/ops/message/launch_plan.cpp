@@ -58,7 +58,7 @@ void LaunchPlan::post(std::span<const Descriptor> messages) {
       add_copies(args, *copied);
     } else {
       const auto large = static_cast<std::size_t>(std::ranges::count_if(messages, &Descriptor::may_be_large));
-      add_launches(args, args.role == p2p::Role::wait ? large : 0);
+      add_launches(args, args.role == p2p::Role::post ? 0 : large);
     }
   }
 }
@@ -94,6 +94,8 @@ void LaunchPlan::add_launches(const ProgressArgs& args, std::size_t large) {
   exec::Launch launch = progress_launch(args, large != 0 ? blocks_ : 1);
   if (args.role == p2p::Role::wait && blocks_ > 1)
     launch.end_piece = launch.pieces = 1 + static_cast<std::uint32_t>(std::min(large, most_further_launches));
+  if (args.role == p2p::Role::post_in_graph && large != 0)
+    launch.pieces = 2;  // if it waits, the wait's launches follow
   chain.tasks.emplace_back(launch);
 }
 

@@ -1,7 +1,7 @@
 // Works out the launches and copies of a call's messages. Pure logic.
 #pragma once
 
-#include <deque>
+#include <list>
 #include <span>
 
 #include "exec/chain.hpp"
@@ -42,7 +42,7 @@ class LaunchPlan {
   Call call_;
   int blocks_;
   protocol::p2p::CallWith<4> eager_;
-  std::deque<protocol::p2p::ProgressKernel::Args> launches_;
+  std::list<protocol::p2p::ProgressKernel::Args> launches_;
 };
 
 }  // namespace peerheap::ops

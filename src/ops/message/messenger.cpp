@@ -17,10 +17,6 @@ bool has_few_work_queues(const Site& site) {
   return site.gpu && exec::chosen_work_queues().value_or(site.gpu->under_mps ? 2 : 8) < 8;
 }
 
-std::uint8_t counter_of(const Descriptor& message) {
-  return static_cast<std::uint8_t>((2 * message.peer) + (message.sends ? 1 : 0));
-}
-
 /// One that no message has, so that a graph's escort follows its post.
 std::uint64_t key_of(const Records& records) {
   return (std::uint64_t{1} << 62) | reinterpret_cast<std::uintptr_t>(records.ops);
@@ -62,7 +58,13 @@ Messenger::~Messenger() {
 }
 
 void Messenger::prepare(std::span<Descriptor> messages, Flow flow, const char* operation) {
-  if (flow == Flow::aside) check_limit(operation, messages);
+  if (const Descriptor* excess = flow == Flow::aside ? outstanding_.first_excess(messages) : nullptr) {
+    const std::string peer = excess->peer == p2p::any_peer ? "any rank" : text("rank ", team_.name(excess->peer));
+    throw InvalidArgument(
+        text(operation, ": more than ", request_limit, excess->sends ? " sends to " : " receives from ", peer,
+             " would be outstanding; let some of them complete first"),
+        -1, operation);
+  }
   for (Descriptor& message : messages) {
     const bool any = message.peer == p2p::any_peer;
     const auto largest = static_cast<int>(p2p::class_of(message.bytes));
@@ -109,87 +111,62 @@ std::shared_ptr<Delivery> Messenger::post(const char* operation, std::span<const
   }
   delivery->posted = executor_.launch(operation, plan.chain, stream);
 
-  if (!capture) {
-    std::vector<std::uint8_t> counts_in;
-    if (flow == Flow::aside) std::ranges::transform(messages, std::back_inserter(counts_in), counter_of);
-    keep({delivery, delivery->records, std::move(counts_in)});
-    if (call.escorted) escorts_.follow(delivery->posted, delivery->large != 0);
-  } else if (pends) {
-    if (delivery->large != 0) {
-      LaunchPlan escort(call_for(*delivery, Role::graph_escort), connections_.blocks());
-      escort.follow(delivery->large);
-      escort.chain.keys = {key_of(*delivery->records)};
-      escort.chain.placement = exec::Placement::brief;
-      delivery->escort = executor_.launch(operation, escort.chain, stream);
-    }
-    const std::scoped_lock lock(mutex_);
-    if (delivery->posted->is_plain_branch()) branches_[stream.cuda()] = {*capture, delivery->posted};
-  }
+  latest_.store(delivery.get(), std::memory_order_relaxed);
+
+  if (capture && pends) capture_request(operation, *delivery, stream, *capture);
+  if (!capture) outstanding_.add(delivery->posted, delivery, flow == Flow::aside ? messages : messages.first(0));
+  if (call.escorted) escorts_.follow(delivery->posted, delivery->large != 0);
   return delivery;
+}
+
+void Messenger::capture_request(const char* operation, Delivery& delivery, StreamRef stream, std::uint64_t capture) {
+  if (delivery.large != 0) {
+    LaunchPlan escort(call_for(delivery, Role::graph_escort), connections_.blocks());
+    escort.follow(delivery.large);
+    escort.chain.keys = {key_of(*delivery.records)};
+    escort.chain.placement = exec::Placement::brief;
+    delivery.escort = executor_.launch(operation, escort.chain, stream);
+  }
+  const std::scoped_lock lock(branches_mutex_);
+  if (delivery.posted->is_plain_branch()) branches_[stream.cuda()] = {capture, delivery.posted};
 }
 
 /// A graph may run its branches one after another. So a post must come before the stream's next call, which may wait.
 void Messenger::join_branch(const char* operation, StreamRef stream, std::uint64_t capture) {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(branches_mutex_);
   const auto branch = branches_.extract(stream.cuda());
   lock.unlock();
   if (branch && branch.mapped().capture == capture) branch.mapped().post->hold(operation, stream);
 }
 
-void Messenger::wait(const char* operation, Delivery& delivery, std::optional<StreamRef> stream) {
-  if (stream) {
-    std::unique_lock lock(mutex_);
-    const auto branch = branches_.find(stream->cuda());
-    const bool is_latest = branch != branches_.end() && branch->second.post == delivery.posted;
-    lock.unlock();
-    // A short exchange that is waited for at once stays one launch.
-    const bool fuses = is_latest && delivery.large == 0 && delivery.posted->was_last_in(*stream);
-    const auto& last = delivery.escort ? delivery.escort : delivery.posted;
-    last->hold(operation, *stream);
-    delivery.holds = delivery.posted->holds = last->holds.load();
-    if (const auto capture = executor_.capture_of(*stream)) join_branch(operation, *stream, *capture);
-    if (fuses) protocol::store<protocol::Order::synchronizing>(&delivery.records->outcomes->awaited, 1);
-    if (fuses) delivery.waits_by_itself = true;
+void Messenger::follow_post(const char* operation, Delivery& delivery, StreamRef stream) {
+  bool comes_next = latest_.load(std::memory_order_relaxed) == &delivery;
+  if (delivery.captured()) {
+    const std::scoped_lock lock(branches_mutex_);
+    const auto branch = branches_.find(stream.cuda());
+    comes_next = branch != branches_.end() && branch->second.post == delivery.posted &&
+                 delivery.posted->was_last_in(stream, delivery.escort ? 1 : 0);
   }
-  if (delivery.waits_by_itself || (!delivery.captured() && delivery.passed())) return;
+  const auto& last = delivery.escort ? delivery.escort : delivery.posted;
+  last->hold(operation, stream);
+  delivery.holds = delivery.posted->holds = last->holds.load();
+  if (comes_next) protocol::store<protocol::Order::synchronizing>(&delivery.records->outcomes->awaited, 1);
+  if (!delivery.captured()) return;
+
+  join_branch(operation, stream, executor_.capture_of(stream).value_or(0));
+  if (comes_next && delivery.large == 0) delivery.waits_by_itself = true;  // a short exchange stays one launch
+  // The host does not see a graph's replays, and a relay that it started during one could be too late.
+  if (!comes_next && has_few_work_queues_) executor_.keep_with_graph(escorts_.keep_on_call(), stream);
+}
+
+void Messenger::wait(const char* operation, Delivery& delivery, std::optional<StreamRef> stream) {
+  if (stream) follow_post(operation, delivery, *stream);
+  if (delivery.waits_by_itself || (!on_gpu_ && delivery.passed())) return;
   LaunchPlan plan(call_for(delivery, Role::wait), connections_.blocks());
   plan.follow(delivery.large);
   plan.chain.placement = stream ? exec::Placement::in_stream : exec::Placement::detached;
   auto end = executor_.launch(operation, plan.chain, stream.value_or(StreamRef{}));
-  if (!delivery.captured()) keep({std::move(end), delivery.records, {}});
-}
-
-void Messenger::check_limit(const char* operation, std::span<const Descriptor> messages) {
-  const std::scoped_lock lock(mutex_);
-  const auto first_excess = [&] {
-    auto counts = outstanding_;
-    return std::ranges::find_if(messages,
-                                [&](const Descriptor& it) { return ++counts.at(counter_of(it)) > request_limit; });
-  };
-  if (first_excess() == messages.end()) return;
-  sweep();
-  const auto excess = first_excess();
-  if (excess == messages.end()) return;
-  const std::string peer = excess->peer == p2p::any_peer ? "any rank" : text("rank ", team_.name(excess->peer));
-  throw InvalidArgument(text(operation, ": more than ", request_limit, excess->sends ? " sends to " : " receives from ",
-                             peer, " would be outstanding; let some of them complete first"),
-                        -1, operation);
-}
-
-void Messenger::keep(Use use) {
-  const std::scoped_lock lock(mutex_);
-  if (uses_.size() >= sweep_at_) sweep();
-  for (const std::uint8_t counter : use.counts_in) ++outstanding_.at(counter);
-  uses_.push_back(std::move(use));
-}
-
-void Messenger::sweep() {
-  std::erase_if(uses_, [this](const Use& use) {
-    if (!use.end->passed()) return false;
-    for (const std::uint8_t counter : use.counts_in) --outstanding_.at(counter);
-    return true;
-  });
-  sweep_at_ = (2 * uses_.size()) + 16;
+  if (!delivery.captured()) outstanding_.add(std::move(end), delivery.shared_from_this(), {});
 }
 
 bool Messenger::has_pending() const {

@@ -10,6 +10,7 @@
 #include "ops/message/connections.hpp"
 #include "ops/message/delivery.hpp"
 #include "ops/message/escorts.hpp"
+#include "ops/message/outstanding.hpp"
 
 namespace peerheap::ops {
 
@@ -56,22 +57,14 @@ class Messenger {
   void stop() { escorts_.stop(); }
 
  private:
-  /// A launch that uses records, or a request that is not complete.
-  struct Use {
-    std::shared_ptr<const exec::Marker> end;
-    std::shared_ptr<const Records> records;
-    std::vector<std::uint8_t> counts_in;  // of `outstanding_`, for each message
-  };
-
   /// A post that is a branch of a graph.
   struct Branch {
     std::uint64_t capture;
     std::shared_ptr<exec::Completion> post;
   };
 
-  void check_limit(const char* operation, std::span<const p2p::Descriptor> messages);
-  void keep(Use use);
-  void sweep();
+  void capture_request(const char* operation, Delivery& delivery, StreamRef stream, std::uint64_t capture);
+  void follow_post(const char* operation, Delivery& delivery, StreamRef stream);
   void join_branch(const char* operation, StreamRef stream, std::uint64_t capture);
   [[nodiscard]] p2p::Call call_for(const Delivery& delivery, p2p::Role role) const;
   void launch_finish(p2p::Role role);
@@ -89,11 +82,11 @@ class Messenger {
   Escorts escorts_;
   std::shared_ptr<MessengerLink> link_ = std::make_shared<MessengerLink>();
 
-  std::mutex mutex_;
-  std::vector<Use> uses_;
-  std::size_t sweep_at_ = 0;
-  std::array<std::size_t, 2 * (rank_limit + 1)> outstanding_{};  // from each peer, and to it
-  std::map<CUstream_st*, Branch> branches_;                      // the last of each stream, until it is joined
+  Outstanding outstanding_;
+  std::atomic<const Delivery*> latest_ = nullptr;  // only to compare with
+
+  std::mutex branches_mutex_;
+  std::map<CUstream_st*, Branch> branches_;  // the last of each stream, until it is joined
 
   std::mutex finish_mutex_;
   bool closed_ = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace peerheap::ops {
 
@@ -37,11 +38,7 @@ std::shared_ptr<const Records> RecordPool::take(std::size_t messages) {
   std::fill_n(records->outcomes, messages, Outcome{});
   return {records.release(), [shelf = shelf_, power, messages](const Records* dropped) {
             const std::unique_ptr<const Records> owner(dropped);
-            const auto is_pending = [](const Outcome& it) {
-              return protocol::load<protocol::Order::synchronizing>(&it.pending) != 0;
-            };
-            if (std::any_of(dropped->outcomes, dropped->outcomes + messages, is_pending))
-              return;  // a graph left them so
+            if (dropped->has_pending(messages)) return;  // a graph has left them so
             const std::scoped_lock lock(shelf->mutex);
             shelf->spare.at(power).push_back(*dropped);
           }};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <mutex>
@@ -14,6 +15,12 @@ namespace peerheap::ops {
 struct Records {
   protocol::p2p::Op* ops;
   protocol::p2p::Outcome* outcomes;
+
+  [[nodiscard]] bool has_pending(std::size_t messages) const {
+    return std::any_of(outcomes, outcomes + messages, [](const protocol::p2p::Outcome& it) {
+      return protocol::load<protocol::Order::synchronizing>(&it.pending) != 0;
+    });
+  }
 };
 
 /// Thread-safe.

@@ -49,6 +49,7 @@ struct Call {
   std::int32_t by_engine = -1;  // the message that copies between the launches move
   Role role = Role::post;
   bool escorted = false;  // an escort follows this post
+  bool on_call = false;   // it stays even while no message is pending
   bool resident = false;  // an escort stays while its peers are late, for as long as the host's heart beats
   Word ticket = 0;        // an escort's number, among those of its role
   Word eager_blocks = 0;  // for the eager kernel: 16 bits for each message
@@ -102,10 +103,18 @@ PEERHEAP_HOST_DEVICE int lowest(Word set) {
 #endif
 }
 
-/// For a word that has one writer at a time.
-PEERHEAP_HOST_DEVICE void change(Word& word, Word by) {
-  store<Order::relaxed>(&word, load<Order::relaxed>(&word) + by);
+/// A word as it was when the lock was taken, or as its holder has written it since. A GPU may have that in its L1
+/// cache.
+PEERHEAP_HOST_DEVICE Word held(const Word& word) {
+#if defined(__CUDA_ARCH__)
+  return word;
+#else
+  return load<Order::cpu_only>(&word);
+#endif
 }
+
+/// For a word that only the lock's holder writes.
+PEERHEAP_HOST_DEVICE void change(Word& word, Word by) { store<Order::relaxed>(&word, held(word) + by); }
 
 inline constexpr Word minus_one = ~Word{0};
 

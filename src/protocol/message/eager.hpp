@@ -137,15 +137,15 @@ struct EagerKernel {
 
   /// A round takes about 2 us on a GPU. With less patience than the engine takes time, two ranks would keep making each
   /// other late. A blocking call with one block has the most, since it holds no more of the GPU than the engine would.
+  /// A request has hardly any, unless its wait is the rank's next call.
   PEERHEAP_COLD static bool may_go_on(const Args& args, const Descriptor& message, int round) {
+    int rounds = 16;
 #if defined(__CUDA_ARCH__)
-    const int rounds = args.eager_blocks == 1 ? 400 : 16;
-#else
-    const int rounds = 16;
+    rounds += static_cast<int>(message.bytes / 2048);
+    if (args.role != Role::post && args.eager_blocks == 1) rounds = 400;
 #endif
-    if (args.role == Role::post || round >= rounds) return false;
-    if (args.role == Role::post_in_graph && round == 0 && load<Order::cpu_only>(&args.outcomes->awaited) == 0)
-      return false;
+    if (round >= rounds) return false;
+    if (args.role != Role::wait && round == 1 && load<Order::cpu_only>(&args.outcomes->awaited) == 0) return false;
     const ReceiveState& from = args.at.state->with(message.peer).receiving;
     const auto position = static_cast<std::uint32_t>(load<Order::relaxed>(&from.shared_position));
     const Word work = load<Order::relaxed>(&from.unread) | load<Order::relaxed>(&args.at.state->remaining);

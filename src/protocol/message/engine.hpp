@@ -35,7 +35,7 @@ class Engine {
   }
 
   PEERHEAP_HOST_DEVICE void post(Op& op) {
-    if (has_failed(at_.comm)) return;  // the tables are of no use any more
+    if (state_.abandoned) return;
     op.message.sends ? Sender(at_, op.peer, job_).post(op) : Receiver::post(at_, op, job_);
   }
 
@@ -60,7 +60,7 @@ class Engine {
 
   /// `ok` is whether all lanes have done their part of the job.
   PEERHEAP_HOST_DEVICE void finish_job(bool ok) {
-    if (job_.kind == Job::Kind::pack) Sender(at_, job_.op->peer, job_).finish(*job_.op);
+    if (job_.kind == Job::Kind::pack) complete(at_, *job_.op);
     if (job_.kind == Job::Kind::fill_with_nan) complete(at_, *job_.op, Outcome::failed);
     if (job_.kind != Job::Kind::unpack) return;
     if (!ok) stalled_ |= Word{1} << job_.op->peer;
@@ -69,6 +69,7 @@ class Engine {
 
   /// After a failure: sets the job that ends one pending message. Returns false if there is none.
   PEERHEAP_HOST_DEVICE bool abandon_one() {
+    state_.abandoned = true;
     Op* const op = state_.all.front();
     if (op == nullptr) return false;
     const Descriptor& message = op->message;

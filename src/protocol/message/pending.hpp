@@ -63,13 +63,14 @@ PEERHEAP_HOST_DEVICE std::uint32_t next_number(const Endpoint& at, const Descrip
   Side& side = at.state->side(message.peer, message.sends);
   std::uint32_t number = ++side.numbered;
   PEERHEAP_UNROLL
-  for (const Word& cursor : side.cursors) number += Cursor{load<Order::relaxed>(&cursor)}.position();
+  for (const Word& cursor : side.cursors) number += Cursor{held(cursor)}.position();
   return number;
 }
 
 PEERHEAP_HOST_DEVICE Op& enter(const Call& call, std::uint32_t index, const Descriptor& message, bool in_background) {
   const Endpoint& at = call.at;
   Op& op = call.ops[index];
+  op.number = next_number(at, message);
   op.message = message;
   op.first = call.ops;
   op.outcome = call.outcomes != nullptr ? call.outcomes + index : nullptr;
@@ -78,7 +79,6 @@ PEERHEAP_HOST_DEVICE Op& enter(const Call& call, std::uint32_t index, const Desc
   op.announced = op.matched = false;
   op.in_background = in_background;
   op.order = ++at.state->posts;
-  op.number = next_number(at, message);
   at.state->all.push(op);
   if (op.outcome != nullptr) store<Order::relaxed>(&op.outcome->pending, 1);
   add<Order::relaxed>(&call.ops->remaining, 1);
@@ -95,13 +95,14 @@ PEERHEAP_COLD void complete(const Endpoint& at, Op& op, Word result = 0) {
         result == Outcome::failed ? -1 : static_cast<std::int64_t>(op.header.bytes() / message.element_bytes);
   }
   if (op.outcome != nullptr) store<Order::relaxed>(&op.outcome->result, result);
-  // For the host, and for a launch that sees the count and takes no lock. The chunks of a ring have had their fence.
+  // For the host, for the eager kernel, and for a launch that sees the count and takes no lock. The chunks of a ring
+  // have had their fence.
   if (op.in_background || message.up_to || result == Outcome::failed) device::detail::flush_gpu_writes();
   if (op.outcome != nullptr) store<Order::cpu_only>(&op.outcome->pending, 0);
   add<Order::cpu_only>(&op.first->remaining, minus_one);
   op.pending = false;
   at.state->all.remove(op);
-  if (!message.sends) count_waiting(at, message, minus_one);
+  if (!op.announced) count_waiting(at, message, minus_one);
   count_pending(at, op, minus_one);
 }
 

@@ -23,7 +23,7 @@ struct Linger {
   static constexpr Word helper = 60'000;
   static constexpr Word escort = 200'000;
   static constexpr Word in_transfer = 2'000'000;  // a helper whose peer has stalled
-  static constexpr Word without_heartbeat = 100'000'000;
+  static constexpr Word without_heartbeat = 40'000'000;
 };
 
 class Stopwatch {
@@ -103,8 +103,11 @@ class Leader {
  private:
   PEERHEAP_HOST_DEVICE void start() {
     const Endpoint& at = call_.at;
-    if (role_ == Role::post_in_graph)
-      role_ = load<Order::cpu_only>(&call_.outcomes->awaited) != 0 ? Role::wait : Role::post;
+    const bool failed = has_failed(at.comm);
+    const bool is_awaited = role_ == Role::post_in_graph && load<Order::cpu_only>(&call_.outcomes->awaited) != 0;
+    engine_.lock();
+    if (failed) at.state->abandoned = true;
+    if (role_ == Role::post_in_graph) role_ = is_awaited ? Role::wait : Role::post;
     if (role_ != Role::relay) return;
     store<Order::relaxed>(&at.state->latest_relay, call_.ticket);
     store<Order::cpu_only>(&at.host->latest_relay, call_.ticket);
@@ -132,17 +135,19 @@ class Leader {
       engine_.post(enter(call_, call_.first + index, messages_[index], role_ != Role::wait));
       return true;
     }
-    const Word remaining = load<Order::relaxed>(call_.ops != nullptr ? &call_.ops->remaining : &state.remaining);
-    if (has_failed(call_.at.comm)) {
+    const Word remaining = held(call_.ops != nullptr ? call_.ops->remaining : state.remaining);
+    // What lies beyond the L1 cache is looked at only now and then.
+    const bool looks_out = ++steps_ % 8 == 0;
+    if (state.abandoned || (looks_out && has_failed(call_.at.comm))) {
       if (remaining != 0) look_around();  // the CPU learns of an abort here, before it has said what it was doing
       return engine_.abandon_one();
     }
-    if (remaining == 0) {
+    if (remaining == 0 && !call_.on_call) {
       if (role_ == Role::close) engine_.report_unread();
       return false;
     }
     if (role_ == Role::post && steps_ > 4 * (call_.count + 2)) return false;
-    if (++steps_ % 16 == 0) {
+    if (looks_out) {
       if (relief_.has_come()) return false;
       engine_.yield();
       return true;
@@ -151,7 +156,7 @@ class Leader {
       note_work();
       return true;
     }
-    if (role_ == Role::post || relief_.has_come()) return false;
+    if (role_ == Role::post) return false;
     if (role_ == Role::close && engine_.cancel_receives()) return true;
     if (is_time_to_check_segment()) return true;
     return rest();
@@ -166,22 +171,26 @@ class Leader {
       if (waits() && call_.count == 0 && at.comm.status->while_waiting()) return false;
 #endif
       look_around();
-      if (!waits() && heartbeat_.exceeds(Linger::without_heartbeat) && call_.resident) return false;
+      const bool is_orphan = last_beat_ == HostWords::stopped || heartbeat_.exceeds(Linger::without_heartbeat);
+      if (call_.resident && is_orphan) return false;
     }
     if (!waits() && !call_.resident && idle_.exceeds(Linger::escort)) return false;
 
-    const WordPair streaming = load<Order::relaxed>(reinterpret_cast<const WordPair*>(at.state->streaming));
-    const bool streams = (streaming.first | streaming.second) != 0;
+    const bool streams = (held(at.state->streaming[0]) | held(at.state->streaming[1])) != 0;
     if (streams) {
       if (alone_ && grid_.piece + 1 < grid_.pieces && grid_.blocks > 1) return false;
+      if (grid_.piece + 1 < grid_.pieces) admit_next_kernel();  // which is of the same kind
       since_stream_.restart();
-    } else if (!alone_ && grid_.pieces > 1) {
+    } else if (!alone_ && grid_.pieces > 1 && rests_ % 4 == 0) {
       alone_ = since_stream_.exceeds(Linger::helper * 3 / 4);
     }
 
     const bool has_own_strand = static_cast<std::uint32_t>(grid_.blocks) <= at.strands;
-    const bool sweeps = streams && (has_own_strand || sweeps_next_ || rests_ % 8 == 0);
-    engine_.yield();
+    const bool sweeps = streams && (has_own_strand || sweeps_next_ || rests_ % 64 == 0);
+#if !defined(__CUDA_ARCH__)
+    engine_.unlock();
+#endif
+    if (sweeps) engine_.yield();
     checks_next_ = !sweeps_next_ && pace_.pause(at.comm.poll_pause_ns);
     sweeps_next_ = false;
     if (sweeps) {
@@ -207,8 +216,9 @@ class Leader {
     if (beat != last_beat_) heartbeat_.restart();
     last_beat_ = beat;
     if (load<Order::synchronizing>(&at.comm.status->abort) == 0) return;
-    const Op& op = *at.state->all.front();
-    give_up(at, op, op.peer == any_peer ? at.comm.rank : op.peer, Reason::aborted);
+    const Op* const op = at.state->all.front();
+    if (op != nullptr) give_up(at, *op, op->peer == any_peer ? at.comm.rank : op->peer, Reason::aborted);
+    at.state->abandoned = true;
   }
 
   const Call& call_;
@@ -242,30 +252,45 @@ class Helper {
       : call_(call),
         relief_(call),
         strand_(static_cast<std::uint32_t>(grid.blocks - 1 - grid.block)),
-        posted_(grid.piece != 0 || call.count == 0) {}
+        posted_(grid.piece != 0 || call.count == 0),
+        has_successor_(grid.piece + 1 < grid.pieces) {}
 
   PEERHEAP_COLD bool claim(bool idle, RingChunk& chunk) {
+    if (leaves_) return false;
     const Endpoint& at = call_.at;
-    const bool in_stream = call_.role == Role::wait;
+    const bool in_stream = call_.role == Role::wait || call_.role == Role::post_in_graph;
+    if (call_.role == Role::post_in_graph && !posted_ && load<Order::cpu_only>(&call_.outcomes->awaited) == 0)
+      return false;
     Stopwatch waited;
+    std::uint32_t polls = 0;
     PEERHEAP_NO_UNROLL
     for (device::detail::Backoff backoff;; backoff.pause(at.comm.poll_pause_ns)) {
       const Word large =
           load<Order::relaxed>(call_.ops != nullptr ? &call_.ops->remaining_large : &at.state->remaining_large);
-      if (relief_.has_come() || (large == 0 && posted_)) return false;
-      posted_ = posted_ || large != 0;
-      if (finder_.claim(at, strand_, chunk)) return true;
+      if (finder_.claim(at, strand_, chunk)) {
+        if (has_successor_) admit_next_kernel();
+        leaves_ = is_over(large);
+        return true;
+      }
       const Word patience = in_stream ? Linger::helper : Linger::escort;
-      if (!idle || waited.exceeds(finder_.has_prospects ? Linger::in_transfer : patience)) return false;
+      if (!idle || is_over(large)) return false;
+      if (++polls % 8 == 0 && waited.exceeds(finder_.has_prospects() ? Linger::in_transfer : patience)) return false;
     }
   }
 
  private:
+  PEERHEAP_HOST_DEVICE bool is_over(Word large_messages) {
+    posted_ = posted_ || large_messages != 0;
+    return (posted_ && large_messages == 0) || relief_.has_come();
+  }
+
   const Call& call_;
   Relief relief_;
   ChunkFinder finder_;
   std::uint32_t strand_;
   bool posted_;
+  bool has_successor_;
+  bool leaves_ = false;
 };
 
 template <Group G>
@@ -315,6 +340,7 @@ struct CopyEngineStep {
 
 /// What a block's threads share.
 struct Shared {
+  alignas(Call) std::byte call[sizeof(Call)];  // a copy, since a GPU's fences put a kernel's arguments out of its cache
   Job job;
   RingChunk chunks[2];
   alignas(Leader) std::byte first_lane[sizeof(Leader)];  // its Leader or Helper
@@ -330,8 +356,9 @@ PEERHEAP_COLD void run_block(G group, Grid grid, const Call& call, const Descrip
   Helper* helper = nullptr;
   if (group.lane() == 0) {
     shared.job.kind = grid.block == 0 ? Job::Kind::none : Job::Kind::move_chunks;
-    if (grid.block == 0) leader = new (shared.first_lane) Leader(call, messages, skipped, grid, shared.job);
-    if (grid.block != 0) helper = new (shared.first_lane) Helper(call, grid);
+    const Call& near = *new (shared.call) Call(call);
+    if (grid.block == 0) leader = new (shared.first_lane) Leader(near, messages, skipped, grid, shared.job);
+    if (grid.block != 0) helper = new (shared.first_lane) Helper(near, grid);
   }
   PEERHEAP_NO_UNROLL
   for (bool ok = true;;) {

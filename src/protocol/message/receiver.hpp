@@ -13,7 +13,7 @@ namespace peerheap::protocol::p2p {
 class Receiver {
  public:
   PEERHEAP_HOST_DEVICE Receiver(const Endpoint& at, int peer, Job& job)
-      : at_(at), own_(at.state->with(peer).receiving), peer_(peer), job_(job) {}
+      : at_(at), own_(at.state->with(peer).receiving), here_(at.from(peer)), peer_(peer), job_(job) {}
 
   PEERHEAP_HOST_DEVICE static void post(const Endpoint& at, Op& op, Job& job) {
     const bool any = op.peer == any_peer;
@@ -42,15 +42,17 @@ class Receiver {
       job_ = {Job::Kind::unpack, own_.arriving.front(), op->message.data, bytes, slots, op->header.place(), {}, {}};
       return true;
     }
-    if (const Ring ring(at_, peer_, false); ring.op() != nullptr) {
-      if (ring.is_complete() && !was_overwritten()) {
+    if (own_.streaming != nullptr) {
+      if (const Ring ring(at_, peer_, false); ring.is_complete() && !was_overwritten()) {
         ring.end();
         deliver(*own_.cleared);
         own_.cleared = nullptr;
         return true;
       }
-    } else if (own_.cleared == nullptr && own_.awaiting.front() != nullptr) {
-      clear_to_send(*own_.awaiting.front());
+      if (own_.pending == 1 && at_.state->from_any == 0) return false;
+    } else if (Op* const op = own_.awaiting.front(); op != nullptr && own_.cleared == nullptr) {
+      own_.awaiting.remove(*op);
+      clear_to_send(*op);
       return true;
     }
     return read_headers();
@@ -74,7 +76,7 @@ class Receiver {
   /// Whether a message has come that no receive has matched.
   PEERHEAP_HOST_DEVICE bool find_unread(MessageHeader& header) const {
     PEERHEAP_NO_UNROLL
-    for (int i = 0; i < 1 << decltype(own_.unexpected)::bits && load<Order::relaxed>(&own_.unread) != 0; ++i) {
+    for (int i = 0; i < 1 << decltype(own_.unexpected)::bits && held(own_.unread) != 0; ++i) {
       if (const Unexpected* entry = own_.unexpected.buckets[i].front()) {
         header = entry->header;
         return true;
@@ -95,21 +97,21 @@ class Receiver {
     return op.message.peer == any_peer ? at.state->posted_from_any : at.state->with(op.message.peer).receiving.posted;
   }
 
+  [[nodiscard]] PEERHEAP_HOST_DEVICE OpTable& announced() const { return at_.state->with(peer_).announced[0]; }
+
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t position(std::uint32_t queue) const {
-    if (queue == shared_queue) return static_cast<std::uint32_t>(load<Order::relaxed>(&own_.shared_position));
-    return Cursor{load<Order::cpu_only>(&own_.cursors[queue])}.position();
+    if (queue == shared_queue) return static_cast<std::uint32_t>(held(own_.shared_position));
+    return Cursor{held(own_.cursors[queue])}.position();
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE const WordPair* place_of(std::uint32_t queue, std::uint32_t at) const {
-    return &at_.from(peer_).headers[queue][at % queue_depth];
+    return &here_.headers[queue][at % queue_depth];
   }
 
   PEERHEAP_HOST_DEVICE void consume(std::uint32_t queue) const {
     store<Order::cpu_only>(&at_.to(peer_).consumed[queue], position(queue) + 1U);
     if (queue == shared_queue) return change(own_.shared_position, 1);
     --own_.numbered;
-    // The eager kernel writes the next count, so this one must have gone before the cursor lets it in.
-    device::detail::flush_gpu_writes();
     add<Order::cpu_only>(&own_.cursors[queue], Cursor::step);
   }
 
@@ -122,23 +124,20 @@ class Receiver {
 
   PEERHEAP_HOST_DEVICE void deliver(Op& op) const { complete(at_, op, Outcome::received(peer_, op.header.bytes())); }
 
-  PEERHEAP_HOST_DEVICE void clear_to_send(Op& op) const {
-    own_.awaiting.remove(op);
-    own_.cleared = &op;
-    if (op.header.bytes() > eager_limit) {
-      own_.announced[op.header.id()].remove(op);
-      Ring(at_, peer_, false).begin(op, inbox_of(at_, peer_, false, SizeClass::large));
-    }
+  /// Whoever read the ring for the last message has had a fence since.
+  PEERHEAP_COLD void clear_to_send(Op& op) const {
     store<Order::cpu_only>(&at_.to(peer_).clear_to_send, ClearToSend::of(++own_.clearances, op.header).word);
+    own_.cleared = &op;
+    if (op.header.bytes() > eager_limit)
+      Ring(at_, peer_, false).begin(op, inbox_of(at_, peer_, false, SizeClass::large));
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool read_headers() const {
     // All loads of each kind at once.
     Cursor cursors[tag_queues + 1];
     PEERHEAP_UNROLL
-    for (std::uint32_t queue = 0; queue < tag_queues; ++queue)
-      cursors[queue] = {load<Order::cpu_only>(&own_.cursors[queue])};
-    cursors[shared_queue] = {(load<Order::relaxed>(&own_.shared_position) * Cursor::step) + 1};
+    for (std::uint32_t queue = 0; queue < tag_queues; ++queue) cursors[queue] = {held(own_.cursors[queue])};
+    cursors[shared_queue] = {(held(own_.shared_position) * Cursor::step) + 1};
     std::uint32_t present = 0;
     PEERHEAP_UNROLL
     for (std::uint32_t queue = 0; queue <= shared_queue; ++queue) {
@@ -191,16 +190,16 @@ class Receiver {
     op.header = header;
     if (!agrees(op.message, header)) return give_up(at_, op, peer_, Reason::mismatch, pack_message(true, header));
     if (header.has_data()) return own_.arriving.push(op);
-    own_.announced[header.id()].push(op);
-    own_.awaiting.push(op);
+    own_.cleared == nullptr&& own_.awaiting.front() == nullptr ? clear_to_send(op) : own_.awaiting.push(op);
+    if (header.bytes() <= eager_limit) announced()[header.id()].push(op);
   }
 
   PEERHEAP_HOST_DEVICE void take_late_data(MessageHeader header) const {
     const auto is_its_announcement = [&](const auto& it) {
       return !it.header.has_data() && it.header.id() == header.id() && it.header.tag() == header.tag();
     };
-    if (Op* op = own_.announced[header.id()].find(is_its_announcement)) {
-      own_.announced[header.id()].remove(*op);
+    if (Op* op = announced()[header.id()].find(is_its_announcement)) {
+      announced()[header.id()].remove(*op);
       op == own_.cleared ? (void)(own_.cleared = nullptr) : own_.awaiting.remove(*op);
       op->header = header;
       own_.arriving.push(*op);
@@ -227,6 +226,7 @@ class Receiver {
   }
 
   PEERHEAP_HOST_DEVICE bool take_unexpected(Op& op) const {
+    if (held(own_.unread) == 0) return false;
     const std::uint32_t tag = op.message.tag;
     Unexpected* entry = own_.unexpected[tag].find([tag](const Unexpected& it) { return it.header.tag() == tag; });
     if (entry == nullptr) return false;
@@ -240,6 +240,7 @@ class Receiver {
 
   const Endpoint& at_;
   ReceiveState& own_;
+  const ControlBlock& here_;
   int peer_;
   Job& job_;
 };

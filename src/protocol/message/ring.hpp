@@ -29,9 +29,8 @@ struct Rows {
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word row_bytes() const { return Word{chunk} * strands; }
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool has(std::uint32_t row) const { return row * row_bytes() < bytes; }
 
-  /// Whether so many chunks are all. Those of the last row count even if they are empty.
-  [[nodiscard]] PEERHEAP_HOST_DEVICE bool are_all(Word chunks) const {
-    return !has(static_cast<std::uint32_t>(chunks) / strands);
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word count() const {
+    return bytes <= row_bytes() ? 1 : ((bytes - 1) / row_bytes()) + 1;
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::size_t in_ring(std::uint32_t row, std::uint32_t strand = 0) const {
@@ -39,58 +38,77 @@ struct Rows {
   }
 };
 
-/// A claimed chunk, if it has a flag.
+/// A claimed chunk.
 struct RingChunk {
   std::byte* to;
   const std::byte* from;
   std::size_t bytes;
-  Word* flag;
+  Word* flag;  // null if the other end will not look
   Word stamp;
   Word* moved;
 
   /// For one lane, once all have copied.
   PEERHEAP_HOST_DEVICE void pass_on() const {
     device::detail::flush_gpu_writes();
-    store<Order::cpu_only>(flag, stamp);
+    if (flag != nullptr) store<Order::cpu_only>(flag, stamp);
     add<Order::cpu_only>(moved, 1);
   }
 };
 
-/// One end of it. Only `claim` and `has_chunks_for` may be called without the lock.
+/// What a block has seen of one strand. The Transfer stays as it is while a chunk is unclaimed, so a claim that
+/// succeeds shows that this is still right.
+struct StrandView {
+  static constexpr Word none = 0;
+
+  Word next = none;  // the stamp of its next chunk
+  Word bytes = 0;
+  std::byte* own = nullptr;
+  std::byte* ring = nullptr;
+  std::uint32_t strand = 0;
+  int peer = 0;
+};
+
+/// One end of it. Only `look`, `claim` and the calls for a copy engine may be made without the lock.
 class Ring {
  public:
   PEERHEAP_HOST_DEVICE Ring(const Endpoint& at, int peer, bool sends)
-      : at_(at), transfer_(at.state->side(peer, sends).transfer), peer_(peer), sends_(sends) {}
+      : at_(at),
+        side_(at.state->side(peer, sends)),
+        transfer_(at.state->with(peer).transfers[sends]),
+        peer_(peer),
+        sends_(sends) {}
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE Op* op() const { return transfer_.op; }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Op* op() const { return side_.streaming; }
 
   /// On a GPU it includes a fence.
   PEERHEAP_HOST_DEVICE void begin(Op& op, std::byte* ring) const {
-    transfer_.op = &op;
-    const Word count = load<Order::relaxed>(&transfer_.count) + 1;
-    store<Order::relaxed>(&transfer_.count, count);
+    const Word count = ++side_.transfers;
     store<Order::relaxed>(&transfer_.moved, 0);
     store<Order::relaxed>(&transfer_.data, reinterpret_cast<Word>(op.message.data));
     store<Order::relaxed>(&transfer_.bytes, op.header.bytes());
     store<Order::relaxed>(&transfer_.ring, reinterpret_cast<Word>(ring));
-    const Word streaming = load<Order::relaxed>(&at_.state->streaming[sends_]);
-    device::detail::flush_gpu_writes();
+    const Word streaming = held(at_.state->streaming[sends_]);
     const std::uint32_t strands = op.message.by_engine ? 0 : at_.strands;
+    side_.streaming = &op;
+    side_.chunks =
+        Rows::of(at_, op.header.bytes()).count() * at_.strands;  // the last row's count even if they are empty
+    device::detail::flush_gpu_writes();
     PEERHEAP_NO_UNROLL
-    for (std::uint32_t strand = 0; strand < strands; ++strand)
-      store<Order::cpu_only>(&transfer_.next_row[strand], stamp(count, 0));
+    for (std::uint32_t strand = 0; strand < strands; strand += 2) {
+      store<Order::cpu_only>(reinterpret_cast<WordPair*>(&transfer_.next_row[strand]),
+                             {stamp(count, 0), strand + 1 < strands ? stamp(count, 0) : none});
+    }
     store<Order::cpu_only>(&at_.state->streaming[sends_], streaming | (Word{1} << peer_));
     tell_host();
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_complete() const {
-    const Rows all = rows();
-    if (!all.are_all(load<Order::relaxed>(&transfer_.moved))) return false;
+    if (load<Order::relaxed>(&transfer_.moved) != side_.chunks) return false;
     return load<Order::synchronizing>(&transfer_.moved) != 0;
   }
 
   PEERHEAP_HOST_DEVICE void end() const {
-    transfer_.op = nullptr;
+    side_.streaming = nullptr;
     change(at_.state->streaming[sends_], -(Word{1} << peer_));
     tell_host();
   }
@@ -111,7 +129,7 @@ class Ring {
 
   /// Grows while the pair's large messages move.
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word progress() const {
-    return (load<Order::relaxed>(&transfer_.count) << 32) + load<Order::relaxed>(&transfer_.moved);
+    return (side_.transfers << 32) + load<Order::relaxed>(&transfer_.moved);
   }
 
   /// Whether this end has work that does not need the other. A copy engine's is not known here.
@@ -126,26 +144,30 @@ class Ring {
     return !op()->message.by_engine && (movable || claimed != moved);
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_chunks_for(std::uint32_t strand) const {
-    return load<Order::relaxed>(&transfer_.next_row[strand]) != none;
+  [[nodiscard]] PEERHEAP_HOST_DEVICE StrandView look(std::uint32_t strand) const {
+    const Word next = load<Order::synchronizing>(&transfer_.next_row[strand]);
+    if (next == none) return {};
+    return {next, load<Order::relaxed>(&transfer_.bytes), address(transfer_.data), address(transfer_.ring), strand,
+            peer_};
   }
 
-  /// The Transfer stays as it is while a chunk is unclaimed, so a claim that succeeds has read the right one.
-  PEERHEAP_HOST_DEVICE bool claim(std::uint32_t strand, RingChunk& chunk) const {
-    const Word next = load<Order::synchronizing>(&transfer_.next_row[strand]);
-    if (next == none) return false;
-    const Rows all = rows();
-    auto* own = address(transfer_.data);
-    auto* ring = address(transfer_.ring);
+  /// Brings the view up to date if it succeeds, and empties it if another block has got ahead.
+  PEERHEAP_HOST_DEVICE bool claim(StrandView& view, RingChunk& chunk) const {
+    const Word next = view.next;
     const std::uint32_t row = row_of(next);
-    if (!can_move(strand, next)) return false;
-    if (!device::detail::replace(&transfer_.next_row[strand], next, all.has(row + 1) ? next + 1 : none)) return false;
-    const Range part = share_of(all.bytes, all.chunk, (std::size_t{row} * all.strands) + strand);
-    own += part.begin;
-    ring += all.in_ring(row, strand);
+    if (!can_move(view.strand, next)) return false;
+    const Rows all = Rows::of(at_, view.bytes);
+    const Range part = share_of(all.bytes, all.chunk, (std::size_t{row} * all.strands) + view.strand);
+    std::byte* const own = view.own + part.begin;
+    std::byte* const ring = view.ring + all.in_ring(row, view.strand);
     if (sends_) prefetch_to_l2(own, static_cast<std::uint32_t>(part.bytes));
-    chunk = {sends_ ? ring : own, sends_ ? own : ring, part.bytes, flag_for(strand, row), next, &transfer_.moved};
-    return true;
+    const Word after = all.has(row + 1) ? next + 1 : none;
+    const bool claimed = device::detail::replace(&transfer_.next_row[view.strand], next, after);
+    view.next = claimed ? after : none;
+    if (claimed)
+      chunk = {sends_ ? ring : own, sends_ ? own : ring, part.bytes, flag_for(all, view.strand, row), next,
+               &transfer_.moved};
+    return claimed;
   }
 
   /// For a copy engine: whether this lane's share of a segment can be moved.
@@ -157,12 +179,12 @@ class Ring {
 
   PEERHEAP_HOST_DEVICE void pass_on_segment(Lanes lanes, std::uint32_t segment) const {
     for_chunks_of(lanes, segment, [&](std::uint32_t strand, Word next) {
-      RingChunk{nullptr, nullptr, 0, flag_for(strand, row_of(next)), next, &transfer_.moved}.pass_on();
+      RingChunk{nullptr, nullptr, 0, flag_for(rows(), strand, row_of(next)), next, &transfer_.moved}.pass_on();
     });
   }
 
  private:
-  static constexpr Word none = 0;
+  static constexpr Word none = StrandView::none;
   static constexpr int row_bits = 24;
 
   /// It is never `none`.
@@ -183,15 +205,16 @@ class Ring {
     return flag == (sends_ ? next - ring_rows : next);
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE Word* flag_for(std::uint32_t strand, std::uint32_t row) const {
+  /// A flag that nobody waits for could land late, on top of the next message's.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word* flag_for(const Rows& all, std::uint32_t strand, std::uint32_t row) const {
+    if (!sends_ && !all.has(row + ring_rows)) return nullptr;
     ControlBlock& block = at_.to(peer_);
     return &(sends_ ? block.filled : block.drained)[row % ring_rows][strand];
   }
 
   template <class NextOf>
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word count_claimed(NextOf next_of) const {
-    const Rows all = rows();
-    const Word row_count = ((all.bytes - 1) / all.row_bytes()) + 1;
+    const Word row_count = rows().count();
     Word claimed = 0;
     PEERHEAP_NO_UNROLL
     for (std::uint32_t strand = 0; strand < at_.strands; ++strand) {
@@ -204,7 +227,7 @@ class Ring {
   template <class Function>
   PEERHEAP_HOST_DEVICE void for_chunks_of(Lanes lanes, std::uint32_t segment, Function function) const {
     const Rows all = rows();
-    const Word count = load<Order::relaxed>(&transfer_.count);
+    const Word count = side_.transfers;
     PEERHEAP_NO_UNROLL
     for (auto i = static_cast<unsigned>(lanes.lane); i < Rows::in_segment * all.strands;
          i += static_cast<unsigned>(lanes.size)) {
@@ -217,48 +240,57 @@ class Ring {
   PEERHEAP_HOST_DEVICE void tell_host() const {
     if (at_.state->in_background == 0) return;
     const Word* streaming = at_.state->streaming;
-    store<Order::relaxed>(&at_.host->streaming, load<Order::relaxed>(streaming) | load<Order::relaxed>(streaming + 1));
+    store<Order::relaxed>(&at_.host->streaming, held(streaming[0]) | held(streaming[1]));
   }
 
   const Endpoint& at_;
+  Side& side_;
   Transfer& transfer_;
   int peer_;
   bool sends_;
 };
 
-/// Tries one strand of all of a rank's transfers, in turn.
+/// Finds chunks in one strand of a rank's transfers. Directions take turns, and so do peers when one has nothing to
+/// move.
 class ChunkFinder {
  public:
   PEERHEAP_HOST_DEVICE bool claim(const Endpoint& at, std::uint32_t strand, RingChunk& chunk) {
     const WordPair streaming = load<Order::relaxed>(reinterpret_cast<const WordPair*>(at.state->streaming));
-    has_prospects = false;
     PEERHEAP_NO_UNROLL
     for (int turn = 0; turn < 2; ++turn) {
       sends_ = !sends_;
-      std::uint8_t& last = sends_ ? last_receiver_ : last_sender_;
+      StrandView& view = views_[sends_];
+      const int last = view.peer;
+      if (view.strand != strand) view.next = StrandView::none;
+      if (view.next != StrandView::none && Ring(at, last, sends_).claim(view, chunk)) return true;
+      Word untried = sends_ ? streaming.second : streaming.first;
+      // Another block may have moved what this one waits for, so now and then it looks afresh.
+      if (view.next != StrandView::none && ++misses_ % 7 != 0) {
+        untried &= ~(Word{1} << last);
+      } else {
+        view.next = StrandView::none;
+      }
       PEERHEAP_NO_UNROLL
-      for (Word untried = sends_ ? streaming.second : streaming.first; untried != 0;) {
+      while (untried != 0) {
         const Word later = untried >> last >> 1 << 1 << last;
-        const int peer = lowest(later != 0 ? later : untried);
-        untried &= ~(Word{1} << peer);
-        const Ring ring(at, peer, sends_);
-        if (ring.claim(strand, chunk)) {
-          last = static_cast<std::uint8_t>(peer);
-          return has_prospects = true;
-        }
-        has_prospects = has_prospects || ring.has_chunks_for(strand);
+        const Ring ring(at, lowest(later != 0 ? later : untried), sends_);
+        untried &= ~(Word{1} << lowest(later != 0 ? later : untried));
+        const StrandView found = ring.look(strand);
+        if (found.next == StrandView::none) continue;
+        view = found;
+        if (ring.claim(view, chunk)) return true;
       }
     }
     return false;
   }
 
   /// Whether that strand had chunks left.
-  bool has_prospects = false;
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_prospects() const { return (views_[0].next | views_[1].next) != 0; }
 
  private:
+  StrandView views_[2];
+  std::uint32_t misses_ = 0;
   bool sends_ = false;
-  std::uint8_t last_sender_ = 0;
-  std::uint8_t last_receiver_ = 0;
 };
 
 /// Moves chunks until `claim(idle, chunk)` gives none to a block that is idle. The first lane claims and signals while

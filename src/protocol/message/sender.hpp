@@ -19,21 +19,25 @@ PEERHEAP_HOST_DEVICE bool is_within(std::uint32_t position, Word consumed, std::
 class Sender {
  public:
   PEERHEAP_HOST_DEVICE Sender(const Endpoint& at, int peer, Job& job)
-      : at_(at), own_(at.state->with(peer).sending), peer_(peer), job_(job) {}
+      : at_(at), own_(at.state->with(peer).sending), here_(at.from(peer)), peer_(peer), job_(job) {}
 
-  PEERHEAP_HOST_DEVICE void post(Op& op) const { own_.backlog[op.message.queue].push(op); }
+  PEERHEAP_HOST_DEVICE void post(Op& op) const {
+    Line& backlog = own_.backlog[op.message.queue];
+    if (backlog.front() != nullptr || !send(op, op.message.queue)) backlog.push(op);
+  }
 
   /// Returns whether it has done anything, which may be to set the job.
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool advance() const {
-    if (const Ring ring(at_, peer_, true); ring.op() != nullptr) {
-      if (Op& op = *ring.op(); ring.is_complete()) {
+    if (Op* const op = own_.streaming) {
+      if (const Ring ring(at_, peer_, true); ring.is_complete()) {
         ring.end();
-        complete(at_, op);
+        complete(at_, *op);
         return true;
       }
-    } else if (answer_receiver()) {
+    } else if (own_.unanswered != 0 && answer_receiver()) {
       return true;
     }
+    if (own_.pending == own_.unanswered_large + (own_.streaming != nullptr ? 1 : 0)) return false;
     PEERHEAP_NO_UNROLL
     for (Line& line : own_.unfilled) {
       SlotUse place{};
@@ -47,16 +51,9 @@ class Sender {
     return false;
   }
 
-  /// After the block has packed it.
-  PEERHEAP_HOST_DEVICE void finish(Op& op) const {
-    // Only now, since the eager kernel must not get to the queue's next position first.
-    if (!op.announced) count_waiting(at_, op.message, minus_one);
-    complete(at_, op);
-  }
-
   /// Whether the peer has closed without consuming a header.
   PEERHEAP_HOST_DEVICE bool find_unread(MessageHeader& header) const {
-    if (load<Order::synchronizing>(&at_.from(peer_).closed) == 0) return false;
+    if (load<Order::synchronizing>(&here_.closed) == 0) return false;
     PEERHEAP_NO_UNROLL
     for (std::uint32_t queue = 0; queue <= shared_queue; ++queue) {
       const Word next = consumed(queue);
@@ -70,12 +67,12 @@ class Sender {
   using Kind = MessageHeader::Kind;
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word consumed(std::uint32_t queue) const {
-    return load<Order::cpu_only>(&at_.from(peer_).consumed[queue]);
+    return load<Order::cpu_only>(&here_.consumed[queue]);
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t position(std::uint32_t queue) const {
-    if (queue == shared_queue) return static_cast<std::uint32_t>(load<Order::relaxed>(&own_.shared_position));
-    return Cursor{load<Order::cpu_only>(&own_.cursors[queue])}.position();
+    if (queue == shared_queue) return static_cast<std::uint32_t>(held(own_.shared_position));
+    return Cursor{held(own_.cursors[queue])}.position();
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_room() const {
@@ -84,8 +81,7 @@ class Sender {
 
   PEERHEAP_HOST_DEVICE bool take(SizeClass size, std::uint32_t slot, SlotUse& place) const {
     std::uint32_t& uses = own_.uses[static_cast<int>(size)][slot];
-    if (load<Order::cpu_only>(&at_.from(peer_).acks[static_cast<int>(size)][slot]) != uses % DensePackets::lap)
-      return false;
+    if (load<Order::cpu_only>(&here_.acks[static_cast<int>(size)][slot]) != uses % DensePackets::lap) return false;
     ++uses;
     place = {slot, uses, uses % Cursor::clear_every == 1};
     return true;
@@ -102,7 +98,7 @@ class Sender {
     return false;
   }
 
-  PEERHEAP_HOST_DEVICE bool send(Op& op, std::uint32_t queue) const {
+  PEERHEAP_COLD bool send(Op& op, std::uint32_t queue) const {
     const std::uint32_t at = position(queue);
     const Word read = consumed(queue);
     if (!is_within(at, read, queue_depth)) return false;
@@ -111,7 +107,7 @@ class Sender {
     SlotUse place{};
     bool has_slot = eager && queue != shared_queue && is_within(at, read, Slots::per_queue);
     if (has_slot) {
-      const Cursor cursor{load<Order::relaxed>(&own_.cursors[queue])};
+      const Cursor cursor{held(own_.cursors[queue])};
       place = SlotUse::of_queue(queue, at);
       place.cleared = (cursor.word & cursor.clean_bit(size)) == 0;
       store<Order::relaxed>(&own_.cursors[queue], cursor.word | cursor.clean_bit(size));
@@ -120,19 +116,34 @@ class Sender {
       if (!has_slot && queue != shared_queue) return false;
     }
 
-    own_.backlog[queue].remove(op);
+    if (own_.backlog[queue].front() == &op) own_.backlog[queue].remove(op);
     if (has_slot) return pack(op, op.message.header(), place, queue);
-    op.header = op.message.header().as(Kind::announcement, own_.next_id++ % MessageHeader::ids);
+    const MessageHeader header = op.message.header().as(Kind::announcement, fresh_id());
+    store<Order::cpu_only>(append(queue), header.words_at(at));
+    op.header = header;
     op.announced = true;
-    own_.announced[op.header.id()].push(op);
-    if (eager) own_.unfilled[static_cast<int>(size)].push(op);
-    store<Order::cpu_only>(append(queue), op.header.words_at(at));
+    announced()[header.id()].push(op);
+    ++own_.unanswered;
+    eager ? own_.unfilled[static_cast<int>(size)].push(op) : (void)++own_.unanswered_large;
     count_waiting(at_, op.message, minus_one);
     return true;
   }
 
+  [[nodiscard]] PEERHEAP_HOST_DEVICE OpTable& announced() const { return at_.state->with(peer_).announced[1]; }
+
+  /// Ids come round, and a message may wait for longer than that takes.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t fresh_id() const {
+    PEERHEAP_NO_UNROLL
+    for (;;) {
+      const auto id = static_cast<std::uint32_t>(own_.announcements++ % MessageHeader::ids);
+      if (own_.unanswered == 0 || announced()[id].find([id](const Op& it) { return it.header.id() == id; }) == nullptr)
+        return id;
+    }
+  }
+
   PEERHEAP_HOST_DEVICE bool send_late(Op& op, SlotUse place) const {
-    own_.announced[op.header.id()].remove(op);
+    announced()[op.header.id()].remove(op);
+    --own_.unanswered;
     own_.unfilled[static_cast<int>(class_of(op.message.bytes))].remove(op);
     return pack(op, op.message.header().as(Kind::late_data, op.header.id()), place, shared_queue);
   }
@@ -151,22 +162,23 @@ class Sender {
     if (queue == shared_queue) {
       change(own_.shared_position, 1);
     } else {
-      store<Order::relaxed>(&own_.cursors[queue], Cursor{load<Order::relaxed>(&own_.cursors[queue])}.advanced().word);
+      store<Order::relaxed>(&own_.cursors[queue], Cursor{held(own_.cursors[queue])}.advanced().word);
       --own_.numbered;
     }
     return place;
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool answer_receiver() const {
-    const Word* word = &at_.from(peer_).clear_to_send;
-    if (load<Order::relaxed>(word) == own_.clear_to_send) return false;
-    const ClearToSend wanted{load<Order::synchronizing>(word)};
-    OpTable& announced = own_.announced;
-    Op* const op = announced[wanted.id()].find(
+    const Word* word = &here_.clear_to_send;
+    const ClearToSend wanted{load<Order::cpu_only>(word)};  // on a GPU, the fence in `Ring::begin` acquires it
+    if (wanted.word == own_.clear_to_send) return false;
+    Op* const op = announced()[wanted.id()].find(
         [&](const Op& it) { return it.header.id() == wanted.id() && it.message.tag == wanted.tag(); });
     if (op != nullptr && op->message.may_be_large()) {
-      announced[wanted.id()].remove(*op);
       Ring(at_, peer_, true).begin(*op, inbox_of(at_, peer_, true, SizeClass::large));
+      announced()[wanted.id()].remove(*op);
+      --own_.unanswered;
+      --own_.unanswered_large;
     } else if (op != nullptr) {  // or else it has found a slot meanwhile
       SlotUse place{};
       if (!has_room() || !take(class_of(op->message.bytes), Slots::reserved, place)) return false;
@@ -178,6 +190,7 @@ class Sender {
 
   const Endpoint& at_;
   SendState& own_;
+  const ControlBlock& here_;
   int peer_;
   Job& job_;
 };

@@ -45,7 +45,7 @@ struct Outcome {
 
   Word pending;
   Word result;   // of a receive: one of those three
-  Word awaited;  // from the host, in a request's first: a graph's wait follows the post at once, and is left to it
+  Word awaited;  // from the host, in a request's first: its wait comes next. A graph leaves that to the post
 };
 
 struct Op {
@@ -84,14 +84,12 @@ using Line = List<Op, &Op::in_line>;
 using OpTable = HashTable<Op, &Op::in_table>;
 
 /// The large message that has a pair's ring. See ring.hpp.
-struct Transfer {
+struct alignas(128) Transfer {
   Word next_row[strand_limit];
   Word moved;  // chunks
   Word data;
   Word bytes;
   Word ring;
-  Word count;  // of the pair's large messages, which both ends agree on
-  Op* op;
 };
 
 /// How far one end has got in a tag's own queue. It is one word, so that the eager kernel sees all of it at once.
@@ -119,43 +117,48 @@ struct Cursor {
   }
 };
 
-/// What sending and receiving have in common.
-struct Side {
+/// What sending and receiving have in common. What each round reads lies together, in two lines of the cache.
+struct alignas(128) Side {
   Word cursors[tag_queues];
   Word shared_position;
   std::uint32_t pending;
   std::uint32_t numbered;  // the count of messages, less the cursors' positions
   std::byte* inbox[size_classes];
-  OpTable announced;  // by id: sends whose data is still to go, or the receives that have matched those
-  Transfer transfer;
+  Op* streaming;   // the large message that has the ring
+  Word chunks;     // that it has
+  Word transfers;  // how many have had the ring, which both ends agree on
 };
 
 struct SendState : Side {
   Line backlog[tag_queues + 1];
   Line unfilled[eager_classes];  // announced for want of a slot
-  std::uint32_t uses[eager_classes][Slots::most];
+  Word clear_to_send;            // the last that has been dealt with
+  Word announcements;
+  std::uint32_t unanswered;  // of those
+  std::uint32_t unanswered_large;
   std::uint32_t next_slot[eager_classes];
-  std::uint32_t next_id;
-  Word clear_to_send;  // the last that has been dealt with
+  std::uint32_t uses[eager_classes][Slots::most];
 };
 
 struct ReceiveState : Side {
-  OpTable posted;  // by tag, and not matched
-  HashTable<Unexpected, &Unexpected::in_table> unexpected;
+  Line awaiting;              // matched with an announcement
+  Op* cleared;                // the one of those that its sender has been told to send
+  Line arriving;              // their data is in a slot
+  std::uint32_t held_queues;  // a bit for each whose next header is one of those
+  std::uint32_t clearances;
+  Word unread;  // how many are in `unexpected`
   Unexpected* store;
   Unexpected* spare;
   std::uint32_t stored;  // how much of the store has ever been used
-  Word unread;           // how many are in `unexpected`
-  Line awaiting;         // matched with an announcement
-  Op* cleared;           // the one of those that its sender has been told to send
-  std::uint32_t clearances;
-  Line arriving;              // their data is in a slot
-  std::uint32_t held_queues;  // a bit for each whose next header is one of those
+  OpTable posted;        // by tag, and not matched
+  HashTable<Unexpected, &Unexpected::in_table> unexpected;
 };
 
-struct alignas(128) PeerState {
+struct PeerState {
   SendState sending;
   ReceiveState receiving;
+  Transfer transfers[2];  // from the peer, and to it
+  OpTable announced[2];  // by id: receives that have matched an eager announcement, and sends whose data is still to go
 };
 
 /// A PeerState for each rank follows it.
@@ -175,6 +178,7 @@ struct alignas(128) EngineState {
   std::uint32_t in_background;
   std::uint32_t from_any;  // pending receives from any rank
   std::uint32_t numbered_from_any;
+  bool abandoned;  // after a failure, only `all` is kept up
   OpTable posted_from_any;
 
   PEERHEAP_HOST_DEVICE PeerState& with(int peer) { return reinterpret_cast<PeerState*>(this + 1)[peer]; }
@@ -185,6 +189,8 @@ struct alignas(128) EngineState {
 
 /// In host memory.
 struct HostWords {
+  static constexpr Word stopped = ~Word{0};  // as the heartbeat
+
   // From the host. It writes an address before it posts the first message that needs it.
   Word heartbeat;
   Word inboxes[rank_limit][2][size_classes];

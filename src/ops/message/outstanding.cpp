@@ -1,0 +1,57 @@
+#include "ops/message/outstanding.hpp"
+
+#include <algorithm>
+
+namespace peerheap::ops {
+namespace {
+
+std::uint8_t counter_of(const Outstanding::Descriptor& message) {
+  return static_cast<std::uint8_t>((2 * message.peer) + (message.sends ? 1 : 0));
+}
+
+}  // namespace
+
+const Outstanding::Descriptor* Outstanding::first_excess(std::span<const Descriptor> messages) {
+  const std::scoped_lock lock(mutex_);
+  const auto find = [&] {
+    auto counts = counts_;
+    return std::ranges::find_if(messages, [&](const auto& it) { return ++counts.at(counter_of(it)) > request_limit; });
+  };
+  if (find() == messages.end()) return nullptr;
+  sweep();
+  const auto excess = find();
+  return excess != messages.end() ? &*excess : nullptr;
+}
+
+void Outstanding::add(std::shared_ptr<const exec::Completion> end, std::shared_ptr<const Delivery> delivery,
+                      std::span<const Descriptor> counted) {
+  const std::uint64_t stream = end->holds;
+  Use use{std::move(end), std::move(delivery), std::vector<std::uint8_t>(counted.size())};
+  std::ranges::transform(counted, use.counters.begin(), counter_of);
+  const std::scoped_lock lock(mutex_);
+  if (uses_ >= sweep_at_) sweep();
+  for (const std::uint8_t counter : use.counters) ++counts_.at(counter);
+  by_stream_[{stream, std::this_thread::get_id()}].push_back(std::move(use));
+  ++uses_;
+}
+
+void Outstanding::sweep() {
+  const auto has_passed = [](const Use& use) { return !use.end || use.end->passed(); };
+  for (auto& [key, uses] : by_stream_) {
+    const std::uint64_t stream = key.first;
+    // Asking CUDA takes a microsecond, and a stream's launches end in order.
+    const auto passed = stream != 0 ? std::ranges::partition_point(uses, has_passed) : uses.end();
+    for (Use& use : std::span(uses.begin(), passed)) {
+      if (stream != 0 || has_passed(use)) use.end = nullptr;
+    }
+    uses_ -= std::erase_if(uses, [this](const Use& use) {
+      if (use.end || use.delivery->has_pending()) return false;
+      for (const std::uint8_t counter : use.counters) --counts_.at(counter);
+      return true;
+    });
+  }
+  std::erase_if(by_stream_, [](const auto& entry) { return entry.second.empty(); });
+  sweep_at_ = (2 * uses_) + 32;
+}
+
+}  // namespace peerheap::ops

@@ -1,0 +1,46 @@
+// Keeps the records of calls until no launch uses them, and counts the messages of requests that are not complete.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "ops/message/delivery.hpp"
+
+namespace peerheap::ops {
+
+/// For calls outside graphs. Thread-safe.
+class Outstanding {
+ public:
+  using Descriptor = protocol::p2p::Descriptor;
+
+  /// The first of a request's messages that would be past `request_limit`, or null.
+  const Descriptor* first_excess(std::span<const Descriptor> messages);
+
+  /// `end` is that of a launch which uses the delivery's records. The `counted` messages are outstanding until then,
+  /// and until they are complete.
+  void add(std::shared_ptr<const exec::Completion> end, std::shared_ptr<const Delivery> delivery,
+           std::span<const Descriptor> counted);
+
+ private:
+  struct Use {
+    std::shared_ptr<const exec::Completion> end;  // null once it has passed
+    std::shared_ptr<const Delivery> delivery;
+    std::vector<std::uint8_t> counters;
+  };
+
+  void sweep();
+
+  std::mutex mutex_;
+  // By stream and thread, and so in the order in which they end; under the stream 0, in none.
+  std::map<std::pair<std::uint64_t, std::thread::id>, std::vector<Use>> by_stream_;
+  std::size_t uses_ = 0;
+  std::size_t sweep_at_ = 0;
+  std::array<std::uint32_t, 2 * (std::size_t{rank_limit} + 1)> counts_{};  // from each peer or any, and to it
+};
+
+}  // namespace peerheap::ops
