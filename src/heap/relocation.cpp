@@ -84,7 +84,7 @@ class Relocation {
         !is_block_shared_by(window.block, std::ranges::count(windows_, window.block, &KnownWindow::block)))
       return nullptr;
     try {
-      auto fd = std::make_shared<const os::Fd>(backend_.create(window.bytes));
+      auto fd = backend_.make_offer(window.bytes).fd;
       const std::size_t own = place_in(window.members, team_.members()[static_cast<std::size_t>(team_.rank())]);
       executor_.write(backend_.map(std::array{fd->get()}, window.bytes).get(), first + (own * window.bytes),
                       window.bytes);

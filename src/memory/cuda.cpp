@@ -1,7 +1,11 @@
 // GPU memory from the driver's virtual memory calls, shared through file descriptors.
+#include <map>
+#include <mutex>
+
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/retired.hpp"
 #include "memory/backend.hpp"
+#include "os/process.hpp"
 #include "os/text.hpp"
 
 namespace peerheap::memory {
@@ -10,14 +14,30 @@ namespace {
 using exec::check;
 using exec::driver;
 
+/// The handles behind this process's offers, by descriptor. One that is imported has lost the mark for network cards.
+struct Originals {
+  std::mutex mutex;
+  std::map<int, CUmemGenericAllocationHandle> handles;
+};
+
+std::optional<CUmemGenericAllocationHandle> original_of(int fd) {
+  auto& originals = os::per_process<Originals>();
+  const std::scoped_lock lock(originals.mutex);
+  const auto found = originals.handles.find(fd);
+  return found != originals.handles.end() ? std::optional(found->second) : std::nullopt;
+}
+
 void map_part(CUdeviceptr at, std::size_t bytes, int fd, bool replaces) {
-  CUmemGenericAllocationHandle handle{};
-  check(driver().cuMemImportFromShareableHandle(&handle, reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)),
-                                                CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
-        "cannot import a peer's GPU memory");
+  const auto original = original_of(fd);
+  CUmemGenericAllocationHandle handle = original.value_or(0);
+  if (!original) {
+    check(driver().cuMemImportFromShareableHandle(&handle, reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)),
+                                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+          "cannot import a peer's GPU memory");
+  }
   CUresult result = replaces ? driver().cuMemUnmap(at, bytes) : CUDA_SUCCESS;
   if (result == CUDA_SUCCESS) result = driver().cuMemMap(at, bytes, 0, handle, 0);
-  driver().cuMemRelease(handle);
+  if (!original) driver().cuMemRelease(handle);
   check(result, "cannot map a peer's GPU memory");
 }
 
@@ -69,17 +89,24 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::size_t granularity() const override { return granularity_; }
 
   os::Fd create(std::size_t bytes) override {
-    const exec::GpuScope scope(gpu_);
-    const exec::CaptureExemption exemption;
-    CUmemGenericAllocationHandle handle{};
-    check(driver().cuMemCreate(&handle, bytes, &properties_, 0),
-          text("cannot allocate ", bytes, " bytes on the GPU").c_str());
-    int fd = -1;
-    const CUresult result =
-        driver().cuMemExportToShareableHandle(&fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    auto [fd, handle] = create_and_export(bytes);
     driver().cuMemRelease(handle);
-    check(result, "cannot export GPU memory");
-    return os::Fd(fd);
+    return std::move(fd);
+  }
+
+  Offer make_offer(std::size_t bytes) override {
+    auto [fd, handle] = create_and_export(bytes);
+    auto& originals = os::per_process<Originals>();
+    const auto forget = [&originals, kept = handle](const os::Fd* dropped) {
+      const std::unique_ptr<const os::Fd> closing(dropped);
+      driver().cuMemRelease(kept);
+      const std::scoped_lock lock(originals.mutex);
+      originals.handles.erase(dropped->get());
+    };
+    Offer offer{{new os::Fd(std::move(fd)), forget}, bytes};
+    const std::scoped_lock lock(originals.mutex);
+    originals.handles[offer.fd->get()] = handle;
+    return offer;
   }
 
   std::shared_ptr<std::byte> map(std::span<const int> fds, std::size_t bytes) override {
@@ -103,6 +130,20 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  std::pair<os::Fd, CUmemGenericAllocationHandle> create_and_export(std::size_t bytes) {
+    const exec::GpuScope scope(gpu_);
+    const exec::CaptureExemption exemption;
+    CUmemGenericAllocationHandle handle{};
+    check(driver().cuMemCreate(&handle, bytes, &properties_, 0),
+          text("cannot allocate ", bytes, " bytes on the GPU").c_str());
+    int fd = -1;
+    const CUresult result =
+        driver().cuMemExportToShareableHandle(&fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (result != CUDA_SUCCESS) driver().cuMemRelease(handle);
+    check(result, "cannot export GPU memory");
+    return {os::Fd(fd), handle};
+  }
+
   void allow(CUdeviceptr first, std::size_t bytes) const {
     const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     check(driver().cuMemSetAccess(first, bytes, &access, 1), "cannot reach a peer's GPU memory");

@@ -20,7 +20,7 @@ namespace peerheap::protocol::p2p {
 
 /// How long blocks stay with nothing to do, in nanoseconds.
 struct Linger {
-  static constexpr Word helper = 60'000;
+  static constexpr Word helper = 100'000;
   static constexpr Word escort = 200'000;
   static constexpr Word in_transfer = 2'000'000;  // a helper whose peer has stalled
   static constexpr Word without_heartbeat = 40'000'000;
@@ -104,14 +104,18 @@ class Leader {
   PEERHEAP_HOST_DEVICE void start() {
     const Endpoint& at = call_.at;
     const bool failed = has_failed(at.comm);
+    const Word departed = grid_.pieces > 1 ? departures() : 0;
     const bool is_awaited = role_ == Role::post_in_graph && load<Order::cpu_only>(&call_.outcomes->awaited) != 0;
     engine_.lock();
+    departed_ = departed;
     if (failed) at.state->abandoned = true;
     if (role_ == Role::post_in_graph) role_ = is_awaited ? Role::wait : Role::post;
     if (role_ != Role::relay) return;
     store<Order::relaxed>(&at.state->latest_relay, call_.ticket);
     store<Order::cpu_only>(&at.host->latest_relay, call_.ticket);
   }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word departures() const { return load<Order::relaxed>(&call_.ops->departures); }
 
   PEERHEAP_HOST_DEVICE void note_work() {
     pace_ = {};
@@ -177,12 +181,9 @@ class Leader {
     if (!waits() && !call_.resident && idle_.exceeds(Linger::escort)) return false;
 
     const bool streams = (held(at.state->streaming[0]) | held(at.state->streaming[1])) != 0;
-    if (streams) {
-      if (alone_ && grid_.piece + 1 < grid_.pieces && grid_.blocks > 1) return false;
-      if (grid_.piece + 1 < grid_.pieces) admit_next_kernel();  // which is of the same kind
-      since_stream_.restart();
-    } else if (!alone_ && grid_.pieces > 1 && rests_ % 4 == 0) {
-      alone_ = since_stream_.exceeds(Linger::helper * 3 / 4);
+    if (streams && grid_.piece + 1 < grid_.pieces && grid_.blocks > 1) {
+      admit_next_kernel();  // which is of the same kind
+      if (rests_ % 4 == 0 && departures() != departed_) return false;
     }
 
     const bool has_own_strand = static_cast<std::uint32_t>(grid_.blocks) <= at.strands;
@@ -230,9 +231,9 @@ class Leader {
   ChunkFinder finder_;
   device::detail::Backoff pace_;
   Stopwatch idle_;
-  Stopwatch since_stream_;
   Stopwatch heartbeat_;
   Word last_beat_ = 0;
+  Word departed_ = 0;
   Grid grid_;
   std::uint32_t unposted_;
   std::uint32_t steps_ = 0;
@@ -242,7 +243,6 @@ class Leader {
   Role role_;
   bool checks_next_ = false;
   bool sweeps_next_ = false;
-  bool alone_ = false;  // the other blocks have left
 };
 
 /// The first lane of any other block.
@@ -274,8 +274,10 @@ class Helper {
       }
       const Word patience = in_stream ? Linger::helper : Linger::escort;
       if (!idle || is_over(large)) return false;
-      if (++polls % 8 == 0 && waited.exceeds(finder_.has_prospects() ? Linger::in_transfer : patience)) return false;
+      if (++polls % 8 == 0 && waited.exceeds(finder_.has_prospects() ? Linger::in_transfer : patience)) break;
     }
+    if (has_successor_) add<Order::relaxed>(&call_.ops->departures, 1);
+    return false;
   }
 
  private:

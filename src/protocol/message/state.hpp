@@ -68,7 +68,8 @@ struct Op {
   // In the first of a call.
   Word remaining;
   Word remaining_large;
-  Word arrivals;  // of the eager kernel's blocks
+  Word arrivals;    // of the eager kernel's blocks
+  Word departures;  // of blocks that had no chunks to move for too long
 };
 
 /// A header that came before its receive.
