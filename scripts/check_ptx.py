@@ -19,6 +19,7 @@ GLOBAL_ACCESS = re.compile(r"\b(?:ld|st|atom)\.(?:\w+\.)*global")
 PACKETS = ("st.relaxed.sys.global.v2.b64", "ld.relaxed.sys.global.v2.b64")
 CALLS = ("st.release.sys.global.v2.b64", "ld.acquire.sys.global.v2.b64")
 FLAGS = "flags"
+WITHIN_GPU = "fence.acq_rel.gpu"  # for the private state of the engine that matches messages, and nothing else
 TABLE_LOADS = 12  # for one task of a halo plan, whose tables never change
 NEEDS: dict[str, tuple[str, ...]] = {
     "AllReducePush": PACKETS,
@@ -43,7 +44,9 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "HaloReverseILNS2_4WireE0": PACKETS,
     "HaloReverseILNS2_4WireE1": (FLAGS,),
     "EagerKernel": PACKETS,
-    "ProgressKernel": ("ld.acquire.sys.global.b64",),
+    "3p2p9run_block": (*PACKETS, CALLS[0], "fence.acq_rel.sys"),
+    "6Leader10choose_job": (CALLS[1], "ld.acquire.sys.global.b64", WITHIN_GPU),
+    "6Helper5claim": ("ld.acquire.sys.global.b64",),
     "6Depart": ("st.release.sys.global.b64",),
     "6Arrive": ("st.release.sys.global.b64", "ld.acquire.sys.global.b64"),
     "ring_of_": (FLAGS,),
@@ -51,7 +54,9 @@ NEEDS: dict[str, tuple[str, ...]] = {
 
 
 def kernels(ptx: str) -> Iterator[tuple[str, str]]:
-    for match in re.finditer(r"^(?:\.visible )?\.entry (\w+).*?^\}", ptx, re.MULTILINE | re.DOTALL):
+    """With the functions that are not inlined."""
+    start = r"^(?:\.\w+ )?\.(?:entry|func) +(?:\([^)]*\) )?(\w+)[^;{]*\{"
+    for match in re.finditer(start + r".*?^\}", ptx, re.MULTILINE | re.DOTALL):
         yield match[1], match[0]
 
 
@@ -65,7 +70,8 @@ def has_flags(body: str) -> bool:
 def faults(ptx: str) -> Iterator[str]:
     for instruction in sorted(set(ORDERED.findall(ptx))):
         counts_locally = instruction.startswith(("atom.global.add", "red.global.add"))  # the tests' own tallies
-        if ".sys" not in instruction and not instruction.startswith("red.and") and not counts_locally:
+        is_local = instruction.startswith("red.and") or instruction == WITHIN_GPU
+        if ".sys" not in instruction and not is_local and not counts_locally:
             yield f"{instruction} does not have system scope"
     if "ld.global.nc" in ptx:
         yield "ld.global.nc may read a peer's data from a stale cache"
@@ -76,7 +82,9 @@ def faults(ptx: str) -> Iterator[str]:
                 yield f"{name} lacks {need}"
         early = GLOBAL_ACCESS.findall(body.partition("griddepcontrol.wait")[0])
         reads_its_table = "Halo" in name and set(early) == {"ld.global"} and len(early) <= TABLE_LOADS
-        if "8protocol" in name and early and not reads_its_table:
+        if WITHIN_GPU in body and "3p2p" not in name:
+            yield f"{name} has a fence that does not reach other GPUs"
+        if "run_on_gpu" in name and early and not reads_its_table:
             yield f"{name} touches memory before it has waited for the stream's earlier kernels"
 
 
@@ -86,6 +94,7 @@ def swap(old: str, new: str) -> Callable[[str], str]:
 
 BREAKAGES = {
     "a narrow scope": swap("st.relaxed.sys", "st.relaxed.gpu"),
+    "a narrow fence": swap("fence.acq_rel.sys", WITHIN_GPU),
     "a weak release": swap("st.release.sys.global.b64", "st.relaxed.sys.global.b64"),
     "a weak acquire": swap("ld.acquire.sys.global.b64", "ld.relaxed.sys.global.b64"),
     "a cached load": swap("ld.global.", "ld.global.nc."),
@@ -99,7 +108,7 @@ def main() -> int:
     found = list(faults(ptx))
     found += [f"there is no kernel {part}" for part in NEEDS if not any(part in name for name in names)]
     found += [f"the check misses {what}" for what, damage in BREAKAGES.items() if not any(faults(damage(ptx)))]
-    print("\n".join(found) or f"{len(names)} kernels have the right scopes and orders")
+    print("\n".join(found) or f"{len(names)} kernels and functions have the right scopes and orders")
     return 1 if found else 0
 
 

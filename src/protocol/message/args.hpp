@@ -7,6 +7,7 @@
 
 namespace peerheap::protocol::p2p {
 
+using device::detail::accumulate;
 using device::detail::add;
 using device::detail::Reason;
 

@@ -65,10 +65,10 @@ struct EagerKernel {
         store<Order::cpu_only>(&there.consumed[message.queue], cursor.position() + 1U);
         if (place.slot >= Slots::reserved)
           store<Order::cpu_only>(&there.acks[static_cast<int>(size)][place.slot], place.use);
-        add<Order::cpu_only>(own_cursor, Cursor::step);  // a receive with another tag may be counting itself in
+        accumulate(own_cursor, Cursor::step);  // a receive with another tag may be counting itself in
       }
       if (grid.blocks > 1 && (tally & ~setbacks) == args.eager_blocks) store<Order::relaxed>(counter, 0);
-      if (args.escorted && grid.block == 0) add<Order::relaxed>(&args.at.state->escorted_posts, 1);
+      if (args.escorted && grid.block == 0) accumulate(&args.at.state->escorted_posts, 1);
     }
     const bool left_over = group.lane() == 0 && (tally & ~setbacks) == args.eager_blocks && (tally & setbacks) != 0;
     if (!group.all(!left_over)) hand_on(group, args, tally);

@@ -22,7 +22,9 @@ class Engine {
   }
 
   PEERHEAP_HOST_DEVICE void unlock() {
-    if (locked_) store<Order::synchronizing>(&state_.turn, turn_ + 1);
+    if (!locked_) return;
+    device::detail::flush_within_gpu();
+    store<Order::cpu_only>(&state_.turn, turn_ + 1);
     locked_ = false;
   }
 

@@ -33,7 +33,7 @@ PEERHEAP_HOST_DEVICE void count_waiting(const Endpoint& at, const Descriptor& me
   const bool any = message.peer == any_peer;
   PEERHEAP_NO_UNROLL
   for (int peer = any ? 0 : message.peer; peer < (any ? at.comm.size : message.peer + 1); ++peer)
-    add<Order::cpu_only>(&at.state->side(peer, message.sends).cursors[message.queue], by);
+    accumulate(&at.state->side(peer, message.sends).cursors[message.queue], by);
 }
 
 PEERHEAP_HOST_DEVICE void count_pending(const Endpoint& at, const Op& op, Word by) {
@@ -46,14 +46,13 @@ PEERHEAP_HOST_DEVICE void count_pending(const Endpoint& at, const Op& op, Word b
     Word& peers = state.peers[message.sends];
     peers = pending != 0 ? peers | (Word{1} << message.peer) : peers & ~(Word{1} << message.peer);
   }
-  add<Order::relaxed>(&state.remaining, by);
+  accumulate(&state.remaining, by);
   if (message.may_be_large()) {
-    add<Order::relaxed>(&state.remaining_large, by);
-    add<Order::relaxed>(&op.first->remaining_large, by);
+    accumulate(&state.remaining_large, by);
+    accumulate(&op.first->remaining_large, by);
   }
   if (op.in_background) {
     state.in_background += static_cast<std::uint32_t>(by);
-    if (state.in_background == 0) device::detail::flush_gpu_writes();  // the host then takes all outcomes as known
     store<Order::cpu_only>(&at.host->in_background, state.in_background);
   }
 }
@@ -80,8 +79,8 @@ PEERHEAP_HOST_DEVICE Op& enter(const Call& call, std::uint32_t index, const Desc
   op.in_background = in_background;
   op.order = ++at.state->posts;
   at.state->all.push(op);
-  if (op.outcome != nullptr) store<Order::relaxed>(&op.outcome->pending, 1);
-  add<Order::relaxed>(&call.ops->remaining, 1);
+  if (in_background) store<Order::relaxed>(&op.outcome->pending, 1);
+  accumulate(&call.ops->remaining, 1);
   count_pending(at, op, 1);
   count_waiting(at, message, 1);
   return op;
@@ -94,12 +93,13 @@ PEERHEAP_COLD void complete(const Endpoint& at, Op& op, Word result = 0) {
     *message.length =
         result == Outcome::failed ? -1 : static_cast<std::int64_t>(op.header.bytes() / message.element_bytes);
   }
-  if (op.outcome != nullptr) store<Order::relaxed>(&op.outcome->result, result);
+  const bool has_news = message.up_to || message.peer == any_peer || result >= Outcome::cancelled;
+  if (has_news && op.outcome != nullptr) store<Order::relaxed>(&op.outcome->result, result);
   // For the host, for the eager kernel, and for a launch that sees the count and takes no lock. The chunks of a ring
   // have had their fence.
-  if (op.in_background || message.up_to || result == Outcome::failed) device::detail::flush_gpu_writes();
-  if (op.outcome != nullptr) store<Order::cpu_only>(&op.outcome->pending, 0);
-  add<Order::cpu_only>(&op.first->remaining, minus_one);
+  if (has_news || (op.in_background && !message.may_be_large())) device::detail::flush_gpu_writes();
+  if (op.in_background) store<Order::cpu_only>(&op.outcome->pending, 0);
+  accumulate(&op.first->remaining, minus_one);
   op.pending = false;
   at.state->all.remove(op);
   if (!op.announced) count_waiting(at, message, minus_one);

@@ -82,6 +82,7 @@ class Leader {
       paused = true;
     }
     if (job_.kind != Job::Kind::none) return;
+    if (role_ == Role::post && grid_.blocks > 1) accumulate(&call_.ops->departures, 1);
     engine_.unlock();
     job_.kind = Job::Kind::leave;
   }
@@ -150,7 +151,8 @@ class Leader {
       if (role_ == Role::close) engine_.report_unread();
       return false;
     }
-    if (role_ == Role::post && steps_ > 4 * (call_.count + 2)) return false;
+    // An escort has the blocks for a large message, and does not hold up the stream.
+    if (role_ == Role::post && (call_.escorted || grid_.blocks > 1 || steps_ > 4 * (call_.count + 2))) return false;
     if (looks_out) {
       if (relief_.has_come()) return false;
       engine_.yield();
@@ -253,14 +255,13 @@ class Helper {
         relief_(call),
         strand_(static_cast<std::uint32_t>(grid.blocks - 1 - grid.block)),
         posted_(grid.piece != 0 || call.count == 0),
-        has_successor_(grid.piece + 1 < grid.pieces) {}
+        has_successor_(grid.piece + 1 < grid.pieces),
+        departed_(has_successor_ ? load<Order::relaxed>(&call.ops->departures) : 0) {}
 
   PEERHEAP_COLD bool claim(bool idle, RingChunk& chunk) {
     if (leaves_) return false;
     const Endpoint& at = call_.at;
     const bool in_stream = call_.role == Role::wait || call_.role == Role::post_in_graph;
-    if (call_.role == Role::post_in_graph && !posted_ && load<Order::cpu_only>(&call_.outcomes->awaited) == 0)
-      return false;
     Stopwatch waited;
     std::uint32_t polls = 0;
     PEERHEAP_NO_UNROLL
@@ -274,9 +275,10 @@ class Helper {
       }
       const Word patience = in_stream ? Linger::helper : Linger::escort;
       if (!idle || is_over(large)) return false;
-      if (++polls % 8 == 0 && waited.exceeds(finder_.has_prospects() ? Linger::in_transfer : patience)) break;
+      if (++polls % 4 == 0 && has_successor_ && load<Order::relaxed>(&call_.ops->departures) != departed_) return false;
+      if (polls % 8 == 0 && waited.exceeds(finder_.has_prospects() ? Linger::in_transfer : patience)) break;
     }
-    if (has_successor_) add<Order::relaxed>(&call_.ops->departures, 1);
+    if (has_successor_) accumulate(&call_.ops->departures, 1);
     return false;
   }
 
@@ -293,6 +295,7 @@ class Helper {
   bool posted_;
   bool has_successor_;
   bool leaves_ = false;
+  Word departed_;
 };
 
 template <Group G>
@@ -384,7 +387,7 @@ struct ProgressKernel {
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     wait_for_stream();
-    if (args.escorted && group.lane() == 0) add<Order::relaxed>(&args.at.state->escorted_posts, 1);
+    if (args.escorted && group.lane() == 0) accumulate(&args.at.state->escorted_posts, 1);
     if (args.by_engine >= 0) {
       const Descriptor& message = args.ops[args.by_engine].message;  // once the first launch has posted it
       CopyEngineStep::pass_on(group, grid, args, message);

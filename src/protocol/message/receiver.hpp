@@ -112,7 +112,7 @@ class Receiver {
     store<Order::cpu_only>(&at_.to(peer_).consumed[queue], position(queue) + 1U);
     if (queue == shared_queue) return change(own_.shared_position, 1);
     --own_.numbered;
-    add<Order::cpu_only>(&own_.cursors[queue], Cursor::step);
+    accumulate(&own_.cursors[queue], Cursor::step);
   }
 
   /// A copy engine runs on after a failure, so a sender that gives up says so first. The reason comes through the

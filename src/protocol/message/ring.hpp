@@ -51,7 +51,7 @@ struct RingChunk {
   PEERHEAP_HOST_DEVICE void pass_on() const {
     device::detail::flush_gpu_writes();
     if (flag != nullptr) store<Order::cpu_only>(flag, stamp);
-    add<Order::cpu_only>(moved, 1);
+    accumulate(moved, 1);
   }
 };
 
@@ -80,7 +80,6 @@ class Ring {
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Op* op() const { return side_.streaming; }
 
-  /// On a GPU it includes a fence.
   PEERHEAP_HOST_DEVICE void begin(Op& op, std::byte* ring) const {
     const Word count = ++side_.transfers;
     store<Order::relaxed>(&transfer_.moved, 0);
@@ -92,7 +91,7 @@ class Ring {
     side_.streaming = &op;
     side_.chunks =
         Rows::of(at_, op.header.bytes()).count() * at_.strands;  // the last row's count even if they are empty
-    device::detail::flush_gpu_writes();
+    device::detail::flush_within_gpu();
     PEERHEAP_NO_UNROLL
     for (std::uint32_t strand = 0; strand < strands; strand += 2) {
       store<Order::cpu_only>(reinterpret_cast<WordPair*>(&transfer_.next_row[strand]),

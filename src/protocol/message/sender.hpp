@@ -170,11 +170,12 @@ class Sender {
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool answer_receiver() const {
     const Word* word = &here_.clear_to_send;
-    const ClearToSend wanted{load<Order::cpu_only>(word)};  // on a GPU, the fence in `Ring::begin` acquires it
+    const ClearToSend wanted{load<Order::relaxed>(word)};
     if (wanted.word == own_.clear_to_send) return false;
     Op* const op = announced()[wanted.id()].find(
         [&](const Op& it) { return it.header.id() == wanted.id() && it.message.tag == wanted.tag(); });
     if (op != nullptr && op->message.may_be_large()) {
+      (void)load<Order::synchronizing>(word);
       Ring(at_, peer_, true).begin(*op, inbox_of(at_, peer_, true, SizeClass::large));
       announced()[wanted.id()].remove(*op);
       --own_.unanswered;

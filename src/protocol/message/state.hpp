@@ -69,7 +69,7 @@ struct Op {
   Word remaining;
   Word remaining_large;
   Word arrivals;    // of the eager kernel's blocks
-  Word departures;  // of blocks that had no chunks to move for too long
+  Word departures;  // of blocks that leave the rest to its next launch
 };
 
 /// A header that came before its receive.

@@ -113,6 +113,15 @@ PEERHEAP_HOST_DEVICE Word add(Word* address, Word value) {  // NOLINT(readabilit
 #endif
 }
 
+/// The same in `cpu_only` order with no result, for which a GPU's thread would wait half a microsecond.
+PEERHEAP_HOST_DEVICE void accumulate(Word* address, Word value) {  // NOLINT(readability-non-const-parameter)
+#if defined(__CUDA_ARCH__)
+  ptx::accumulate(address, value);
+#else
+  __atomic_fetch_add(address, value, __ATOMIC_ACQ_REL);
+#endif
+}
+
 /// Stores `value`, and makes that visible everywhere before any later write of this thread.
 PEERHEAP_HOST_DEVICE void store_and_flush(Word* address, Word value) {  // NOLINT(readability-non-const-parameter)
 #if defined(__CUDA_ARCH__)
@@ -127,6 +136,13 @@ PEERHEAP_HOST_DEVICE void store_and_flush(Word* address, Word value) {  // NOLIN
 PEERHEAP_HOST_DEVICE void flush_gpu_writes() {
 #if defined(__CUDA_ARCH__)
   ptx::fence();
+#endif
+}
+
+/// The same for the other threads of this GPU alone, in a third of the time. Only for a rank's private memory.
+PEERHEAP_HOST_DEVICE void flush_within_gpu() {
+#if defined(__CUDA_ARCH__)
+  ptx::fence_within_gpu();
 #endif
 }
 

@@ -96,6 +96,11 @@ __device__ __forceinline__ uint64_t add_acquire_release(uint64_t* address, uint6
   return old;
 }
 
+__device__ __forceinline__ void accumulate(uint64_t* address, uint64_t value) {
+  asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(global(address)), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ void fence_within_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 __device__ __forceinline__ void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 __device__ __forceinline__ void fence_in_total_order() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
