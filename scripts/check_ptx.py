@@ -43,12 +43,12 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "HaloExchangeILNS2_4WireE1": (FLAGS,),
     "HaloReverseILNS2_4WireE0": PACKETS,
     "HaloReverseILNS2_4WireE1": (FLAGS,),
-    "EagerKernel": PACKETS,
+    "11EagerKernelE": PACKETS,
     "3p2p9run_block": (*PACKETS, CALLS[0], "fence.acq_rel.sys"),
     "6Leader10choose_job": (CALLS[1], "ld.acquire.sys.global.b64", WITHIN_GPU),
     "6Helper5claim": ("ld.acquire.sys.global.b64",),
     "6Depart": ("st.release.sys.global.b64",),
-    "6Arrive": ("st.release.sys.global.b64", "ld.acquire.sys.global.b64"),
+    "6ArriveE": ("st.release.sys.global.b64", "ld.acquire.sys.global.b64"),
     "ring_of_": (FLAGS,),
 }
 

@@ -104,6 +104,14 @@ PEERHEAP_HOST_DEVICE int lowest(Word set) {
 #endif
 }
 
+/// Takes out the member that follows `last`, or else the first.
+PEERHEAP_HOST_DEVICE int take_next(Word& set, int last) {
+  const Word later = set >> last >> 1 << 1 << last;
+  const int member = lowest(later != 0 ? later : set);
+  set &= ~(Word{1} << member);
+  return member;
+}
+
 /// A word as it was when the lock was taken, or as its holder has written it since. A GPU may have that in its L1
 /// cache.
 PEERHEAP_HOST_DEVICE Word held(const Word& word) {

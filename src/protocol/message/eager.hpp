@@ -147,7 +147,7 @@ struct EagerKernel {
     if (round >= rounds) return false;
     if (args.role != Role::wait && round == 1 && load<Order::cpu_only>(&args.outcomes->awaited) == 0) return false;
     const ReceiveState& from = args.at.state->with(message.peer).receiving;
-    const auto position = static_cast<std::uint32_t>(load<Order::relaxed>(&from.shared_position));
+    const auto position = Cursor{load<Order::relaxed>(&from.cursors[shared_queue])}.position();
     const Word work = load<Order::relaxed>(&from.unread) | load<Order::relaxed>(&args.at.state->remaining);
     const WordPair shared =
         load<Order::relaxed>(&args.at.from(message.peer).headers[shared_queue][position % queue_depth]);

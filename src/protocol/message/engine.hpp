@@ -36,24 +36,24 @@ class Engine {
     unlock();
   }
 
-  PEERHEAP_HOST_DEVICE void post(Op& op) {
-    if (state_.abandoned) return;
-    op.message.sends ? Sender(at_, op.peer, job_).post(op) : Receiver::post(at_, op, job_);
+  PEERHEAP_HOST_DEVICE void post(const Call& call, std::uint32_t index, Descriptor message, bool in_background) {
+    const bool abandoned = state_.abandoned;
+    Op& op = enter(call, index, message, in_background);
+    if (abandoned) return;
+    message.sends ? Sender(at_, message.peer, job_).post(op, message) : Receiver::post(at_, op, message, job_);
   }
 
   /// Returns whether it has done anything, which may be to set the job. Peers and directions take turns.
   PEERHEAP_HOST_DEVICE bool advance() {
-    const Word senders = state_.from_any != 0 ? ~Word{0} >> (64 - at_.comm.size) : state_.peers[0];
-    Word untried[2]{senders, state_.peers[1]};
+    const EngineState::Totals totals = state_.totals;
+    Word senders = totals.from_any != 0 ? ~Word{0} >> (64 - at_.comm.size) : totals.receiving;
+    Word receivers = totals.sending;
     PEERHEAP_NO_UNROLL
-    while ((untried[0] | untried[1]) != 0) {
-      sends_ = untried[0] == 0 || (untried[1] != 0 && !sends_);
-      Word& set = sends_ ? untried[1] : untried[0];
-      int& peer = sends_ ? last_receiver_ : last_sender_;
-      const Word later = set >> peer >> 1 << 1 << peer;
-      peer = lowest(later != 0 ? later : set);
-      set &= ~(Word{1} << peer);
-      if (sends_ ? Sender(at_, peer, job_).advance() : Receiver(at_, peer, job_).advance(!has(stalled_, peer)))
+    while ((senders | receivers) != 0) {
+      const bool sends = sends_ = senders == 0 || (receivers != 0 && !sends_);
+      const int peer = sends ? last_receiver_ = take_next(receivers, last_receiver_)
+                             : last_sender_ = take_next(senders, last_sender_);
+      if (sends ? Sender(at_, peer, job_).advance() : Receiver(at_, peer, job_).advance(!has(stalled_, peer)))
         return true;
     }
     stalled_ = 0;
@@ -85,7 +85,7 @@ class Engine {
 
   /// Cancels the receives that are pending, if none is matched and no send is left. Returns whether it has.
   PEERHEAP_HOST_DEVICE bool cancel_receives() {
-    if (state_.peers[1] != 0) return false;
+    if (state_.totals.sending != 0) return false;
     PEERHEAP_NO_UNROLL
     for (int peer = 0; peer < at_.comm.size; ++peer) {
       const ReceiveState& from = state_.with(peer).receiving;

@@ -1,4 +1,7 @@
 // Enters a message among a rank's pending ones, and takes it out again. For the lane that holds the lock.
+//
+// A GPU's thread waits for each load that follows a store, so here and in the engine functions first load what they
+// need.
 #pragma once
 
 #include "protocol/message/args.hpp"
@@ -27,83 +30,115 @@ PEERHEAP_HOST_DEVICE std::byte* inbox_of(const Endpoint& at, int peer, bool send
   return known;
 }
 
-/// Tells the eager kernel whether the queues that the message may take are the engine's.
-PEERHEAP_HOST_DEVICE void count_waiting(const Endpoint& at, const Descriptor& message, Word by) {
-  if (message.queue == shared_queue) return;
-  const bool any = message.peer == any_peer;
-  PEERHEAP_NO_UNROLL
-  for (int peer = any ? 0 : message.peer; peer < (any ? at.comm.size : message.peer + 1); ++peer)
-    accumulate(&at.state->side(peer, message.sends).cursors[message.queue], by);
-}
+/// A message's part in the counts.
+class Tally {
+ public:
+  PEERHEAP_HOST_DEVICE Tally(const Endpoint& at, const Descriptor& message)
+      : message_(message),
+        state_(*at.state),
+        host_(*at.host),
+        ranks_(at.comm.size),
+        side_(state_.side(message.peer == any_peer ? 0 : message.peer, message.sends)),
+        totals_(state_.totals),
+        pending_(side_.pending) {}
 
-PEERHEAP_HOST_DEVICE void count_pending(const Endpoint& at, const Op& op, Word by) {
-  EngineState& state = *at.state;
-  const Descriptor& message = op.message;
-  if (message.peer == any_peer) {
-    state.from_any += static_cast<std::uint32_t>(by);
-  } else {
-    const std::uint32_t pending = state.side(message.peer, message.sends).pending += static_cast<std::uint32_t>(by);
-    Word& peers = state.peers[message.sends];
-    peers = pending != 0 ? peers | (Word{1} << message.peer) : peers & ~(Word{1} << message.peer);
+  /// Tells the eager kernel whether the queues that the message may take are the engine's.
+  PEERHEAP_HOST_DEVICE void count_waiting(Word by) const {
+    if (message_.queue == shared_queue) return;
+    accumulate(&side_.cursors[message_.queue], by);
+    PEERHEAP_NO_UNROLL
+    for (int peer = 1; message_.peer == any_peer && peer < ranks_; ++peer)
+      accumulate(&state_.side(peer, false).cursors[message_.queue], by);
   }
-  accumulate(&state.remaining, by);
-  if (message.may_be_large()) {
-    accumulate(&state.remaining_large, by);
-    accumulate(&op.first->remaining_large, by);
-  }
-  if (op.in_background) {
-    state.in_background += static_cast<std::uint32_t>(by);
-    store<Order::cpu_only>(&at.host->in_background, state.in_background);
-  }
-}
 
-PEERHEAP_HOST_DEVICE std::uint32_t next_number(const Endpoint& at, const Descriptor& message) {
-  if (message.peer == any_peer) return ++at.state->numbered_from_any;
-  Side& side = at.state->side(message.peer, message.sends);
-  std::uint32_t number = ++side.numbered;
-  PEERHEAP_UNROLL
-  for (const Word& cursor : side.cursors) number += Cursor{held(cursor)}.position();
-  return number;
-}
+  /// Call it once. Returns how many messages have been posted.
+  PEERHEAP_HOST_DEVICE Word count_pending(Op& first, bool in_background, Word by) {
+    const auto change = static_cast<std::uint32_t>(by);
+    if (message_.peer == any_peer) {
+      totals_.from_any += change;
+    } else {
+      side_.pending = pending_ + change;
+      const Word peer = (pending_ == 0) != (pending_ + change == 0) ? Word{1} << message_.peer : 0;
+      totals_.sending ^= message_.sends ? peer : 0;
+      totals_.receiving ^= message_.sends ? 0 : peer;
+    }
+    totals_.posts += by == 1 ? 1 : 0;
+    totals_.in_background += in_background ? change : 0;
+    state_.totals = totals_;
+    accumulate(&first.remaining, by);
+    accumulate(&state_.remaining, by);
+    if (message_.may_be_large()) {
+      accumulate(&state_.remaining_large, by);
+      accumulate(&first.remaining_large, by);
+    }
+    if (in_background) store<Order::cpu_only>(&host_.in_background, totals_.in_background);
+    return totals_.posts;
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t take_number() const {
+    if (message_.peer == any_peer) return ++state_.numbered_from_any;
+    std::uint32_t positions = 0;
+    PEERHEAP_UNROLL
+    for (std::uint32_t queue = 0; queue < tag_queues; ++queue)
+      positions += Cursor{held(side_.cursors[queue])}.position();
+    return ++side_.numbered + positions;
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE List<Op, &Op::among_all>& all() const { return state_.all; }
+
+ private:
+  const Descriptor& message_;
+  EngineState& state_;
+  HostWords& host_;
+  int ranks_;
+  Side& side_;
+  EngineState::Totals totals_;
+  std::uint32_t pending_;
+};
 
 PEERHEAP_HOST_DEVICE Op& enter(const Call& call, std::uint32_t index, const Descriptor& message, bool in_background) {
-  const Endpoint& at = call.at;
-  Op& op = call.ops[index];
-  op.number = next_number(at, message);
+  Op* const first = call.ops;
+  Outcome* const outcome = call.outcomes != nullptr ? call.outcomes + index : nullptr;
+  Tally tally(call.at, message);
+  Op& op = first[index];
+  const std::uint32_t number = tally.take_number();
+  tally.all().push(op);
+  op.number = number;
   op.message = message;
-  op.first = call.ops;
-  op.outcome = call.outcomes != nullptr ? call.outcomes + index : nullptr;
+  op.first = first;
+  op.outcome = outcome;
   op.peer = message.peer;
   op.pending = true;
   op.announced = op.matched = false;
   op.in_background = in_background;
-  op.order = ++at.state->posts;
-  at.state->all.push(op);
-  if (in_background) store<Order::relaxed>(&op.outcome->pending, 1);
-  accumulate(&call.ops->remaining, 1);
-  count_pending(at, op, 1);
-  count_waiting(at, message, 1);
+  if (in_background) store<Order::relaxed>(&outcome->pending, 1);
+  op.order = tally.count_pending(*first, in_background, 1);
+  tally.count_waiting(1);
   return op;
 }
 
 /// It must be in no table or line any more, unless the communicator has failed.
 PEERHEAP_COLD void complete(const Endpoint& at, Op& op, Word result = 0) {
-  const Descriptor& message = op.message;
+  const Descriptor message = op.message;
+  Op* const first = op.first;
+  Outcome* const outcome = op.outcome;
+  const bool in_background = op.in_background;
+  const bool announced = op.announced;
+  Tally tally(at, message);
+  tally.all().remove(op);
+  op.pending = false;
   if (message.length != nullptr && result != Outcome::cancelled) {
     *message.length =
-        result == Outcome::failed ? -1 : static_cast<std::int64_t>(op.header.bytes() / message.element_bytes);
+        result == Outcome::failed ? -1 : static_cast<std::int64_t>(Outcome::bytes_of(result) / message.element_bytes);
   }
   const bool has_news = message.up_to || message.peer == any_peer || result >= Outcome::cancelled;
-  if (has_news && op.outcome != nullptr) store<Order::relaxed>(&op.outcome->result, result);
+  if (has_news && outcome != nullptr) store<Order::relaxed>(&outcome->result, result);
   // For the host, for the eager kernel, and for a launch that sees the count and takes no lock. The chunks of a ring
   // have had their fence.
-  if (has_news || (op.in_background && !message.may_be_large())) device::detail::flush_gpu_writes();
-  if (op.in_background) store<Order::cpu_only>(&op.outcome->pending, 0);
-  accumulate(&op.first->remaining, minus_one);
-  op.pending = false;
-  at.state->all.remove(op);
-  if (!op.announced) count_waiting(at, message, minus_one);
-  count_pending(at, op, minus_one);
+  if (has_news || (in_background && !message.may_be_large())) device::detail::flush_gpu_writes();
+  if (in_background) store<Order::cpu_only>(&outcome->pending, 0);
+  if (!announced) tally.count_waiting(minus_one);
+  tally.count_pending(*first, in_background, minus_one);
 }
 
 /// `theirs` is for a mismatch.

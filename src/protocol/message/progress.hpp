@@ -137,7 +137,7 @@ class Leader {
         return engine_.abandon_one();
       }
       unposted_ &= unposted_ - 1;
-      engine_.post(enter(call_, call_.first + index, messages_[index], role_ != Role::wait));
+      engine_.post(call_, call_.first + index, messages_[index], role_ != Role::wait);
       return true;
     }
     const Word remaining = held(call_.ops != nullptr ? call_.ops->remaining : state.remaining);

@@ -15,22 +15,22 @@ class Receiver {
   PEERHEAP_HOST_DEVICE Receiver(const Endpoint& at, int peer, Job& job)
       : at_(at), own_(at.state->with(peer).receiving), here_(at.from(peer)), peer_(peer), job_(job) {}
 
-  PEERHEAP_HOST_DEVICE static void post(const Endpoint& at, Op& op, Job& job) {
-    const bool any = op.peer == any_peer;
+  PEERHEAP_HOST_DEVICE static void post(const Endpoint& at, Op& op, const Descriptor& message, Job& job) {
+    const bool any = message.peer == any_peer;
     const int peers = any ? at.comm.size : 1;
     PEERHEAP_NO_UNROLL
     for (int i = 0; i < peers; ++i) {
       // Each begins with another rank, so that none is starved.
       const int peer =
-          any ? static_cast<int>((op.number + static_cast<unsigned>(i)) % static_cast<unsigned>(peers)) : op.peer;
+          any ? static_cast<int>((op.number + static_cast<unsigned>(i)) % static_cast<unsigned>(peers)) : message.peer;
       if (Receiver(at, peer, job).take_unexpected(op)) return;
     }
-    table_of(at, op)[op.message.tag].push(op);
+    table_of(at, message)[message.tag].push(op);
   }
 
   /// For one that is not matched.
   PEERHEAP_HOST_DEVICE static void cancel(const Endpoint& at, Op& op) {
-    table_of(at, op)[op.message.tag].remove(op);
+    table_of(at, op.message)[op.message.tag].remove(op);
     complete(at, op, Outcome::cancelled);
   }
 
@@ -49,10 +49,10 @@ class Receiver {
         own_.cleared = nullptr;
         return true;
       }
-      if (own_.pending == 1 && at_.state->from_any == 0) return false;
+      if (own_.pending == 1 && at_.state->totals.from_any == 0) return false;
     } else if (Op* const op = own_.awaiting.front(); op != nullptr && own_.cleared == nullptr) {
       own_.awaiting.remove(*op);
-      clear_to_send(*op);
+      clear_to_send(*op, op->header);
       return true;
     }
     return read_headers();
@@ -68,7 +68,7 @@ class Receiver {
     }
     if (op.queue != shared_queue) {
       own_.held_queues &= ~(1U << op.queue);
-      consume(op.queue);
+      consume(op.queue, position(op.queue));
     }
     deliver(op);
   }
@@ -93,14 +93,13 @@ class Receiver {
  private:
   using Kind = MessageHeader::Kind;
 
-  PEERHEAP_HOST_DEVICE static OpTable& table_of(const Endpoint& at, const Op& op) {
-    return op.message.peer == any_peer ? at.state->posted_from_any : at.state->with(op.message.peer).receiving.posted;
+  PEERHEAP_HOST_DEVICE static OpTable& table_of(const Endpoint& at, const Descriptor& message) {
+    return message.peer == any_peer ? at.state->posted_from_any : at.state->with(message.peer).receiving.posted;
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE OpTable& announced() const { return at_.state->with(peer_).announced[0]; }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t position(std::uint32_t queue) const {
-    if (queue == shared_queue) return static_cast<std::uint32_t>(held(own_.shared_position));
     return Cursor{held(own_.cursors[queue])}.position();
   }
 
@@ -108,10 +107,9 @@ class Receiver {
     return &here_.headers[queue][at % queue_depth];
   }
 
-  PEERHEAP_HOST_DEVICE void consume(std::uint32_t queue) const {
-    store<Order::cpu_only>(&at_.to(peer_).consumed[queue], position(queue) + 1U);
-    if (queue == shared_queue) return change(own_.shared_position, 1);
-    --own_.numbered;
+  PEERHEAP_HOST_DEVICE void consume(std::uint32_t queue, std::uint32_t at) const {
+    store<Order::cpu_only>(&at_.to(peer_).consumed[queue], at + 1U);
+    if (queue != shared_queue) --own_.numbered;
     accumulate(&own_.cursors[queue], Cursor::step);
   }
 
@@ -125,29 +123,33 @@ class Receiver {
   PEERHEAP_HOST_DEVICE void deliver(Op& op) const { complete(at_, op, Outcome::received(peer_, op.header.bytes())); }
 
   /// Whoever read the ring for the last message has had a fence since.
-  PEERHEAP_COLD void clear_to_send(Op& op) const {
-    store<Order::cpu_only>(&at_.to(peer_).clear_to_send, ClearToSend::of(++own_.clearances, op.header).word);
+  PEERHEAP_HOST_DEVICE void clear_to_send(Op& op, MessageHeader header) const {
+    const std::uint32_t count = own_.clearances + 1;
+    store<Order::cpu_only>(&at_.to(peer_).clear_to_send, ClearToSend::of(count, header).word);
+    if (header.bytes() > eager_limit)
+      Ring(at_, peer_, false).begin(op, header.bytes(), inbox_of(at_, peer_, false, SizeClass::large));
+    own_.clearances = count;
     own_.cleared = &op;
-    if (op.header.bytes() > eager_limit)
-      Ring(at_, peer_, false).begin(op, inbox_of(at_, peer_, false, SizeClass::large));
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool read_headers() const {
     // All loads of each kind at once.
     Cursor cursors[tag_queues + 1];
     PEERHEAP_UNROLL
-    for (std::uint32_t queue = 0; queue < tag_queues; ++queue) cursors[queue] = {held(own_.cursors[queue])};
-    cursors[shared_queue] = {(held(own_.shared_position) * Cursor::step) + 1};
-    std::uint32_t present = 0;
+    for (std::uint32_t queue = 0; queue <= shared_queue; ++queue) cursors[queue] = {held(own_.cursors[queue])};
+    const std::uint32_t held_queues = own_.held_queues;
+    WordPair words[tag_queues + 1];
     PEERHEAP_UNROLL
     for (std::uint32_t queue = 0; queue <= shared_queue; ++queue) {
-      const std::uint32_t at = cursors[queue].position();
-      const bool wanted = cursors[queue].waiting() != 0;
-      if (MessageHeader(wanted ? load<Order::relaxed>(place_of(queue, at)) : WordPair{}).is_at(at))
-        present |= 1U << queue;
+      const bool wanted = queue == shared_queue || cursors[queue].waiting() != 0;
+      words[queue] = wanted ? load<Order::relaxed>(place_of(queue, cursors[queue].position())) : WordPair{};
     }
+    std::uint32_t present = 0;
+    PEERHEAP_UNROLL
+    for (std::uint32_t queue = 0; queue <= shared_queue; ++queue)
+      present |= MessageHeader(words[queue]).is_at(cursors[queue].position()) ? 1U << queue : 0;
     PEERHEAP_NO_UNROLL
-    for (present &= ~own_.held_queues; present != 0; present &= present - 1) {
+    for (present &= ~held_queues; present != 0; present &= present - 1) {
       if (read_header(static_cast<std::uint32_t>(lowest(present)))) return true;
     }
     return false;
@@ -162,7 +164,7 @@ class Receiver {
     if (header.kind() == Kind::late_data) {
       take_late_data(header);
     } else if (Op* op = find_receive(header.tag())) {
-      table_of(at_, *op)[header.tag()].remove(*op);
+      table_of(at_, op->message)[header.tag()].remove(*op);
       match(*op, header, queue);
       if (queue != shared_queue && header.has_data()) {
         own_.held_queues |= 1U << queue;
@@ -171,7 +173,7 @@ class Receiver {
     } else if (queue != shared_queue || !keep_unexpected(header)) {
       return false;
     }
-    consume(queue);
+    consume(queue, at);
     return true;
   }
 
@@ -179,18 +181,20 @@ class Receiver {
   [[nodiscard]] PEERHEAP_HOST_DEVICE Op* find_receive(std::uint32_t tag) const {
     const auto has_tag = [tag](const Op& op) { return op.message.tag == tag; };
     Op* const named = own_.posted[tag].find(has_tag);
-    Op* const any = at_.state->from_any != 0 ? at_.state->posted_from_any[tag].find(has_tag) : nullptr;
+    Op* const any = at_.state->totals.from_any != 0 ? at_.state->posted_from_any[tag].find(has_tag) : nullptr;
     return named == nullptr || (any != nullptr && any->order < named->order) ? any : named;
   }
 
   PEERHEAP_HOST_DEVICE void match(Op& op, MessageHeader header, std::uint32_t queue) const {
+    const bool fits = agrees(Descriptor(op.message), header);
+    const bool is_next = own_.cleared == nullptr && own_.awaiting.front() == nullptr;
+    if (fits && !header.has_data()) is_next ? clear_to_send(op, header) : own_.awaiting.push(op);
     op.matched = true;
     op.peer = static_cast<std::uint8_t>(peer_);
     op.queue = static_cast<std::uint8_t>(queue);
     op.header = header;
-    if (!agrees(op.message, header)) return give_up(at_, op, peer_, Reason::mismatch, pack_message(true, header));
+    if (!fits) return give_up(at_, op, peer_, Reason::mismatch, pack_message(true, header));
     if (header.has_data()) return own_.arriving.push(op);
-    own_.cleared == nullptr&& own_.awaiting.front() == nullptr ? clear_to_send(op) : own_.awaiting.push(op);
     if (header.bytes() <= eager_limit) announced()[header.id()].push(op);
   }
 

@@ -73,32 +73,35 @@ class Ring {
  public:
   PEERHEAP_HOST_DEVICE Ring(const Endpoint& at, int peer, bool sends)
       : at_(at),
-        side_(at.state->side(peer, sends)),
-        transfer_(at.state->with(peer).transfers[sends]),
+        state_(*at.state),
+        side_(state_.side(peer, sends)),
+        transfer_(state_.with(peer).transfers[sends]),
         peer_(peer),
         sends_(sends) {}
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Op* op() const { return side_.streaming; }
 
-  PEERHEAP_HOST_DEVICE void begin(Op& op, std::byte* ring) const {
-    const Word count = ++side_.transfers;
-    store<Order::relaxed>(&transfer_.moved, 0);
+  PEERHEAP_HOST_DEVICE void begin(Op& op, Word bytes, std::byte* ring) const {
+    const Word count = side_.transfers + 1;
+    const Word streaming = held(state_.streaming[sends_]) | (Word{1} << peer_);
+    const Word other_way = held(state_.streaming[!sends_]);
+    const bool has_requests = state_.totals.in_background != 0;
+    const Rows all = Rows::of(at_, bytes);
+    const std::uint32_t strands = op.message.by_engine ? 0 : all.strands;
     store<Order::relaxed>(&transfer_.data, reinterpret_cast<Word>(op.message.data));
-    store<Order::relaxed>(&transfer_.bytes, op.header.bytes());
+    store<Order::relaxed>(&transfer_.moved, 0);
+    store<Order::relaxed>(&transfer_.bytes, bytes);
     store<Order::relaxed>(&transfer_.ring, reinterpret_cast<Word>(ring));
-    const Word streaming = held(at_.state->streaming[sends_]);
-    const std::uint32_t strands = op.message.by_engine ? 0 : at_.strands;
-    side_.streaming = &op;
-    side_.chunks =
-        Rows::of(at_, op.header.bytes()).count() * at_.strands;  // the last row's count even if they are empty
     device::detail::flush_within_gpu();
-    PEERHEAP_NO_UNROLL
     for (std::uint32_t strand = 0; strand < strands; strand += 2) {
       store<Order::cpu_only>(reinterpret_cast<WordPair*>(&transfer_.next_row[strand]),
                              {stamp(count, 0), strand + 1 < strands ? stamp(count, 0) : none});
     }
-    store<Order::cpu_only>(&at_.state->streaming[sends_], streaming | (Word{1} << peer_));
-    tell_host();
+    store<Order::cpu_only>(&state_.streaming[sends_], streaming);
+    side_.transfers = count;
+    side_.streaming = &op;
+    side_.chunks = all.count() * all.strands;  // the last row's count even if they are empty
+    if (has_requests) tell_host(streaming | other_way);
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_complete() const {
@@ -107,9 +110,12 @@ class Ring {
   }
 
   PEERHEAP_HOST_DEVICE void end() const {
+    const Word streaming = held(state_.streaming[sends_]) & ~(Word{1} << peer_);
+    const Word other_way = held(state_.streaming[!sends_]);
+    const bool has_requests = state_.totals.in_background != 0;
     side_.streaming = nullptr;
-    change(at_.state->streaming[sends_], -(Word{1} << peer_));
-    tell_host();
+    store<Order::relaxed>(&state_.streaming[sends_], streaming);
+    if (has_requests) tell_host(streaming | other_way);
   }
 
   /// Ends it early, once the chunks that have been claimed are moved.
@@ -236,13 +242,10 @@ class Ring {
   }
 
   /// So that it gives a relay more than one block.
-  PEERHEAP_HOST_DEVICE void tell_host() const {
-    if (at_.state->in_background == 0) return;
-    const Word* streaming = at_.state->streaming;
-    store<Order::relaxed>(&at_.host->streaming, held(streaming[0]) | held(streaming[1]));
-  }
+  PEERHEAP_HOST_DEVICE void tell_host(Word streaming) const { store<Order::relaxed>(&at_.host->streaming, streaming); }
 
   const Endpoint& at_;
+  EngineState& state_;
   Side& side_;
   Transfer& transfer_;
   int peer_;
@@ -271,9 +274,7 @@ class ChunkFinder {
       }
       PEERHEAP_NO_UNROLL
       while (untried != 0) {
-        const Word later = untried >> last >> 1 << 1 << last;
-        const Ring ring(at, lowest(later != 0 ? later : untried), sends_);
-        untried &= ~(Word{1} << lowest(later != 0 ? later : untried));
+        const Ring ring(at, take_next(untried, last), sends_);
         const StrandView found = ring.look(strand);
         if (found.next == StrandView::none) continue;
         view = found;

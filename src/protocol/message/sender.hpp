@@ -21,9 +21,9 @@ class Sender {
   PEERHEAP_HOST_DEVICE Sender(const Endpoint& at, int peer, Job& job)
       : at_(at), own_(at.state->with(peer).sending), here_(at.from(peer)), peer_(peer), job_(job) {}
 
-  PEERHEAP_HOST_DEVICE void post(Op& op) const {
-    Line& backlog = own_.backlog[op.message.queue];
-    if (backlog.front() != nullptr || !send(op, op.message.queue)) backlog.push(op);
+  PEERHEAP_HOST_DEVICE void post(Op& op, const Descriptor& message) const {
+    Line& backlog = own_.backlog[message.queue];
+    if (backlog.front() != nullptr || !send(op, message, false)) backlog.push(op);
   }
 
   /// Returns whether it has done anything, which may be to set the job.
@@ -46,7 +46,7 @@ class Sender {
     }
     PEERHEAP_NO_UNROLL
     for (std::uint32_t queue = 0; queue <= shared_queue; ++queue) {
-      if (Op* op = own_.backlog[queue].front(); op != nullptr && send(*op, queue)) return true;
+      if (Op* op = own_.backlog[queue].front(); op != nullptr && send(*op, Descriptor(op->message), true)) return true;
     }
     return false;
   }
@@ -70,9 +70,9 @@ class Sender {
     return load<Order::cpu_only>(&here_.consumed[queue]);
   }
 
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Cursor cursor_of(std::uint32_t queue) const { return {held(own_.cursors[queue])}; }
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t position(std::uint32_t queue) const {
-    if (queue == shared_queue) return static_cast<std::uint32_t>(held(own_.shared_position));
-    return Cursor{held(own_.cursors[queue])}.position();
+    return cursor_of(queue).position();
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_room() const {
@@ -98,34 +98,34 @@ class Sender {
     return false;
   }
 
-  PEERHEAP_COLD bool send(Op& op, std::uint32_t queue) const {
-    const std::uint32_t at = position(queue);
+  PEERHEAP_HOST_DEVICE bool send(Op& op, const Descriptor& message, bool is_in_backlog) const {
+    const std::uint32_t queue = message.queue;
     const Word read = consumed(queue);
-    if (!is_within(at, read, queue_depth)) return false;
-    const SizeClass size = class_of(op.message.bytes);
+    Cursor cursor = cursor_of(queue);
+    if (!is_within(cursor.position(), read, queue_depth)) return false;
+    const SizeClass size = class_of(message.bytes);
     const bool eager = size != SizeClass::large;
     SlotUse place{};
-    bool has_slot = eager && queue != shared_queue && is_within(at, read, Slots::per_queue);
+    bool has_slot = eager && queue != shared_queue && is_within(cursor.position(), read, Slots::per_queue);
     if (has_slot) {
-      const Cursor cursor{held(own_.cursors[queue])};
-      place = SlotUse::of_queue(queue, at);
+      place = SlotUse::of_queue(queue, cursor.position());
       place.cleared = (cursor.word & cursor.clean_bit(size)) == 0;
-      store<Order::relaxed>(&own_.cursors[queue], cursor.word | cursor.clean_bit(size));
+      cursor.word |= cursor.clean_bit(size);
     } else if (eager) {
       has_slot = take_slot(size, place);
       if (!has_slot && queue != shared_queue) return false;
     }
 
-    if (own_.backlog[queue].front() == &op) own_.backlog[queue].remove(op);
-    if (has_slot) return pack(op, op.message.header(), place, queue);
-    const MessageHeader header = op.message.header().as(Kind::announcement, fresh_id());
-    store<Order::cpu_only>(append(queue), header.words_at(at));
+    if (is_in_backlog) own_.backlog[queue].remove(op);
+    if (has_slot) return pack(op, message.header(), place, queue, cursor);
+    const MessageHeader header = message.header().as(Kind::announcement, fresh_id());
+    store<Order::cpu_only>(place_of(queue, cursor), header.words_at(cursor.position()));
+    step_past(queue, {cursor.word - (queue != shared_queue ? 1 : 0)});  // it waits no longer
     op.header = header;
     op.announced = true;
     announced()[header.id()].push(op);
     ++own_.unanswered;
     eager ? own_.unfilled[static_cast<int>(size)].push(op) : (void)++own_.unanswered_large;
-    count_waiting(at_, op.message, minus_one);
     return true;
   }
 
@@ -145,27 +145,32 @@ class Sender {
     announced()[op.header.id()].remove(op);
     --own_.unanswered;
     own_.unfilled[static_cast<int>(class_of(op.message.bytes))].remove(op);
-    return pack(op, op.message.header().as(Kind::late_data, op.header.id()), place, shared_queue);
+    return pack(op, op.message.header().as(Kind::late_data, op.header.id()), place, shared_queue,
+                cursor_of(shared_queue));
   }
 
-  PEERHEAP_HOST_DEVICE bool pack(Op& op, MessageHeader header, SlotUse place, std::uint32_t queue) const {
-    const Descriptor& message = op.message;
-    const WordPair words = header.in(place).words_at(position(queue));
-    std::byte* const slots = inbox_of(at_, peer_, true, class_of(message.bytes));
-    job_ = {Job::Kind::pack, &op, message.data, message.bytes, slots, place, append(queue), words};
+  PEERHEAP_HOST_DEVICE bool pack(Op& op, MessageHeader header, SlotUse place, std::uint32_t queue,
+                                 Cursor cursor) const {
+    const Word bytes = op.message.bytes;
+    job_ = {Job::Kind::pack,
+            &op,
+            op.message.data,
+            bytes,
+            inbox_of(at_, peer_, true, class_of(bytes)),
+            place,
+            place_of(queue, cursor),
+            header.in(place).words_at(cursor.position())};
+    step_past(queue, cursor);
     return true;
   }
 
-  /// Gives the place for the queue's next header.
-  [[nodiscard]] PEERHEAP_HOST_DEVICE WordPair* append(std::uint32_t queue) const {
-    WordPair* const place = &at_.to(peer_).headers[queue][position(queue) % queue_depth];
-    if (queue == shared_queue) {
-      change(own_.shared_position, 1);
-    } else {
-      store<Order::relaxed>(&own_.cursors[queue], Cursor{held(own_.cursors[queue])}.advanced().word);
-      --own_.numbered;
-    }
-    return place;
+  [[nodiscard]] PEERHEAP_HOST_DEVICE WordPair* place_of(std::uint32_t queue, Cursor cursor) const {
+    return &at_.to(peer_).headers[queue][cursor.position() % queue_depth];
+  }
+
+  PEERHEAP_HOST_DEVICE void step_past(std::uint32_t queue, Cursor cursor) const {
+    if (queue != shared_queue) --own_.numbered;
+    store<Order::cpu_only>(&own_.cursors[queue], cursor.advanced().word);
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool answer_receiver() const {
@@ -176,7 +181,7 @@ class Sender {
         [&](const Op& it) { return it.header.id() == wanted.id() && it.message.tag == wanted.tag(); });
     if (op != nullptr && op->message.may_be_large()) {
       (void)load<Order::synchronizing>(word);
-      Ring(at_, peer_, true).begin(*op, inbox_of(at_, peer_, true, SizeClass::large));
+      Ring(at_, peer_, true).begin(*op, op->message.bytes, inbox_of(at_, peer_, true, SizeClass::large));
       announced()[wanted.id()].remove(*op);
       --own_.unanswered;
       --own_.unanswered_large;

@@ -11,7 +11,7 @@ namespace peerheap::protocol::p2p {
 inline constexpr std::uint8_t any_peer = rank_limit;
 
 /// A send or a receive as the host describes it.
-struct Descriptor {
+struct alignas(16) Descriptor {
   std::byte* data;
   Word bytes;
   std::byte* slots;      // the part of the receiver's inbox for its size
@@ -41,7 +41,7 @@ struct Outcome {
     return (static_cast<Word>(sender + 1) << 56) | bytes;
   }
   static int sender_of(Word result) { return static_cast<int>(result >> 56) - 1; }
-  static Word bytes_of(Word result) { return result % (Word{1} << 56); }
+  PEERHEAP_HOST_DEVICE static Word bytes_of(Word result) { return result % (Word{1} << 56); }
 
   Word pending;
   Word result;   // of a receive: one of those three
@@ -93,7 +93,7 @@ struct alignas(128) Transfer {
   Word ring;
 };
 
-/// How far one end has got in a tag's own queue. It is one word, so that the eager kernel sees all of it at once.
+/// How far one end has got in a queue. It is one word, so that the eager kernel sees all of it at once.
 struct Cursor {
   static constexpr Word step = Word{1} << 32;
   static constexpr Word cleared = Word{1} << 30;  // for a sender: the first of the queue's slots in the tiny class
@@ -120,10 +120,9 @@ struct Cursor {
 
 /// What sending and receiving have in common. What each round reads lies together, in two lines of the cache.
 struct alignas(128) Side {
-  Word cursors[tag_queues];
-  Word shared_position;
+  Word cursors[tag_queues + 1];
   std::uint32_t pending;
-  std::uint32_t numbered;  // the count of messages, less the cursors' positions
+  std::uint32_t numbered;  // the count of messages, less the positions in the tags' own queues
   std::byte* inbox[size_classes];
   Op* streaming;   // the large message that has the ring
   Word chunks;     // that it has
@@ -173,11 +172,17 @@ struct alignas(128) EngineState {
   Word escorted_posts;  // see progress.hpp
   Word latest_relay;
 
-  alignas(128) List<Op, &Op::among_all> all;
-  Word peers[2];  // with pending receives, and sends
-  Word posts;
-  std::uint32_t in_background;
-  std::uint32_t from_any;  // pending receives from any rank
+  /// The engine loads these at once, and stores them back.
+  struct alignas(16) Totals {
+    Word receiving;  // the peers with pending receives
+    Word sending;
+    Word posts;
+    std::uint32_t in_background;
+    std::uint32_t from_any;  // pending receives from any rank
+  };
+
+  alignas(128) Totals totals;
+  List<Op, &Op::among_all> all;
   std::uint32_t numbered_from_any;
   bool abandoned;  // after a failure, only `all` is kept up
   OpTable posted_from_any;
