@@ -26,8 +26,9 @@ bool ask_rank_0(const os::SocketAddress& address, os::Duration patience) {
     if (std::string bytes; socket) {
       os::Fd unwanted;
       answer = socket->receive(bytes, unwanted);
-    } else if ((socket = os::Socket::connect(address))) {
-      deadline = os::Clock::now() + (2 * patience);  // rank 0's comes first, unless it is stopped
+    } else {
+      socket = os::Socket::connect(address);
+      if (socket) deadline = os::Clock::now() + (2 * patience);  // rank 0's comes first, unless it is stopped
     }
     return answer != os::Io::again || os::Clock::now() >= deadline;
   });

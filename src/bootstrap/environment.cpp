@@ -83,7 +83,8 @@ struct Candidate {
     const auto machines = header ? header->machines.entries : number_in(launcher->machines, 1);
     const auto local_size = number_in(launcher->local_size, 1);
     if (!machines && !local_size) return Layout::unknown;
-    return (machines ? machines == 1 : local_size == ranks) ? Layout::one_machine : Layout::several_machines;
+    const bool is_one = machines ? machines == 1 : local_size == ranks;
+    return is_one ? Layout::one_machine : Layout::several_machines;
   }
 
   [[nodiscard]] bool contradicts(const Candidate& other) const {

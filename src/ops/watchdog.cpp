@@ -23,7 +23,7 @@ constexpr os::Duration time_to_answer{50};
 constexpr os::Duration time_to_end{20};
 
 struct WatchThread : os::SharedThread {
-  WatchThread() : SharedThread("peerheap-watch", period) {}
+  WatchThread() : SharedThread("peerheap-watch", period, 4 * period) {}
 };
 
 void hand_to(const std::function<void(const Error&)>& handler, const Failure& failure) noexcept {

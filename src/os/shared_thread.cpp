@@ -54,7 +54,7 @@ void SharedThread::serve(std::uint64_t life) {
       run(**next_++, false, lock);
     } else if (period_ && Clock::now() >= due_) {
       next_ = tasks_.begin();
-      due_ = Clock::now() + *period_;
+      due_ = Clock::now() + std::max(*period_, std::min(Duration(tasks_.size() / 5), longest_period_));
     } else {
       period_ ? (void)wanted_.wait_until(lock, Clock::time_point(due_)) : wanted_.wait(lock);
     }

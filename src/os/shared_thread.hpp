@@ -38,7 +38,9 @@ class SharedThread {
     bool woken_ = false;
   };
 
-  SharedThread(const char* name, std::optional<Duration> period) : name_(name), period_(period) {}
+  /// With hundreds of tasks the period grows, up to `longest_period`, so that the thread stays all but idle.
+  SharedThread(const char* name, std::optional<Duration> period, Duration longest_period = {})
+      : name_(name), period_(period), longest_period_(longest_period) {}
 
  private:
   void serve(std::uint64_t life);
@@ -46,6 +48,7 @@ class SharedThread {
 
   const char* name_;
   std::optional<Duration> period_;
+  Duration longest_period_;
   std::mutex mutex_;
   std::condition_variable wanted_;
   std::condition_variable returned_;

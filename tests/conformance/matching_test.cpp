@@ -14,6 +14,12 @@ void wait_for(Rank& rank, const std::vector<Request>& requests) {
 
 Request post(Rank& rank, const Message& message) { return batch(rank.comm, {message}, rank.stream); }
 
+std::vector<Request> post_each(Rank& rank, std::span<const Message> messages) {
+  std::vector<Request> requests(messages.size());
+  std::ranges::transform(messages, requests.begin(), [&](const Message& message) { return post(rank, message); });
+  return requests;
+}
+
 void block_on(Rank& rank, const Message& message) {
   if (const auto* it = std::get_if<Send>(&message)) send(rank.comm, it->data, it->peer, it->tag, rank.stream);
   if (const auto* it = std::get_if<Recv>(&message))
@@ -58,14 +64,13 @@ TEST_P(TwoRanks, MatchesTheLastOfManyReceivesFirst) {
       const auto messages = tagged(rank, mail, 33, bytes);
       rank.meet();
       rank.run([&] {
-        std::vector<Request> requests;
         if (rank.me == 0) {
           block_on(rank, messages.back());
           recv(rank.comm, answer, 1, 0, rank.stream);
           for (const Message& message : std::span(messages).first(32)) block_on(rank, message);
           return;
         }
-        for (const Message& message : messages) requests.push_back(post(rank, message));
+        const auto requests = post_each(rank, messages);
         requests.back().wait(rank.stream);
         send(rank.comm, answer, 0, 0, rank.stream);
         wait_for(rank, requests);
@@ -101,11 +106,7 @@ TEST_P(TwoRanks, MatchesReceivesThatBothRanksPostBeforeAnySend) {
       }
       mail.load();
       rank.meet();
-      rank.run([&] {
-        std::vector<Request> requests;
-        for (const Message& message : messages) requests.push_back(post(rank, message));
-        wait_for(rank, requests);
-      });
+      rank.run([&] { wait_for(rank, post_each(rank, messages)); });
       mail.check();
     }
   });

@@ -139,6 +139,11 @@ TEST_P(ThreeRanks, KeepsTheSignalsOfOverlappingGroupsApart) {
       });
     }
     rank.meet();
+    if (second && !first)
+      expect_error<Timeout>([&] {
+        barrier(*second, rank.stream);
+        second->synchronize();
+      });
   });
 }
 

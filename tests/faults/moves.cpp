@@ -300,7 +300,7 @@ class Maker {
 
   /// Many tags round the ring, received in reverse and some from any source, with a barrier before their waits.
   Enqueue requests() {
-    const std::size_t parts = dice_.among<std::size_t>({2, 12, 45});
+    const auto parts = dice_.among<std::size_t>({2, 12, 45});
     const std::size_t each = 4 * count_ / parts;
     const auto piece = [&](ArrayRef whole, std::size_t index) {
       return ArrayRef(static_cast<std::byte*>(whole.data()) + (index * each * size_of(type_)), each, type_);
@@ -317,6 +317,7 @@ class Maker {
     }
     return [&comm = comm_, all](StreamRef stream) {
       std::vector<Request> posted;
+      posted.reserve(all.size());
       for (const Message& message : all) posted.push_back(batch(comm, {message}, stream));
       barrier(comm, stream);
       for (const Request& request : posted) request.wait(stream);

@@ -21,7 +21,7 @@ namespace {
 
 /// Something that calls `function` with a copy of the launch and its arguments.
 template <class Function>
-auto keeping_args(const Launch& launch, Function function) {
+auto keeping_args(const Launch& launch, const Function& function) {
   const auto* args = static_cast<const std::byte*>(launch.args);
   return [function, kept = launch, copy = std::vector(args, args + launch.args_bytes)]() mutable {
     kept.args = copy.data();

@@ -19,7 +19,7 @@ struct MessengerLink {
 };
 
 /// A request's messages within the machine. Holding a stream for it launches the kernel that waits for them.
-class Delivery final : public exec::Completion, public std::enable_shared_from_this<Delivery> {
+class Delivery final : public exec::Completion {
  public:
   [[nodiscard]] bool passed() const override;
   [[nodiscard]] bool captured() const override { return posted->captured(); }

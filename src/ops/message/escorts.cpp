@@ -5,6 +5,7 @@
 
 #include "ops/message/launch_plan.hpp"
 #include "os/process.hpp"
+#include "peerheap/errors.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -114,7 +114,7 @@ std::shared_ptr<Delivery> Messenger::post(const char* operation, std::span<const
   latest_.store(delivery.get(), std::memory_order_relaxed);
 
   if (capture && pends) capture_request(operation, *delivery, stream, *capture);
-  if (!capture) outstanding_.add(delivery->posted, delivery, flow == Flow::aside ? messages : messages.first(0));
+  if (!capture) outstanding_.add(delivery->posted, *delivery, flow == Flow::aside ? messages : messages.first(0));
   if (call.escorted) escorts_.follow(delivery->posted, delivery->large != 0);
   return delivery;
 }
@@ -161,12 +161,12 @@ void Messenger::follow_post(const char* operation, Delivery& delivery, StreamRef
 
 void Messenger::wait(const char* operation, Delivery& delivery, std::optional<StreamRef> stream) {
   if (stream) follow_post(operation, delivery, *stream);
-  if (delivery.waits_by_itself || (!on_gpu_ && delivery.passed())) return;
+  if (delivery.waits_by_itself || (!delivery.captured() && delivery.passed())) return;
   LaunchPlan plan(call_for(delivery, Role::wait), connections_.blocks());
   plan.follow(delivery.large);
   plan.chain.placement = stream ? exec::Placement::in_stream : exec::Placement::detached;
   auto end = executor_.launch(operation, plan.chain, stream.value_or(StreamRef{}));
-  if (!delivery.captured()) outstanding_.add(std::move(end), delivery.shared_from_this(), {});
+  if (!delivery.captured()) outstanding_.add(std::move(end), delivery, {});
 }
 
 bool Messenger::has_pending() const {

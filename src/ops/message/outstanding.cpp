@@ -23,10 +23,10 @@ const Outstanding::Descriptor* Outstanding::first_excess(std::span<const Descrip
   return excess != messages.end() ? &*excess : nullptr;
 }
 
-void Outstanding::add(std::shared_ptr<const exec::Completion> end, std::shared_ptr<const Delivery> delivery,
+void Outstanding::add(std::shared_ptr<const exec::Completion> end, const Delivery& delivery,
                       std::span<const Descriptor> counted) {
   const std::uint64_t stream = end->holds;
-  Use use{std::move(end), std::move(delivery), std::vector<std::uint8_t>(counted.size())};
+  Use use{std::move(end), delivery.records, delivery.messages, std::vector<std::uint8_t>(counted.size())};
   std::ranges::transform(counted, use.counters.begin(), counter_of);
   const std::scoped_lock lock(mutex_);
   if (uses_ >= sweep_at_) sweep();
@@ -45,7 +45,7 @@ void Outstanding::sweep() {
       if (stream != 0 || has_passed(use)) use.end = nullptr;
     }
     uses_ -= std::erase_if(uses, [this](const Use& use) {
-      if (use.end || use.delivery->has_pending()) return false;
+      if (use.end || use.records->has_pending(use.messages)) return false;
       for (const std::uint8_t counter : use.counters) --counts_.at(counter);
       return true;
     });

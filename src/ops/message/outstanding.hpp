@@ -23,13 +23,13 @@ class Outstanding {
 
   /// `end` is that of a launch which uses the delivery's records. The `counted` messages are outstanding until then,
   /// and until they are complete.
-  void add(std::shared_ptr<const exec::Completion> end, std::shared_ptr<const Delivery> delivery,
-           std::span<const Descriptor> counted);
+  void add(std::shared_ptr<const exec::Completion> end, const Delivery& delivery, std::span<const Descriptor> counted);
 
  private:
   struct Use {
     std::shared_ptr<const exec::Completion> end;  // null once it has passed
-    std::shared_ptr<const Delivery> delivery;
+    std::shared_ptr<const Records> records;
+    std::size_t messages;
     std::vector<std::uint8_t> counters;
   };
 

@@ -47,6 +47,7 @@ class Checks {
       note(index, word = call_.check_array((prefix + "length").c_str(), {length, 1}), true);
     }
 
+    const int peer = near && !any ? roster.seat_of(posting.peer) : posting.peer;
     const Element& element = elements.at(posting.element);
     return {.data = data.data,
             .bytes = data.bytes,
@@ -54,7 +55,7 @@ class Checks {
             .length = reinterpret_cast<std::int64_t*>(word.data),
             .tag = static_cast<std::uint32_t>(posting.tag),
             .layout = posting.layout,
-            .peer = any ? p2p::any_peer : static_cast<std::uint8_t>(near ? roster.seat_of(posting.peer) : posting.peer),
+            .peer = any ? p2p::any_peer : static_cast<std::uint8_t>(peer),
             .queue = 0,
             .element = posting.element,
             .element_bytes = element.bytes,
