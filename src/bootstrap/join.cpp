@@ -159,13 +159,14 @@ class Joiner final : StatusSource {
   }
 
   [[nodiscard]] Failure why_late() const {
-    return {Failure::Kind::timeout,
-            text(absent(), " did not join within ", seconds(timeout_),
-                 job_.launcher.empty() ? "" : text(", of the ", job_.size, " ranks from ", job_.launcher),
-                 ". If they are only slow, raise the timeout. The ranks of a machine must run as one user; in separate "
-                 "network namespaces, they need a shared "
-                 "directory in PEERHEAP_SOCKET_DIR"),
-            job_.name(std::countr_zero(missing_.load())), "init"};
+    return {
+        Failure::Kind::timeout,
+        text(absent(), " did not join within ", seconds(timeout_),
+             job_.launcher.empty() ? "" : text(", of the ", job_.size, " ranks from ", job_.launcher),
+             ". If they are only slow, raise the timeout. Ranks that different processes start need one name in "
+             "PEERHEAP_JOB. The ranks of a machine must run as one user; in separate network namespaces, they need a "
+             "shared directory in PEERHEAP_SOCKET_DIR"),
+        job_.name(std::countr_zero(missing_.load())), "init"};
   }
 
   Failure why_lost() {

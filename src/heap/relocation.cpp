@@ -32,11 +32,20 @@ class Relocation {
              exec::Executor& executor)
       : windows_(windows), team_(team), backend_(backend), executor_(executor) {}
 
-  void run() {
+  void run(InUse in_use) {
     team_.together(shrinking, [&] {
       const auto queued = executor_.mark_all_streams();
-      if (!os::poll_for(team_.timeout() / 2, [&] { return queued->passed(); }))
-        throw Timeout("its streams are still busy, so its buffers cannot be moved out of the dropped ranks' reach");
+      const auto has_request = [&](const KnownWindow& window) {
+        const auto first = window.first.lock();
+        return first && (in_use({first.get(), window.members.size() * window.bytes}) ||
+                         (window.block != nullptr && in_use({window.block, window.bytes})));
+      };
+      if (os::poll_for(team_.timeout() / 2,
+                       [&] { return queued->passed() && std::ranges::none_of(windows_, has_request); }))
+        return;
+      throw Timeout(
+          text("its buffers cannot be moved out of the dropped ranks' reach, since ",
+               queued->passed() ? "a request of another communicator still uses one" : "its streams are still busy"));
     });
     // After a failure, ranks may differ in which windows they have. Each round takes the lowest that any has left.
     std::map<std::uint64_t, const KnownWindow*> rest;
@@ -106,7 +115,7 @@ class Relocation {
 }  // namespace
 
 void relocate(const std::vector<KnownWindow>& windows, const bootstrap::Team& before, bootstrap::Team& survivors,
-              memory::Backend* backend, exec::Executor& executor) {
+              memory::Backend* backend, exec::Executor& executor, InUse in_use) {
   bool needed = true;
   bool any_window = false;
   for (const Part& part : survivors.agree(shrinking, [&] {
@@ -116,7 +125,7 @@ void relocate(const std::vector<KnownWindow>& windows, const bootstrap::Team& be
     needed = in.get<bool>() && needed;
     any_window = in.get<bool>() || any_window;
   }
-  if (needed && any_window && backend != nullptr) Relocation(windows, survivors, *backend, executor).run();
+  if (needed && any_window && backend != nullptr) Relocation(windows, survivors, *backend, executor).run(in_use);
 }
 
 }  // namespace peerheap::heap

@@ -3,6 +3,7 @@
 // map that at the old addresses.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "bootstrap/team.hpp"
@@ -20,8 +21,11 @@ struct KnownWindow {
   std::byte* block;  // the second address of this rank's part, if that is a pool's
 };
 
+/// Whether anything but a stream may still read or write that memory.
+using InUse = bool (*)(std::span<const std::byte>);
+
 /// Collective over `survivors`. It does nothing if all dropped ranks have ended, or if any survivor has no `backend`.
 void relocate(const std::vector<KnownWindow>& windows, const bootstrap::Team& before, bootstrap::Team& survivors,
-              memory::Backend* backend, exec::Executor& executor);
+              memory::Backend* backend, exec::Executor& executor, InUse in_use);
 
 }  // namespace peerheap::heap

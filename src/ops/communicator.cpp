@@ -211,7 +211,8 @@ Communicator Communicator::shrink(std::optional<std::chrono::milliseconds> timeo
     auto windows = context.heap().all_windows();
     // NCCL owns the mappings of its windows, and threads have the same addresses as a rank that they drop.
     const bool can_move = memory_ != Memory::nccl && context.site().neighbours.in_process == 1;
-    heap::relocate(windows, team, *survivors, can_move ? &context.backend() : nullptr, context.executor());
+    heap::relocate(windows, team, *survivors, can_move ? &context.backend() : nullptr, context.executor(),
+                   &ops::any_request_on);
     auto child = std::make_unique<Context>(ops::Gathering{std::move(survivors), context.site()}, "shrink");
     child->heap().inherit(std::move(windows));
     return Communicator(std::move(child));

@@ -50,8 +50,12 @@ void Context::finish() {
   // On the CPU, what is under way and in no queue is another thread's own call, which may never end.
   const auto queued = site_.gpu ? nullptr : executor_->mark_all_streams();
   const auto give_up_at = os::Clock::now() + (2 * team_->timeout());  // a stream may be held by work that is not ours
-  const auto is_over = [&] { return has_ended() || (queued && queued->passed() && !executor_->idle()); };
-  if (os::poll_unless_interrupted([&] { return is_over() || os::Clock::now() > give_up_at; }) && !is_over()) {
+  bool over = false;
+  const auto is_over_or_late = [&] {
+    over = has_ended() || (queued && queued->passed() && !executor_->idle());
+    return over || os::Clock::now() > give_up_at;
+  };
+  if (os::poll_unless_interrupted(is_over_or_late) && !over) {
     team_->fail({bootstrap::Failure::Kind::timeout,
                  text("rank ", team_->name(), " exited with operations that its streams had not got to after ",
                       seconds(2 * team_->timeout())),
@@ -74,6 +78,10 @@ void Context::abandon() noexcept {
   messenger_->stop();
   watchdog_->pass_on_unthrown();
   watchdog_->abandon();
+}
+
+bool Context::has_request_on(std::span<const std::byte> memory) {
+  return !team_->news().failure && messenger_->has_request_on(memory);
 }
 
 void Context::open_on_machine(const char* operation) {

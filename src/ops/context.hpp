@@ -32,6 +32,7 @@ class Context final : public ops::OpenRank {
 
   void finish() override;
   void abandon() noexcept override;
+  bool has_request_on(std::span<const std::byte> memory) override;
 
   /// Poll this to end the rank's work: see Messenger::has_finished.
   [[nodiscard]] bool has_ended() noexcept;

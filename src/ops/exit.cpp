@@ -1,5 +1,6 @@
 #include "ops/exit.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -51,6 +52,12 @@ void forget_at_exit(OpenRank& rank) {
   auto& ending = os::per_process<Ending>();
   const std::scoped_lock lock(ending.mutex);
   ending.ranks.erase(&rank);
+}
+
+bool any_request_on(std::span<const std::byte> memory) {
+  auto& ending = os::per_process<Ending>();
+  const std::scoped_lock lock(ending.mutex);
+  return std::ranges::any_of(ending.ranks, [&](OpenRank* rank) { return rank->has_request_on(memory); });
 }
 
 void skip_finishing_at_exit() { os::per_process<Ending>().finishes = false; }

@@ -1,6 +1,8 @@
 // What the end of the process does to communicators that are still open, and to failures that nobody has heard of.
 #pragma once
 
+#include <span>
+
 #include "bootstrap/failure.hpp"
 #include "os/wait.hpp"
 
@@ -15,6 +17,9 @@ class OpenRank {
   /// Leaves, and makes its kernels stop waiting.
   virtual void abandon() noexcept = 0;
 
+  /// Whether a request that is not complete may read or write `memory`. One of a failed communicator does neither.
+  virtual bool has_request_on(std::span<const std::byte> memory) = 0;
+
  protected:
   ~OpenRank() = default;
 };
@@ -22,6 +27,9 @@ class OpenRank {
 /// Until `forget_at_exit`, an exit with status 0 finishes the rank, and any exit then abandons it.
 void close_at_exit(OpenRank& rank, bool on_gpu);
 void forget_at_exit(OpenRank& rank);
+
+/// Asks all open ranks of the process.
+bool any_request_on(std::span<const std::byte> memory);
 
 /// For a language whose own end has finished the ranks that it should.
 void skip_finishing_at_exit();

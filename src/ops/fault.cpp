@@ -103,7 +103,7 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
   }
   if (fault.reason == Reason::timeout || fault.reason == Reason::far_timeout) {
     return failure(
-        Failure::Kind::timeout, peer, "rank ", self, " timed out after ",
+        Failure::Kind::timeout, call.is_from_any() ? -1 : peer, "rank ", self, " timed out after ",
         on_a_pad ? seconds(std::chrono::nanoseconds(call.output)) : seconds(team.timeout()),
         (on_a_word && peer == self) || call.is_from_any() ? "" : text(" waiting for rank ", peer), " in ", where,
         by_seat ? advice_on(call, advice) + advice_on_room(call, advice) : advice_between_machines(call, fault.reason));

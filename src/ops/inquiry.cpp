@@ -58,8 +58,9 @@ std::vector<bootstrap::Wait> Inquiry::kernels_waits() const {
   for (const auto& [wait, seen] : seen_) {
     bootstrap::RankSet peers = 0;
     for (const auto& [seat, last] : seen.last) peers |= last >= seen.first + time_to_count ? bootstrap::only(seat) : 0;
+    const bool is_for_any = operation_of(wait) == Operation::recv && protocol::p2p::MessageWait{wait}.from_any();
     if (peers != 0)
-      all.push_back({peers & ~bootstrap::only(team_.rank()), name_wait(wait), seen.first,
+      all.push_back({is_for_any ? 0 : peers & ~bootstrap::only(team_.rank()), name_wait(wait), seen.first,
                      operation_of(wait) >= Operation::barrier});
   }
   return all;

@@ -69,6 +69,7 @@ void Watchdog::replace_handlers(const CommunicatorOptions& options) {
     on_error_.swap(on_error);
     on_warning_.swap(on_warning);
   }
+  os::poll_until([this] { return handlers_running_ == 0; });
 }
 
 void Watchdog::abandon() noexcept {
@@ -95,8 +96,10 @@ void Watchdog::watch(bool has_news) {
   if (const auto report = stall_.poll()) {
     std::unique_lock lock(mutex_);
     const auto handler = on_warning_;
+    ++handlers_running_;
     lock.unlock();
     call_aside([handler, report] { handler(*report); });
+    --handlers_running_;
   }
 }
 

@@ -50,6 +50,7 @@ class Watchdog {
   /// The failure, unless a call has thrown it. It then counts as thrown.
   std::optional<bootstrap::Failure> take_unthrown();
 
+  /// Returns once no call of the old ones is under way.
   void replace_handlers(const CommunicatorOptions& options);
 
   /// For a process that ends with the communicator open: the rank leaves, and its kernels stop waiting.

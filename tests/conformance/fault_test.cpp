@@ -140,6 +140,7 @@ TEST_P(ThreeRanks, KeepsALateRankOutOfTheBuffersOfThoseThatGaveUp) {
       all_reduce(rank.comm, buffer, buffer, stream, {.algorithm = Algorithm::two_shot});
     }
     expect_error<Timeout>([&] { rank.comm.synchronize(stream); }, {"waiting for rank 1"});
+    if (rank.me == 1) expect_error<Timeout>([&] { gate.synchronize(); }, {"in wait_signal"});
     rank.meet();
     EXPECT_THAT(rank.read(buffer), testing::Each(1));
   });

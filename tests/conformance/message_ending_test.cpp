@@ -45,6 +45,28 @@ TEST_P(TwoRanks, FinishesSendsAndCancelsUnmatchedReceivesAtClose) {
     EXPECT_THAT(rank.read(large), testing::Each(1));
     EXPECT_THAT(rank.read(unused), testing::Each(5.0F));
     expect_error<InvalidArgument>([&] { never.wait(rank.stream); }, {"the receive was cancelled"});
+    expect_error<InvalidArgument>([&] { (void)never.done(); }, {"done: the receive was cancelled"});
+    expect_error<InvalidArgument>([&] { (void)never.length(); }, {"length: the receive was cancelled"});
+    expect_error<InvalidArgument>([&] { (void)never.source(); }, {"source: the receive was cancelled"});
+  });
+}
+
+TEST_P(TwoRanks, ReportsAMismatchThatOnlyCloseFinds) {
+  on_ranks([](Rank& rank) {
+    const auto array = rank.ordinary<int>(8);
+    connect(rank.comm, rank.next);
+    rank.meet();
+    const Request request = rank.me == 0 ? irecv(rank.comm, array.first(4), 1, 0, rank.stream) : Request();
+    std::this_thread::sleep_for(300ms);  // until nothing but `close` looks for the message
+    try {
+      if (rank.me == 1) rank.run_alone([&] { send(rank.comm, array, 0, 0, rank.stream); });
+    } catch (const Mismatch&) {  // NOLINT(bugprone-empty-catch): a GPU's receiver finds it at once
+    }
+    rank.meet();
+    if (rank.me == 0) expect_error<Mismatch>([&] { rank.comm.close(); }, {"recv(4 int32", "send(8 int32"});
+    rank.meet();
+    if (rank.me == 1)
+      expect_error<Mismatch>([&] { rank.run_alone([&] { barrier(rank.comm, rank.stream); }); }, {"recv(4 int32"});
   });
 }
 

@@ -70,6 +70,28 @@ TEST_P(Processes, CannotWriteToTheSurvivorsBuffersOnceTheyAreDropped) {
   });
 }
 
+TEST_P(Processes, MoveNoBufferUnderARequestOfAnotherCommunicator) {
+  options.timeout = 2s;
+  in_ranks(3, 3, 0, [](Process& process) {
+    const int me = process.comm.rank();
+    std::optional<Communicator> pair = process.comm.split(me < 2 ? std::optional(0) : std::nullopt);
+    if (!pair) {
+      barrier(process.hosts);
+      expect_error<PeerLost>([&] { process.comm.close(); }, {"went on without"});
+      return;
+    }
+    const std::span<float> first(process.array.data(), 1);
+    process.processor->write(first.data(), std::vector{static_cast<float>(me)});
+    const Request request = me == 0 ? irecv(*pair, first, 1, 0, process.stream) : Request();
+    expect_error<Timeout>([&] { (void)process.comm.shrink(500ms); }, {"a request of another communicator still uses"});
+    if (me == 1) send(*pair, first, 0, 0, process.stream);
+    pair->synchronize();
+    EXPECT_EQ(process.comm.shrink(500ms).size(), 2);
+    EXPECT_THAT(process.processor->read(first.data(), 1), testing::Each(1.0F));
+    barrier(process.hosts);
+  });
+}
+
 TEST_P(Processes, AreToldAtOnceWhenTheRankThatTheyWaitForDropsThem) {
   in_ranks(3, 3, 0, [](Process& process) {
     if (process.comm.rank() == 0) return process.shrink_and_go_on(1, 300ms);

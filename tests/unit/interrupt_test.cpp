@@ -39,6 +39,7 @@ TEST_F(Interrupt, ReachesAKernelOnTheCallersThread) {
     return true;
   });
   expect_error<PeerLost>([&] { barrier(comm); }, {"rank 0 was interrupted in barrier"});
+  expect_error<PeerLost>([&] { barrier(peer); }, {"rank 0 was interrupted in barrier"});
 }
 
 TEST_F(Interrupt, LeavesTheCommunicatorUsableAfterSynchronize) {

@@ -53,6 +53,8 @@ class Messenger {
   /// Whether that would have to wait for a peer.
   [[nodiscard]] bool has_pending() const;
 
+  [[nodiscard]] bool has_request_on(std::span<const std::byte> memory) { return outstanding_.overlaps(memory); }
+
   /// For a process that ends.
   void stop() { escorts_.stop(); }
 

@@ -28,11 +28,25 @@ void Outstanding::add(std::shared_ptr<const exec::Completion> end, const Deliver
   const std::uint64_t stream = end->holds;
   Use use{std::move(end), delivery.records, delivery.messages, std::vector<std::uint8_t>(counted.size())};
   std::ranges::transform(counted, use.counters.begin(), counter_of);
+  for (const Descriptor& message : counted) {
+    const auto address = reinterpret_cast<std::uintptr_t>(message.data);
+    if (message.bytes == 0) continue;
+    use.lowest = std::min(use.lowest, address);
+    use.past_highest = std::max(use.past_highest, address + message.bytes);
+  }
   const std::scoped_lock lock(mutex_);
   if (uses_ >= sweep_at_) sweep();
   for (const std::uint8_t counter : use.counters) ++counts_.at(counter);
   by_stream_[{stream, std::this_thread::get_id()}].push_back(std::move(use));
   ++uses_;
+}
+
+bool Outstanding::overlaps(std::span<const std::byte> memory) {
+  const auto first = reinterpret_cast<std::uintptr_t>(memory.data());
+  const auto touches = [&](const Use& use) { return use.lowest < first + memory.size() && first < use.past_highest; };
+  const std::scoped_lock lock(mutex_);
+  sweep();
+  return std::ranges::any_of(by_stream_, [&](const auto& entry) { return std::ranges::any_of(entry.second, touches); });
 }
 
 void Outstanding::sweep() {

@@ -25,12 +25,17 @@ class Outstanding {
   /// and until they are complete.
   void add(std::shared_ptr<const exec::Completion> end, const Delivery& delivery, std::span<const Descriptor> counted);
 
+  /// Whether a request that is not complete may have an array in `memory`.
+  bool overlaps(std::span<const std::byte> memory);
+
  private:
   struct Use {
     std::shared_ptr<const exec::Completion> end;  // null once it has passed
     std::shared_ptr<const Records> records;
     std::size_t messages;
     std::vector<std::uint8_t> counters;
+    std::uintptr_t lowest = UINTPTR_MAX;  // the counted messages' arrays lie between these addresses
+    std::uintptr_t past_highest = 0;
   };
 
   void sweep();

@@ -12,9 +12,14 @@ void check_health(const detail::RequestState& state) {
   if (*state.context != nullptr) detail::Context::usable(*state.context).watchdog().check();
 }
 
+void check_not_cancelled(const char* operation, const detail::RequestState& state) {
+  if (*state.context == nullptr && state.delivery) state.delivery->check_not_cancelled(operation);
+}
+
 const detail::RequestState::Message& message_of(const char* operation, const detail::RequestState* state,
                                                 std::size_t index) {
   const std::size_t count = state != nullptr ? state->messages.size() : 0;
+  if (state != nullptr) check_not_cancelled(operation, *state);
   if (index >= count)
     throw InvalidArgument(text(operation, ": there is no message ", index, " in a request of ", count));
   return state->messages[index];
@@ -62,6 +67,7 @@ bool Request::done() const {
   const bool passed = state_->end->passed();
   if (!passed && state_->delivery) state_->delivery->nudge();
   check_health(*state_);
+  if (passed) check_not_cancelled("done", *state_);
   return passed;
 }
 

@@ -71,6 +71,7 @@ class Tally {
       accumulate(&state_.remaining_large, by);
       accumulate(&first.remaining_large, by);
     }
+    if (in_background && totals_.in_background == 0) device::detail::flush_gpu_writes();  // behind the last Outcome
     if (in_background) store<Order::cpu_only>(&host_.in_background, totals_.in_background);
     return totals_.posts;
   }
@@ -135,7 +136,11 @@ PEERHEAP_COLD void complete(const Endpoint& at, Op& op, Word result = 0) {
   if (has_news && outcome != nullptr) store<Order::relaxed>(&outcome->result, result);
   // For the host, for the eager kernel, and for a launch that sees the count and takes no lock. The chunks of a ring
   // have had their fence.
-  if (has_news || (in_background && !message.may_be_large())) device::detail::flush_gpu_writes();
+  if (has_news || (in_background && !message.may_be_large())) {
+    device::detail::flush_gpu_writes();
+  } else if (!message.sends && !message.may_be_large()) {
+    device::detail::flush_within_gpu();
+  }
   if (in_background) store<Order::cpu_only>(&outcome->pending, 0);
   if (!announced) tally.count_waiting(minus_one);
   tally.count_pending(*first, in_background, minus_one);
@@ -143,6 +148,7 @@ PEERHEAP_COLD void complete(const Endpoint& at, Op& op, Word result = 0) {
 
 /// `theirs` is for a mismatch.
 PEERHEAP_COLD void give_up(const Endpoint& at, const Op& op, int peer, Reason reason, const PackedCall& theirs = {}) {
+  at.state->abandoned = true;  // the message may be in no table, which only `abandon_one` allows for
   report(at.comm, {reason, peer, op.number, pack_message(op.message), theirs});
 }
 
