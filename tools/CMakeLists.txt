@@ -20,4 +20,5 @@ add_executable(peerheap-tool
   main.cpp
   status.cpp)
 target_link_libraries(peerheap-tool PRIVATE peerheap-support)
+target_compile_options(peerheap-tool PRIVATE $<$<CONFIG:Release>:-O1>)  # builds in two thirds of the time
 set_target_properties(peerheap-tool PROPERTIES OUTPUT_NAME peerheap)

@@ -1,6 +1,7 @@
 #include "status.hpp"
 
 #include <algorithm>
+#include <iomanip>
 #include <map>
 #include <sstream>
 
@@ -26,7 +27,7 @@ void print_rank(std::ostream& out, const Answer& answer) {
 
 void print_group(std::ostream& out, std::uint64_t group, const std::map<int, Answer>& answers) {
   const int size = answers.begin()->second.status->size;
-  out << "communicator " << text(std::hex, (group >> 40) | (1U << 24)).substr(1) << ", of " << size
+  out << "communicator " << text(std::setbase(16), (group >> 40) | (1U << 24)).substr(1) << ", of " << size
       << (size == 1 ? " rank\n" : " ranks\n");
   bootstrap::RankSet silent = 0;
   for (int rank = 0; rank < std::min(size, rank_limit); ++rank) {

@@ -6,19 +6,15 @@
 #include "peerheap/algorithm.hpp"
 #include "peerheap/array_ref.hpp"
 #include "peerheap/communicator.hpp"
+#include "peerheap/reduce_op.hpp"
 #include "peerheap/stream.hpp"
 
 namespace peerheap {
-
-/// Integers wrap on overflow, and their average rounds toward zero. `min` and `max` pass NaN on and put -0 below +0.
-enum class ReduceOp : std::uint8_t { sum, average, min, max, product };
 
 enum class ReduceOrder : std::uint8_t {
   by_rank,  ///< the same bits on every rank, for every algorithm and size, on GPU and CPU
   any,      ///< lets the library reorder; no present algorithm does
 };
-
-const char* to_string(ReduceOp op) noexcept;
 
 /// Must be the same on all ranks.
 struct AllReduceOptions {

@@ -23,29 +23,48 @@ struct BFloat16 {
 /// The name that NumPy and PyTorch use, such as "float32".
 const char* to_string(DataType type) noexcept;
 
-constexpr std::size_t size_of(DataType type) noexcept {
-  switch (type) {
-    case DataType::float16:
-    case DataType::bfloat16: return 2;
-    case DataType::float32:
-    case DataType::int32: return 4;
-    case DataType::float64:
-    case DataType::int64: return 8;
-    default: return 1;
+namespace detail {
+
+template <DataType value, class T, class CudaType = T>
+struct DataTypeRow {
+  using Type = T;
+  static constexpr DataType type = value;
+
+  /// `long` and `long long` are one type here.
+  template <class U>
+  static constexpr bool stands_for =
+      std::is_same_v<U, T> || std::is_same_v<U, CudaType> ||
+      (std::is_integral_v<U> && std::is_integral_v<T> && std::is_signed_v<U> == std::is_signed_v<T> &&
+       sizeof(std::conditional_t<std::is_integral_v<U>, U, T>) == sizeof(T));
+};
+
+template <class... Rows>
+struct DataTypeList {
+  static constexpr std::size_t size_of(DataType type) noexcept {
+    std::size_t bytes = 1;
+    ((bytes = type == Rows::type ? sizeof(typename Rows::Type) : bytes), ...);
+    return bytes;
   }
-}
+
+  template <class U>
+  static constexpr DataType find() noexcept {
+    DataType type = DataType::byte;
+    ((type = Rows::template stands_for<U> ? Rows::type : type), ...);
+    return type;
+  }
+};
+
+/// The C++ type of each that can be reduced. The reducing kernels are compiled for these.
+using DataTypes = DataTypeList<DataTypeRow<DataType::float16, Float16, __half>,
+                               DataTypeRow<DataType::bfloat16, BFloat16, __nv_bfloat16>,
+                               DataTypeRow<DataType::float32, float>, DataTypeRow<DataType::float64, double>,
+                               DataTypeRow<DataType::int32, std::int32_t>, DataTypeRow<DataType::int64, std::int64_t>>;
+
+}  // namespace detail
+
+constexpr std::size_t size_of(DataType type) noexcept { return detail::DataTypes::size_of(type); }
 
 template <class T>
-inline constexpr DataType data_type_of = [] {
-  using U = std::remove_cv_t<T>;
-  constexpr bool signed_integer = std::is_integral_v<U> && std::is_signed_v<U>;
-  if (std::is_same_v<U, Float16> || std::is_same_v<U, __half>) return DataType::float16;
-  if (std::is_same_v<U, BFloat16> || std::is_same_v<U, __nv_bfloat16>) return DataType::bfloat16;
-  if (std::is_same_v<U, float>) return DataType::float32;
-  if (std::is_same_v<U, double>) return DataType::float64;
-  if (signed_integer && sizeof(U) == 4) return DataType::int32;
-  if (signed_integer && sizeof(U) == 8) return DataType::int64;
-  return DataType::byte;
-}();
+inline constexpr DataType data_type_of = detail::DataTypes::find<std::remove_cv_t<T>>();
 
 }  // namespace peerheap

@@ -1,7 +1,7 @@
 #include "ops/collective_call.hpp"
 
 #include "bootstrap/bytes.hpp"
-#include "protocol/catalog/copying.hpp"
+#include "protocol/catalog/common.hpp"
 
 namespace peerheap::ops {
 
@@ -80,7 +80,7 @@ void add_poison(const CollectiveCall& call, exec::Schedule& schedule, const Chec
   const protocol::Poison::Args args{call.context().workspace().comm, output.data, output.bytes};
   // Few threads, so that it finds room beside a matmul. It hardly ever has work.
   const int blocks = std::min(call.context().copy_blocks(output.bytes), exec::multiprocessors_for_copies);
-  schedule.add(exec::Launch{protocol::CopyingKernels::id<protocol::Poison>(), &args, sizeof(args),
+  schedule.add(exec::Launch{protocol::CommonKernels::id<protocol::Poison>(), &args, sizeof(args),
                             exec::Ordering::stream, blocks, 4 * protocol::warp_size},
                track, {after});
 }

@@ -1,14 +1,14 @@
 // All-gather, broadcast and all-to-all: the collectives that only copy.
+#include "protocol/catalog/exchange.hpp"
 #include "ops/cluster/two_levels.hpp"
 #include "ops/collectives.hpp"
-#include "protocol/catalog/copying.hpp"
 
 namespace peerheap {
 namespace ops {
 namespace {
 
-using protocol::CopyingKernels;
 using protocol::EvenPattern;
+using protocol::ExchangeKernels;
 using Cell = EvenPattern::Cell;
 
 /// The pattern, if a sender's receivers get different bytes.
@@ -41,7 +41,7 @@ class Exchanger {
     if (call_.description.algorithm == Algorithm::automatic) call_.description.algorithm = plan.algorithm;
     call_.description.blocks = static_cast<std::uint16_t>(plan.blocks);
     const auto submit = [&]<class Kernel>(const typename Kernel::Args& args) {
-      call_.submit({CopyingKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::collective, plan.blocks,
+      call_.submit({ExchangeKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::collective, plan.blocks,
                     plan.threads, plan.pieces + steps_to_come, 0, plan.pieces});
     };
     if (plan.algorithm == Algorithm::push) {
@@ -95,7 +95,7 @@ Choice all_to_all_by_splits(CollectiveCall& call, const ConstArrayRef& input, co
                                               .row_bytes = row * size_of(input.type()),
                                               .input_rows = input.count() / row,
                                               .output_rows = output.count() / row};
-  call.submit({CopyingKernels::id<protocol::ExchangeBySplits>(), &args, sizeof(args), exec::Ordering::collective,
+  call.submit({ExchangeKernels::id<protocol::ExchangeBySplits>(), &args, sizeof(args), exec::Ordering::collective,
                blocks, protocol::block_threads});
   return {Algorithm::one_shot, blocks, in.bytes / call.ranks() * (call.ranks() - 1)};
 }

@@ -7,13 +7,14 @@
 #include "ops/invocation.hpp"
 #include "ops/range.hpp"
 #include "os/sizes.hpp"
-#include "protocol/catalog/copying.hpp"
+#include "protocol/catalog/common.hpp"
+#include "protocol/catalog/one_sided.hpp"
 
 namespace peerheap {
 namespace {
 
 using ops::Invocation;
-using protocol::CopyingKernels;
+using protocol::OneSidedKernels;
 using protocol::Transfer;
 
 void check_channel(const Invocation& call, int channel) {
@@ -48,7 +49,7 @@ void launch_transfer(const Invocation& call, Transfer::Args args) {
   const auto launch = [&](const Transfer::Args& these, std::size_t on_blocks) {
     const std::size_t threads = std::clamp<std::size_t>(round_up(these.bytes / 16, protocol::warp_size),
                                                         protocol::warp_size, protocol::block_threads);
-    call.launch({CopyingKernels::id<Transfer>(), &these, sizeof(these), exec::Ordering::stream,
+    call.launch({OneSidedKernels::id<Transfer>(), &these, sizeof(these), exec::Ordering::stream,
                  static_cast<int>(on_blocks), static_cast<int>(threads)});
   };
   args.share = round_up(divide_up(args.bytes, blocks), 128);
@@ -109,7 +110,7 @@ void wait_signal(Communicator& comm, int peer, int channel, StreamRef stream) {
   const int seat = call.seat_of(peer);
   check_channel(call, channel);
   const protocol::WaitSignal::Args args{call.context().workspace().comm, seat, channel};
-  call.launch({CopyingKernels::id<protocol::WaitSignal>(), &args, sizeof(args), exec::Ordering::stream});
+  call.launch({OneSidedKernels::id<protocol::WaitSignal>(), &args, sizeof(args), exec::Ordering::stream});
 }
 
 void barrier(Communicator& comm, StreamRef stream) {
@@ -118,7 +119,7 @@ void barrier(Communicator& comm, StreamRef stream) {
   const protocol::Barrier::Args args{call.context().workspace(), ops::Call{ops::Operation::barrier}.pack(), nullptr, 0};
   const std::size_t threads =
       round_up(static_cast<std::size_t>(comm.size()) * protocol::PackedCall::words, protocol::warp_size);
-  call.launch({CopyingKernels::id<protocol::Barrier>(), &args, sizeof(args), exec::Ordering::collective, 1,
+  call.launch({protocol::CommonKernels::id<protocol::Barrier>(), &args, sizeof(args), exec::Ordering::collective, 1,
                static_cast<int>(threads)});
 }
 

@@ -1,13 +1,13 @@
+#include "protocol/catalog/reduce_scatter.hpp"
 #include "ops/all_reduce_plan.hpp"
 #include "ops/cluster/two_levels.hpp"
 #include "ops/collectives.hpp"
-#include "protocol/catalog/reducing.hpp"
 
 namespace peerheap {
 
 ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input, const ArrayRef& output,
                                 const ReduceScatterOptions& options) {
-  using protocol::ReducingKernels;
+  using protocol::ReduceScatterKernels;
   const std::size_t block_cap = call.check_options(options.algorithm, Algorithm::one_shot, options.max_blocks);
   const DataType type = input.type();
   call.check_reduction(type, options.op);
@@ -33,8 +33,8 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
   if (plan.algorithm == Algorithm::one_shot) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
     const protocol::ReduceScatterArgs args{call.for_kernel(out), in.data, in.stride, plan.rounds, options.op, shards};
-    call.submit({ReducingKernels::reducing_id<protocol::ReduceScatter>(type, options.op, ranks), &args, sizeof(args),
-                 exec::Ordering::collective, plan.blocks, plan.threads});
+    call.submit({ReduceScatterKernels::reducing_id<protocol::ReduceScatter>(type, options.op, ranks), &args,
+                 sizeof(args), exec::Ordering::collective, plan.blocks, plan.threads});
     return {plan.algorithm, plan.blocks, plan.bytes_sent};
   }
 
@@ -53,8 +53,8 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
                                      .op = options.op,
                                      .receives = true,
                                      .receivers = call.all_but(self)};
-  call.submit({ReducingKernels::reducing_id<protocol::ReduceScatterPush>(type, options.op, ranks), &args, sizeof(args),
-               exec::Ordering::collective, cut.plan.blocks, cut.threads,
+  call.submit({ReduceScatterKernels::reducing_id<protocol::ReduceScatterPush>(type, options.op, ranks), &args,
+               sizeof(args), exec::Ordering::collective, cut.plan.blocks, cut.threads,
                static_cast<std::uint32_t>(cut.plan.launches)});
   return {plan.algorithm, cut.plan.blocks, plan.bytes_sent};
 }

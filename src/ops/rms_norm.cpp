@@ -3,15 +3,15 @@
 #include <cmath>
 
 #include "ops/collectives.hpp"
-#include "protocol/catalog/reducing.hpp"
+#include "protocol/catalog/rms_norm.hpp"
 
 namespace peerheap {
 namespace {
 
 using ops::Checked;
 using ops::CollectiveCall;
-using protocol::ReducingKernels;
 using protocol::RmsNormArgs;
+using protocol::RmsNormKernels;
 
 /// Leaves the collective to be filled in, once the call has its description.
 RmsNormArgs check_norm_arrays(CollectiveCall& call, const RmsNormArrays& arrays, float epsilon) {
@@ -68,17 +68,16 @@ void launch_fused(CollectiveCall& call, RmsNormArgs args, std::size_t block_cap)
   call.description.algorithm = Algorithm::push;
   call.description.blocks = static_cast<std::uint16_t>(blocks);
   args.collective.call = call.description.pack();
-  call.submit({ReducingKernels::reducing_id<protocol::AllReduceRmsNormPush>(call.description.type, ReduceOp::sum,
-                                                                            call.context().size()),
+  call.submit({RmsNormKernels::reducing_id<protocol::AllReduceRmsNormPush>(call.description.type, ReduceOp::sum,
+                                                                           call.context().size()),
                &args, sizeof(args), exec::Ordering::collective, static_cast<int>(blocks),
                ops::threads_for(divide_up(lanes, blocks))});
 }
 
 template <protocol::RowAlignment alignment>
 protocol::KernelId norm_kernel(DataType type) {
-  if (type == DataType::float16) return ReducingKernels::id<protocol::RmsNorm<Float16, alignment>>();
-  if (type == DataType::bfloat16) return ReducingKernels::id<protocol::RmsNorm<BFloat16, alignment>>();
-  return ReducingKernels::id<protocol::RmsNorm<float, alignment>>();
+  return protocol::visit_reducible(
+      type, []<class T>() { return RmsNormKernels::id_or_null<protocol::RmsNorm<T, alignment>>(); });
 }
 
 void launch_norm(const CollectiveCall& call, const RmsNormArgs& args, std::size_t block_cap) {

@@ -3,7 +3,7 @@
 #include "ops/call.hpp"
 #include "ops/invocation.hpp"
 #include "ops/range.hpp"
-#include "protocol/catalog/copying.hpp"
+#include "protocol/catalog/one_sided.hpp"
 
 namespace peerheap::ops {
 
@@ -34,7 +34,7 @@ void signal_pad(Communicator& comm, protocol::PadAction action, std::span<std::u
       static_cast<std::ptrdiff_t>(words.stride / sizeof(std::uint32_t)),
       action,
       peer};
-  call.launch({protocol::CopyingKernels::id<protocol::SignalPad>(), &args, sizeof(args), exec::Ordering::stream});
+  call.launch({protocol::OneSidedKernels::id<protocol::SignalPad>(), &args, sizeof(args), exec::Ordering::stream});
 }
 
 }  // namespace peerheap::ops

@@ -2,7 +2,7 @@
 #include "ops/invocation.hpp"
 #include "ops/range.hpp"
 #include "peerheap/progress.hpp"
-#include "protocol/catalog/copying.hpp"
+#include "protocol/catalog/one_sided.hpp"
 
 namespace peerheap {
 namespace {
@@ -44,7 +44,7 @@ void wait_for_value(const char* name, Communicator& comm, std::span<const Word> 
   using Kernel = protocol::WaitValue<Word>;
   const typename Kernel::Args args{call.context().workspace().comm, check_words(call, words, offset, 1), value,
                                    call.seat_of(writer), options.until == Until::equal};
-  call.launch({protocol::CopyingKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::stream});
+  call.launch({protocol::OneSidedKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::stream});
 }
 
 }  // namespace

@@ -7,13 +7,34 @@
 
 namespace peerheap {
 
+/// A reference to anything that can be printed. With it, a call of `text` compiles to almost nothing.
+class Printable {
+ public:
+  template <class T>
+  explicit Printable(const T& value)
+      : value_(&value), print_([](std::ostream& out, const void* it) { out << *static_cast<const T*>(it); }) {}
+
+  template <std::size_t size>
+  explicit Printable(const char (&literal)[size]) : value_(literal), print_(&print_letters) {}
+
+  [[gnu::noinline]] static std::string join(std::initializer_list<Printable> parts) {
+    std::ostringstream out;
+    out.imbue(std::locale::classic());
+    for (const Printable& part : parts) part.print_(out, part.value_);
+    return out.str();
+  }
+
+ private:
+  static void print_letters(std::ostream& out, const void* letters) { out << static_cast<const char*>(letters); }
+
+  const void* value_;
+  void (*print_)(std::ostream&, const void*);
+};
+
 /// Its arguments, printed one after another.
 template <class... Parts>
 [[gnu::cold]] [[gnu::noinline]] std::string text(const Parts&... parts) {
-  std::ostringstream out;
-  out.imbue(std::locale::classic());
-  (out << ... << parts);
-  return out.str();
+  return Printable::join({Printable(parts)...});
 }
 
 /// Numbers as Python prints a tuple of them.

@@ -218,9 +218,8 @@ class CudaDriver final : public Driver {
       const Visit visit(stream.gpu);
       exec::Piece piece{0, 1};
       std::array<void*, 2> parameters{const_cast<void*>(launch.args), &piece};
-      check(cudaLaunchKernel(exec::cuda_kernels<protocol::Family::copying>()[launch.kernel.index],
-                             static_cast<unsigned>(launch.blocks), static_cast<unsigned>(launch.threads),
-                             parameters.data(), 0, stream.handle),
+      check(cudaLaunchKernel(exec::gpu_kernels()[launch.kernel->on_gpu], static_cast<unsigned>(launch.blocks),
+                             static_cast<unsigned>(launch.threads), parameters.data(), 0, stream.handle),
             moving);
     };
   }

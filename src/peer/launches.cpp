@@ -5,12 +5,12 @@
 
 #include "exec/host/kernels.hpp"
 #include "os/sizes.hpp"
-#include "protocol/catalog/copying.hpp"
+#include "protocol/catalog/matrices.hpp"
 
 namespace peerheap::peer {
 namespace {
 
-using protocol::CopyingKernels;
+using protocol::MatrixKernels;
 
 protocol::MatrixCopy entry_for(exec::Copy copy) {
   if (copy.slabs == 1 || (copy.destination_pitch == copy.bytes && copy.source_pitch == copy.bytes))
@@ -46,7 +46,7 @@ std::span<const exec::Copy> launch_some(std::span<const exec::Copy> copies, cons
     tiles += more;
   }
   if (tiles != 0)
-    launch({CopyingKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::stream, static_cast<int>(tiles),
+    launch({MatrixKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::stream, static_cast<int>(tiles),
             protocol::block_threads});
   return copies;
 }
@@ -70,8 +70,8 @@ void launch_sum(const Sum& sum, const Launcher& launch) {
   for (std::size_t i = 0; i < sum.addends.size() && tiles != 0; ++i) {
     args.addends[args.count++] = {sum.addends[i].first, sum.addends[i].second};
     if ((i + 1) % (protocol::addend_limit - 1) != 0 && i + 1 != sum.addends.size()) continue;
-    launch({CopyingKernels::reducing_id<protocol::SumMatrices>(sum.type, ReduceOp::sum, rank_limit), &args,
-            sizeof(args), exec::Ordering::stream, static_cast<int>(tiles), protocol::block_threads});
+    launch({MatrixKernels::reducing_id<protocol::SumMatrices>(sum.type, ReduceOp::sum, rank_limit), &args, sizeof(args),
+            exec::Ordering::stream, static_cast<int>(tiles), protocol::block_threads});
     args.addends[0] = {sum.output, sum.pitch};
     args.count = 1;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "peerheap/all_reduce.hpp"
+#include "peerheap/reduce_op.hpp"
 #include "protocol/step.hpp"
 
 namespace peerheap::protocol {

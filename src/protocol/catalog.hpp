@@ -1,75 +1,94 @@
-// How kernels are listed and named. Each executor builds its tables from the lists in catalog/, so an algorithm is
-// added there and in src/ops, and in no back end. Each family is compiled by itself.
+// How a feature lists its kernels. The build compiles each list once for the CPU and once for the GPU, so a new kernel
+// needs no change in a back end.
 #pragma once
 
 #include <array>
-#include <tuple>
 #include <type_traits>
-#include <utility>
 
 #include "protocol/accumulator.hpp"
 #include "protocol/kernel_id.hpp"
 
+// An executor's compile.hpp defines it first, in the sources that the build generates.
+#ifndef PEERHEAP_REGISTER_KERNELS
+#define PEERHEAP_REGISTER_KERNELS(List)
+#endif
+
 namespace peerheap::protocol {
 
-template <class... Lists>
-using Join = decltype(std::tuple_cat(std::declval<Lists>()...));
+template <class... Listed>
+struct KernelList {
+  template <class Kernel>
+  static constexpr bool has = (std::is_same_v<Kernel, Listed> || ...);
 
-/// Takes any operation and any number of ranks.
-template <template <class> class Kernel, class... T>
-using InGeneralForm = std::tuple<Kernel<Reduction<T, Form::any>>...>;
-
-template <template <class> class Kernel, class... T>
-using InAllForms = std::tuple<Kernel<Reduction<T, Form::sum_of_2>>..., Kernel<Reduction<T, Form::sum_of_4>>...,
-                              Kernel<Reduction<T, Form::sum_of_8>>..., Kernel<Reduction<T, Form::any>>...>;
-
-template <Family family, class List>
-struct Catalog;
-
-template <Family which, class... Listed>
-struct Catalog<which, std::tuple<Listed...>> {
-  static constexpr Family family = which;
-
-  /// The results of `make.template operator()<Kernel>()`, in the order of the ids.
-  template <class Make>
-  static auto table(Make make) {
-    return std::array{make.template operator()<Listed>()...};
-  }
+  template <class... More>
+  KernelList<Listed..., More...> operator+(KernelList<More...> more) const;
 
   template <class Kernel>
   static constexpr KernelId id() {
-    static_assert(position<Kernel>() != absent, "add the kernel to the catalog");
-    return {family, position<Kernel>()};
+    static_assert(has<Kernel>, "add the kernel to the list");
+    return &compiled<Kernel>;
   }
 
   /// The fastest form that is listed. The type must be listed in the general one.
   template <template <class> class Kernel>
   static KernelId reducing_id(DataType type, ReduceOp op, int ranks) {
-    // In the order of DataType.
-    static constexpr auto all = positions<Kernel, Float16, BFloat16, float, double, std::int32_t, std::int64_t>();
-    const auto& forms = all[static_cast<std::size_t>(type) - static_cast<std::size_t>(DataType::float16)];
-    Form form = ranks <= 4 ? Form::sum_of_4 : Form::sum_of_8;
-    if (ranks <= 2) form = Form::sum_of_2;
-    if (op != ReduceOp::sum || ranks > 8 || forms[static_cast<std::size_t>(form)] == absent) form = Form::any;
-    return {family, forms[static_cast<std::size_t>(form)]};
+    return visit_reducible(type, [&]<class T>() {
+      KernelId special = nullptr;
+      if (ranks <= 8) special = id_or_null<Kernel<Reduction<T, Form::sum_of_8>>>();
+      if (ranks <= 4) special = id_or_null<Kernel<Reduction<T, Form::sum_of_4>>>();
+      if (ranks <= 2) special = id_or_null<Kernel<Reduction<T, Form::sum_of_2>>>();
+      return op == ReduceOp::sum && special != nullptr ? special : id_or_null<Kernel<Reduction<T, Form::any>>>();
+    });
   }
-
- private:
-  static constexpr std::uint16_t absent = sizeof...(Listed);
 
   template <class Kernel>
-  static constexpr std::uint16_t position() {
-    std::uint16_t found = 0;
-    (void)((std::is_same_v<Kernel, Listed> || (++found, false)) || ...);
-    return found;
-  }
-
-  template <template <class> class Kernel, class... T>
-  static constexpr auto positions() {
-    return std::array{
-        std::array{position<Kernel<Reduction<T, Form::sum_of_2>>>(), position<Kernel<Reduction<T, Form::sum_of_4>>>(),
-                   position<Kernel<Reduction<T, Form::sum_of_8>>>(), position<Kernel<Reduction<T, Form::any>>>()}...};
+  static constexpr KernelId id_or_null() {
+    if constexpr (has<Kernel>) {
+      return id<Kernel>();
+    } else {
+      return nullptr;
+    }
   }
 };
+
+template <class... Lists>
+using Join = decltype((KernelList<>{} + ... + Lists{}));
+
+/// Joins `List<T>` for the C++ type of each DataType that can be reduced.
+template <template <class> class List, class Rows = detail::DataTypes>
+struct ForEachType;
+
+template <template <class> class List, class... Rows>
+struct ForEachType<List, detail::DataTypeList<Rows...>> {
+  using Kernels = Join<List<typename Rows::Type>...>;
+};
+
+template <template <class> class... Kernel>
+struct Forms {
+  template <class T>
+  using General = KernelList<Kernel<Reduction<T, Form::any>>...>;
+
+  template <class T>
+  using All = Join<KernelList<Kernel<Reduction<T, Form::sum_of_2>>..., Kernel<Reduction<T, Form::sum_of_4>>...,
+                              Kernel<Reduction<T, Form::sum_of_8>>...>,
+                   General<T>>;
+
+  template <class T>
+  using AllForModels = std::conditional_t<is_model_type(data_type_of<T>), All<T>, KernelList<>>;
+
+  template <class T>
+  using Usual = std::conditional_t<is_model_type(data_type_of<T>), All<T>, General<T>>;
+};
+
+/// For every type, in the one form that takes any operation and any number of ranks.
+template <template <class> class... Kernel>
+using InGeneralForm = typename ForEachType<Forms<Kernel...>::template General>::Kernels;
+
+/// The same, and for the types of models also in the forms for sums of few ranks. Each form adds to the build's time.
+template <template <class> class... Kernel>
+using ForAllTypes = typename ForEachType<Forms<Kernel...>::template Usual>::Kernels;
+
+template <template <class> class... Kernel>
+using ForModelTypes = typename ForEachType<Forms<Kernel...>::template AllForModels>::Kernels;
 
 }  // namespace peerheap::protocol

@@ -1,27 +1,18 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
-#include <cstdint>
-#include <utility>
 
 namespace peerheap::protocol {
 
-/// Each has its list in catalog/.
-enum class Family : std::uint8_t { all_reduce, reducing, copying, pairwise };
-inline constexpr std::size_t family_count = 4;
-
-struct KernelId {
-  Family family;
-  std::uint16_t index;
+/// A kernel's code for each executor. They fill it in when the library is loaded.
+struct CompiledKernel {
+  void (*on_cpu)() = nullptr;  // an exec::HostKernel
+  std::size_t on_gpu = 0;      // an index into exec::gpu_kernels()
 };
 
-/// The results of `make.template operator()<family>()`, in the order of the families.
-template <class Make>
-auto for_all_families(Make make) {
-  return [&]<std::size_t... number>(std::index_sequence<number...> /*numbers*/) {
-    return std::array{make.template operator()<static_cast<Family>(number)>()...};
-  }(std::make_index_sequence<family_count>{});
-}
+using KernelId = const CompiledKernel*;
+
+template <class Kernel>
+inline constinit CompiledKernel compiled{};
 
 }  // namespace peerheap::protocol

@@ -38,19 +38,21 @@ struct Reducer {
 
   PEERHEAP_HOST_DEVICE void run(Lanes lanes, std::uint32_t bytes) const {
 #if !defined(__CUDA_ARCH__)
-    if (lanes.size == 1 && copies != 0) return reduce_then_copy(bytes);
+    if (lanes.size == 1) return reduce_then_copy(bytes);
 #endif
     reduce(lanes, bytes);
   }
 
  private:
   /// A CPU fills another core's cache lines much faster by memcpy than by small stores, which fetch them first.
-  void reduce_then_copy(std::uint32_t bytes) const {
+  /// All kernels share one copy of this.
+  [[gnu::noinline]] [[gnu::flatten]] void reduce_then_copy(std::uint32_t bytes) const {
     constexpr std::uint32_t tile = 32 * 1024;
+    const Workspace unaliased = workspace;
     for (std::uint32_t at = 0; at < bytes; at += tile) {
       const std::uint32_t part = bytes - at < tile ? bytes - at : tile;
       const PerRank<const std::byte> from{sources.first + at, sources.stride, sources.own + at};
-      Reducer{workspace, op, from, {nullptr, 0, destinations.own + at}, 0}.reduce({0, 1}, part);
+      Reducer{unaliased, op, from, {nullptr, 0, destinations.own + at}, 0, divisor}.reduce({0, 1}, part);
       for (int i = 0; i < copies; ++i)
         std::memcpy(destinations.remote(workspace.other(i)) + at, destinations.own + at, part);
     }

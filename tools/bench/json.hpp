@@ -22,7 +22,8 @@ class Json {
   Json(const std::string& value) : text_("\"") {
     for (const char letter : value) {
       const bool plain = static_cast<unsigned char>(letter) >= ' ' && letter != '"' && letter != '\\';
-      text_ += plain ? std::string(1, letter) : text("\\u", std::hex, std::setfill('0'), std::setw(4), int{letter});
+      text_ +=
+          plain ? std::string(1, letter) : text("\\u", std::setbase(16), std::setfill('0'), std::setw(4), int{letter});
     }
     text_ += '"';
   }

@@ -1,14 +1,15 @@
 #pragma once
 
+#include <cstddef>
 #include <span>
-
-#include "protocol/kernel_id.hpp"
 
 namespace peerheap::exec {
 
-/// The handles that CUDA's runtime knows a family's kernels by. Their parameters are the kernel's Args and a Piece.
-template <protocol::Family family>
-std::span<const void* const> cuda_kernels();
+/// The handles that CUDA's runtime knows all kernels by. Their parameters are the kernel's Args and a Piece.
+std::span<const void* const> gpu_kernels();
+
+/// Gives its index among those. Only while the library is being loaded.
+std::size_t add_gpu_kernel(const void* handle);
 
 struct Piece {
   unsigned index;

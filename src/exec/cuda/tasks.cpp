@@ -7,7 +7,7 @@
 #include "exec/cuda/kernels.hpp"
 #include "os/text.hpp"
 #include "peerheap/errors.hpp"
-#include "protocol/catalog/copying.hpp"
+#include "protocol/catalog/common.hpp"
 
 namespace peerheap::exec {
 namespace {
@@ -37,15 +37,15 @@ std::uint64_t kind_of(const Copy& copy, bool to_host, bool from_host) {
 
 CudaTasks::CudaTasks(Executor& executor, bool dependent_launch, FirstUses& first_uses, SpareStream& spare_stream)
     : executor_(executor), dependent_launch_(dependent_launch), first_uses_(first_uses), spare_stream_(spare_stream) {
-  const auto families = protocol::for_all_families([]<protocol::Family family> { return cuda_kernels<family>(); });
-  for (std::size_t family = 0; family < families.size(); ++family) {
-    for (const void* kernel : families.at(family)) {
-      cudaFuncAttributes attributes{};
-      check(cudaFuncGetAttributes(&attributes, kernel), "cannot load peerheap's kernels");
-      check(cudaGetFuncBySymbol(&kernels_.at(family).emplace_back(), kernel), "cannot load peerheap's kernels");
-      // Code that was compiled for an older GPU lacks the wait that makes a dependent launch safe.
-      if (attributes.ptxVersion < 90) dependent_launch_ = false;
-    }
+  for (const void* kernel : gpu_kernels()) {
+    cudaFuncAttributes attributes{};
+    const cudaError_t found = cudaFuncGetAttributes(&attributes, kernel);
+    check(found, found == cudaErrorNoKernelImageForDevice || found == cudaErrorUnsupportedPtxVersion
+                     ? "peerheap was built for another kind of GPU; build it on this machine, or set CUDAARCHS"
+                     : "cannot load peerheap's kernels");
+    check(cudaGetFuncBySymbol(&kernels_.emplace_back(), kernel), "cannot load peerheap's kernels");
+    // Code that was compiled for an older GPU lacks the wait that makes a dependent launch safe.
+    if (attributes.ptxVersion < 90) dependent_launch_ = false;
   }
 }
 
@@ -92,7 +92,7 @@ void CudaTasks::launch(const char* operation, const Launch& launch, cudaStream_t
   const CUlaunchConfig config{
       static_cast<unsigned>(launch.blocks), 1, 1, static_cast<unsigned>(launch.threads), 1, 1, 0, stream, &dependent,
       dependent_launch_ ? 1U : 0U};
-  CUfunction kernel = kernels_[static_cast<std::size_t>(launch.kernel.family)][launch.kernel.index];
+  CUfunction kernel = kernels_[launch.kernel->on_gpu];
   for (Piece piece{launch.first_piece, launch.pieces}; piece.index < launch.end_piece; ++piece.index) {
     const auto turn = first_uses_.turn_for(stream, kind_of_launch);
     std::array<void*, 2> parameters{const_cast<void*>(launch.args), &piece};
@@ -112,7 +112,7 @@ void CudaTasks::copy(const char* operation, const Copy& copy, cudaStream_t strea
                                          copy.source_pitch,
                                          {copy.slabs, copy.bytes}};
     return launch(operation,
-                  {protocol::CopyingKernels::id<protocol::CopySlabs>(), &args, sizeof(args), Ordering::stream,
+                  {protocol::CommonKernels::id<protocol::CopySlabs>(), &args, sizeof(args), Ordering::stream,
                    multiprocessors_for_copies, protocol::block_threads},
                   stream);
   }

@@ -32,7 +32,7 @@ class CudaTasks {
   bool dependent_launch_;
   FirstUses& first_uses_;
   SpareStream& spare_stream_;
-  std::array<std::vector<CUfunction>, protocol::family_count> kernels_;
+  std::vector<CUfunction> kernels_;
   std::unique_ptr<Blas> blas_;
 };
 

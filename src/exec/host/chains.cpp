@@ -8,7 +8,7 @@
 namespace peerheap::exec {
 namespace {
 
-constexpr std::size_t side_streams_of_a_kind = 32;
+constexpr std::size_t host_streams_of_a_kind = 32;
 
 std::uint64_t number_of(StreamRef stream) {
   return detail::queue_of(stream) != nullptr ? detail::queue_of(stream)->number() : 0;
@@ -49,7 +49,7 @@ class HostChains::End final : public Completion {
   std::shared_ptr<std::atomic<bool>> over_ = std::make_shared<std::atomic<bool>>(false);
 };
 
-HostChains::HostChains() : side_streams_(2 * side_streams_of_a_kind), turns_(side_streams_of_a_kind) {}
+HostChains::HostChains() : side_streams_(2 * host_streams_of_a_kind), turns_(host_streams_of_a_kind) {}
 
 HostChains::~HostChains() {
   for (const auto& queue : side_streams_) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "exec/host/lane_group.hpp"
 #include "protocol/kernel.hpp"
 #include "protocol/kernel_id.hpp"
@@ -10,9 +8,6 @@ namespace peerheap::exec {
 
 using HostKernel = void (*)(const LaneGroup& group, protocol::Grid grid, const void* args);
 
-template <protocol::Family family>
-std::span<const HostKernel> host_kernels();
-
-HostKernel host_kernel(protocol::KernelId id);
+inline HostKernel host_kernel(protocol::KernelId id) { return reinterpret_cast<HostKernel>(id->on_cpu); }
 
 }  // namespace peerheap::exec

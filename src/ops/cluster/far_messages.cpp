@@ -1,6 +1,6 @@
 #include "ops/cluster/far_messages.hpp"
 
-#include "protocol/catalog/copying.hpp"
+#include "protocol/catalog/one_sided.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -42,7 +42,7 @@ exec::Schedule plan_far(const detail::Context& context, std::span<const p2p::Des
         .bytes = message.bytes,
         .share = round_up(divide_up(message.bytes, static_cast<std::size_t>(blocks)), 128),
         .nan_on_failure = message.floating};
-    schedule.add(exec::Launch{protocol::CopyingKernels::id<protocol::Transfer>(), &args, sizeof(args),
+    schedule.add(exec::Launch{protocol::OneSidedKernels::id<protocol::Transfer>(), &args, sizeof(args),
                               exec::Ordering::stream, blocks, protocol::block_threads});
   }
   return schedule;

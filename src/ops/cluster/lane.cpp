@@ -1,7 +1,7 @@
 #include "ops/cluster/lane.hpp"
 
 #include "os/text.hpp"
-#include "protocol/catalog/pairwise.hpp"
+#include "protocol/catalog/internode.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -40,12 +40,12 @@ void Lane::cross(exec::Schedule& schedule, exec::Track track, std::span<const pr
   const auto launch = [&](protocol::KernelId kernel) {
     return exec::Launch{kernel, &args, sizeof(args), exec::Ordering::stream, 1, protocol::leg_limit};
   };
-  schedule.add(launch(protocol::PairwiseKernels::id<protocol::Depart>()), track, {after});
+  schedule.add(launch(protocol::InterNodeKernels::id<protocol::Depart>()), track, {after});
   schedule.add(exec::Foreign{[comm = comm_, gate = gate_, all = std::move(transfers)](CUstream_st* stream) {
                  if (!comm->transfer(all, stream)) give_verdict(*gate, Reason::far_loss);
                }},
                track);
-  schedule.add(launch(protocol::PairwiseKernels::id<protocol::Arrive>()), track);
+  schedule.add(launch(protocol::InterNodeKernels::id<protocol::Arrive>()), track);
 }
 
 void Lane::exchange(exec::Schedule& schedule, exec::Track track, const Call& call,

@@ -4,8 +4,7 @@
 
 #include "ops/cluster/packing.hpp"
 #include "ops/collectives.hpp"
-#include "protocol/catalog/copying.hpp"
-#include "protocol/catalog/reducing.hpp"
+#include "protocol/catalog/common.hpp"
 
 namespace peerheap::ops::across {
 namespace {
@@ -209,8 +208,8 @@ class TwoLevels {
                                    .divisor = roster_.size()};
     args.workspace.comm.rank = roster_.machine();
     args.workspace.comm.size = roster_.machines();
-    schedule_.add(exec::Launch{protocol::ReducingKernels::reducing_id<protocol::ReduceSlabs>(
-                                   call_.description.type, args.op, roster_.machines()),
+    schedule_.add(exec::Launch{protocol::CommonKernels::reducing_id<protocol::ReduceSlabs>(call_.description.type,
+                                                                                           args.op, roster_.machines()),
                                &args, sizeof(args), exec::Ordering::stream, call_.context().copy_blocks(output.size()),
                                protocol::block_threads});
   }
@@ -219,7 +218,7 @@ class TwoLevels {
   void meet(bool last) {
     const protocol::Barrier::Args args = CollectiveCall(call_, schedule_).for_kernel({nullptr, 0});
     const std::uint32_t piece = last ? 1 : 0;
-    schedule_.add(exec::Launch{protocol::CopyingKernels::id<protocol::Barrier>(), &args, sizeof(args),
+    schedule_.add(exec::Launch{protocol::CommonKernels::id<protocol::Barrier>(), &args, sizeof(args),
                                exec::Ordering::collective, 1, protocol::warp_size, 2, piece, piece + 1});
   }
 

@@ -5,32 +5,32 @@
 #include "ops/call.hpp"
 #include "ops/range.hpp"
 #include "os/sizes.hpp"
-#include "protocol/catalog/pairwise.hpp"
+#include "protocol/catalog/halo.hpp"
 
 namespace peerheap::detail {
 namespace {
 
 using ops::halo_planning;
-using protocol::PairwiseKernels;
+using protocol::HaloKernels;
 using protocol::Wire;
 
 template <template <Wire, class> class Kernel>
 protocol::KernelId kernel_on(const ops::Wiring& wiring, std::size_t unit) {
-  if (!wiring.sends_packets()) return PairwiseKernels::id<Kernel<Wire::payload, protocol::AnyUnit>>();
+  if (!wiring.sends_packets()) return HaloKernels::id<Kernel<Wire::payload, protocol::AnyUnit>>();
   switch (unit) {
-    case 16: return PairwiseKernels::id<Kernel<Wire::packets, protocol::Item>>();
-    case 8: return PairwiseKernels::id<Kernel<Wire::packets, std::uint64_t>>();
-    case 4: return PairwiseKernels::id<Kernel<Wire::packets, std::uint32_t>>();
-    case 2: return PairwiseKernels::id<Kernel<Wire::packets, std::uint16_t>>();
-    default: return PairwiseKernels::id<Kernel<Wire::packets, protocol::AnyUnit>>();
+    case 16: return HaloKernels::id<Kernel<Wire::packets, protocol::Item>>();
+    case 8: return HaloKernels::id<Kernel<Wire::packets, std::uint64_t>>();
+    case 4: return HaloKernels::id<Kernel<Wire::packets, std::uint32_t>>();
+    case 2: return HaloKernels::id<Kernel<Wire::packets, std::uint16_t>>();
+    default: return HaloKernels::id<Kernel<Wire::packets, protocol::AnyUnit>>();
   }
 }
 
 protocol::KernelId kernel_for(HaloPlan::Call call, const ops::Wiring& wiring, std::size_t unit) {
   if (call == HaloPlan::Call::begin) return kernel_on<protocol::HaloBegin>(wiring, unit);
   if (call != HaloPlan::Call::reverse) return kernel_on<protocol::HaloExchange>(wiring, unit);
-  return wiring.sends_packets() ? PairwiseKernels::id<protocol::HaloReverse<Wire::packets>>()
-                                : PairwiseKernels::id<protocol::HaloReverse<Wire::payload>>();
+  return wiring.sends_packets() ? HaloKernels::id<protocol::HaloReverse<Wire::packets>>()
+                                : HaloKernels::id<protocol::HaloReverse<Wire::payload>>();
 }
 
 ops::HaloGrid gather_requests(Context& context, const ops::HaloRequest& own) {
@@ -211,8 +211,8 @@ void HaloPlan::cross_border(const ops::Invocation& invocation, Call call, const 
   protocol::HaloArgs packing = with(packed_);
   packing.shared = shared_->border.get();
   const auto packed = schedule.add(exec::Launch{
-      call == Call::reverse ? PairwiseKernels::id<HaloPack<Direction::reverse>>()
-                            : PairwiseKernels::id<HaloPack<Direction::forward>>(),
+      call == Call::reverse ? HaloKernels::id<HaloPack<Direction::reverse>>()
+                            : HaloKernels::id<HaloPack<Direction::forward>>(),
       &packing, sizeof(packing), exec::Ordering::stream,
       std::min(static_cast<int>(packed_.size()), invocation.context().block_cap(0)), protocol::block_threads});
   if (aside) schedule.add(launch_of(call, with(near_)));

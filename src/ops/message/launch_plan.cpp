@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "os/sizes.hpp"
-#include "protocol/catalog/pairwise.hpp"
+#include "protocol/catalog/p2p.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -27,7 +27,7 @@ std::size_t blocks_for_eager(std::size_t bytes, std::size_t most) {
 }
 
 exec::Launch progress_launch(const ProgressArgs& args, int blocks) {
-  return {protocol::PairwiseKernels::id<p2p::ProgressKernel>(),
+  return {protocol::P2pKernels::id<p2p::ProgressKernel>(),
           &args,
           sizeof(args),
           exec::Ordering::stream,
@@ -84,7 +84,7 @@ bool LaunchPlan::post_eagerly(std::span<const Descriptor> messages) {
     blocks += own;
   }
   const bool short_ones = std::ranges::max(messages, {}, &Descriptor::bytes).bytes <= 4 * kib;
-  chain.tasks.emplace_back(exec::Launch{protocol::PairwiseKernels::id<p2p::EagerKernel>(), &eager_, sizeof(eager_),
+  chain.tasks.emplace_back(exec::Launch{protocol::P2pKernels::id<p2p::EagerKernel>(), &eager_, sizeof(eager_),
                                         exec::Ordering::stream, static_cast<int>(blocks),
                                         short_ones ? protocol::block_threads / 2 : protocol::block_threads});
   return true;

@@ -1,6 +1,6 @@
 #include "ops/overlap/relay.hpp"
 
-#include "protocol/catalog/copying.hpp"
+#include "protocol/catalog/common.hpp"
 
 namespace peerheap::ops {
 
@@ -55,7 +55,7 @@ std::vector<std::size_t> Relay::peers() const {
 Mark Relay::barrier(Mark after, bool last) {
   const protocol::Barrier::Args args = call.for_kernel({nullptr, 0});
   const std::uint32_t piece = last ? 1 : 0;  // only the last counts the collective as done
-  return schedule.add(exec::Launch{protocol::CopyingKernels::id<protocol::Barrier>(), &args, sizeof(args),
+  return schedule.add(exec::Launch{protocol::CommonKernels::id<protocol::Barrier>(), &args, sizeof(args),
                                    exec::Ordering::collective, 1, protocol::warp_size, 2, piece, piece + 1},
                       exec::Track::side, {after});
 }

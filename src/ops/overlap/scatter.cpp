@@ -1,7 +1,7 @@
 // A rank copies piece k of each peer's rows into that peer's staging area and enters barrier k, and the peer then
 // reduces it. A rank enters barrier k + 1 only once it has reduced piece k, and piece k + 2 is sent after that barrier.
 #include "ops/overlap/relay.hpp"
-#include "protocol/catalog/reducing.hpp"
+#include "protocol/catalog/common.hpp"
 
 namespace peerheap::ops {
 
@@ -12,7 +12,7 @@ Mark reduce_scatter_by_copies(Relay& relay, const Sharding& sharding, const std:
   const std::size_t self = call.self();
   const ReduceOp op = call.description.op;
   const auto kernel =
-      protocol::ReducingKernels::reducing_id<protocol::ReduceSlabs>(call.description.type, op, call.context().size());
+      protocol::CommonKernels::reducing_id<protocol::ReduceSlabs>(call.description.type, op, call.context().size());
 
   // More reads from host memory than fill the link would starve the copies that go the other way.
   const int most_blocks = call.context().workspace().in_host_memory && call.context().site().gpu

@@ -7,10 +7,7 @@
 
 namespace peerheap::protocol {
 
-template <template <class> class... Kernel>
-using ForAllTypes = Join<InAllForms<Kernel, Float16, BFloat16, float, double, std::int32_t, std::int64_t>...>;
-
-using AllReduceKernels =
-    Catalog<Family::all_reduce, ForAllTypes<AllReducePush, AllReduceOneShot, AllReduceTwoShot, AllReduceTwoShotStaged>>;
+using AllReduceKernels = ForAllTypes<AllReducePush, AllReduceOneShot, AllReduceTwoShot, AllReduceTwoShotStaged>;
+PEERHEAP_REGISTER_KERNELS(AllReduceKernels)
 
 }  // namespace peerheap::protocol

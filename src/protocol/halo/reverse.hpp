@@ -75,14 +75,7 @@ struct HaloReverse {
       function(sum);
       std::memcpy(&total, &sum.values(), sizeof(sum.values()));
     };
-    switch (type) {
-      case DataType::float16: return as.template operator()<Float16>();
-      case DataType::bfloat16: return as.template operator()<BFloat16>();
-      case DataType::float32: return as.template operator()<float>();
-      case DataType::float64: return as.template operator()<double>();
-      case DataType::int32: return as.template operator()<std::int32_t>();
-      default: return as.template operator()<std::int64_t>();
-    }
+    visit_reducible(type, as);
   }
 
   /// Moves the bytes from `first` on to the front. `first` is a multiple of how many of them are wanted.

@@ -3,10 +3,8 @@
 /// Marks a function that is written once for the GPU and the CPU. Users' kernels may use it too.
 #if defined(__CUDACC__)
 #define PEERHEAP_HOST_DEVICE __host__ __device__ __forceinline__
-#elif defined(__NO_INLINE__) || defined(__SANITIZE_ADDRESS__)
-#define PEERHEAP_HOST_DEVICE inline  // forcing it makes such builds of the kernels several times slower to compile
 #else
-#define PEERHEAP_HOST_DEVICE inline __attribute__((always_inline))
+#define PEERHEAP_HOST_DEVICE inline
 #endif
 
 // For paths that only a failure takes. Kept out of line, they cost the others neither registers nor cache.

@@ -1,7 +1,11 @@
-// Compiles a catalog for the GPU.
+// Compiles for the GPU the lists of kernels that are included after it.
 #pragma once
 
 #include "exec/cuda/kernels.hpp"
+
+#define PEERHEAP_REGISTER_KERNELS(List) static const bool List##_on_gpu = exec::register_for_gpu(List{});
+
+#include "protocol/catalog.hpp"
 #include "protocol/kernel.hpp"
 
 namespace peerheap::exec {
@@ -46,17 +50,10 @@ __global__ void __launch_bounds__(protocol::block_threads, 2)
               args);
 }
 
-struct GpuHandle {
-  template <class Kernel>
-  const void* operator()() const {
-    return reinterpret_cast<const void*>(&run_on_gpu<Kernel>);
-  }
-};
-
-template <class Catalog>
-std::span<const void* const> compile_for_gpu() {
-  static const auto table = Catalog::table(GpuHandle{});
-  return table;
+template <class... Kernel>
+bool register_for_gpu(protocol::KernelList<Kernel...> /*list*/) noexcept {
+  ((protocol::compiled<Kernel>.on_gpu = add_gpu_kernel(reinterpret_cast<const void*>(&run_on_gpu<Kernel>))), ...);
+  return true;
 }
 
 }  // namespace peerheap::exec

@@ -1,24 +1,21 @@
 #pragma once
 
 #include "protocol/catalog.hpp"
-#include "protocol/crossing.hpp"
 #include "protocol/halo/exchange.hpp"
 #include "protocol/halo/pack.hpp"
 #include "protocol/halo/reverse.hpp"
-#include "protocol/message/eager.hpp"
 
 namespace peerheap::protocol {
 
 /// A short exchange is faster in a kernel that has only one way to move a box.
 template <template <Wire, class> class... Kernel>
-using ForWiresAndUnits = std::tuple<Kernel<Wire::packets, Item>..., Kernel<Wire::packets, std::uint64_t>...,
+using ForWiresAndUnits = KernelList<Kernel<Wire::packets, Item>..., Kernel<Wire::packets, std::uint64_t>...,
                                     Kernel<Wire::packets, std::uint32_t>..., Kernel<Wire::packets, std::uint16_t>...,
                                     Kernel<Wire::packets, AnyUnit>..., Kernel<Wire::payload, AnyUnit>...>;
 
-using PairwiseKernels =
-    Catalog<Family::pairwise,
-            Join<std::tuple<p2p::ProgressKernel, p2p::EagerKernel, Depart, Arrive, HaloPack<Direction::forward>,
-                            HaloPack<Direction::reverse>, HaloReverse<Wire::packets>, HaloReverse<Wire::payload>>,
-                 ForWiresAndUnits<HaloBegin, HaloExchange>>>;
+using HaloKernels = Join<KernelList<HaloPack<Direction::forward>, HaloPack<Direction::reverse>,
+                                    HaloReverse<Wire::packets>, HaloReverse<Wire::payload>>,
+                         ForWiresAndUnits<HaloBegin, HaloExchange>>;
+PEERHEAP_REGISTER_KERNELS(HaloKernels)
 
 }  // namespace peerheap::protocol

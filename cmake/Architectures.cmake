@@ -1,0 +1,15 @@
+# Sets `result` to the architectures of this machine's GPUs, if there are any and nvcc knows them all. Else it is empty.
+function(peerheap_local_architectures result nvcc)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE listed RESULT_VARIABLE status ERROR_QUIET TIMEOUT 60)
+  execute_process(COMMAND ${nvcc} --list-gpu-arch OUTPUT_VARIABLE known)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" found "${listed}")
+  string(REPLACE "." "" found "${found}")
+  list(REMOVE_DUPLICATES found)
+  foreach(architecture ${found})
+    if(NOT status EQUAL 0 OR architecture LESS 80 OR NOT known MATCHES "compute_${architecture}\n")
+      set(found "")
+    endif()
+  endforeach()
+  set(${result} "${found}" PARENT_SCOPE)
+endfunction()

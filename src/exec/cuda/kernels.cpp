@@ -1,0 +1,22 @@
+#include "exec/cuda/kernels.hpp"
+
+#include <vector>
+
+namespace peerheap::exec {
+namespace {
+
+std::vector<const void*>& kernel_handles() {
+  static auto* const handles = new std::vector<const void*>;  // other threads may outlive static objects
+  return *handles;
+}
+
+}  // namespace
+
+std::span<const void* const> gpu_kernels() { return kernel_handles(); }
+
+std::size_t add_gpu_kernel(const void* handle) {
+  kernel_handles().push_back(handle);
+  return kernel_handles().size() - 1;
+}
+
+}  // namespace peerheap::exec

@@ -1,0 +1,28 @@
+// Compiles for the CPU the lists of kernels that are included after it.
+#pragma once
+
+#include <cstring>
+
+#include "exec/host/kernels.hpp"
+
+#define PEERHEAP_REGISTER_KERNELS(List) static const bool List##_on_cpu = exec::register_for_cpu(List{});
+
+#include "protocol/catalog.hpp"
+
+namespace peerheap::exec {
+
+template <class Kernel>
+void run_on_cpu(const LaneGroup& group, protocol::Grid grid, const void* args) {
+  // A copy that no store can alias, so that the loops keep it in registers.
+  typename Kernel::Args local;
+  std::memcpy(&local, args, sizeof(local));
+  Kernel::run(group, grid, local);
+}
+
+template <class... Kernel>
+bool register_for_cpu(protocol::KernelList<Kernel...> /*list*/) noexcept {
+  ((protocol::compiled<Kernel>.on_cpu = reinterpret_cast<void (*)()>(HostKernel{&run_on_cpu<Kernel>})), ...);
+  return true;
+}
+
+}  // namespace peerheap::exec

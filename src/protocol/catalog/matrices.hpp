@@ -1,0 +1,11 @@
+#pragma once
+
+#include "protocol/catalog.hpp"
+#include "protocol/matrices.hpp"
+
+namespace peerheap::protocol {
+
+using MatrixKernels = Join<KernelList<CopyMatrices<few_copies>, CopyMatrices<many_copies>>, InGeneralForm<SumMatrices>>;
+PEERHEAP_REGISTER_KERNELS(MatrixKernels)
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "protocol/catalog.hpp"
+#include "protocol/reduce_scatter.hpp"
+
+namespace peerheap::protocol {
+
+using ReduceScatterKernels = ForAllTypes<ReduceScatterPush, ReduceScatter>;
+PEERHEAP_REGISTER_KERNELS(ReduceScatterKernels)
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "protocol/catalog.hpp"
+#include "protocol/rms_norm.hpp"
+#include "protocol/rms_norm_push.hpp"
+
+namespace peerheap::protocol {
+
+template <class T>
+using Norms =
+    std::conditional_t<is_model_type(data_type_of<T>),
+                       KernelList<RmsNorm<T, RowAlignment::whole>, RmsNorm<T, RowAlignment::any>>, KernelList<>>;
+
+using RmsNormKernels = Join<ForModelTypes<AllReduceRmsNormPush>, ForEachType<Norms>::Kernels>;
+PEERHEAP_REGISTER_KERNELS(RmsNormKernels)
+
+}  // namespace peerheap::protocol
