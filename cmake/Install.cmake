@@ -8,7 +8,5 @@ write_basic_package_version_file(peerheapConfigVersion.cmake COMPATIBILITY AnyNe
 install(FILES ${PROJECT_BINARY_DIR}/peerheapConfigVersion.cmake DESTINATION ${package_folder})
 
 if(TARGET peerheap-tool)
-  file(RELATIVE_PATH library_from_tool ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-  set_target_properties(peerheap-tool PROPERTIES INSTALL_RPATH "$ORIGIN/${library_from_tool}")
   install(TARGETS peerheap-tool)
 endif()

@@ -25,7 +25,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/unlocked.cpp
   binding/view.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(_core PRIVATE peerheap)
+target_link_libraries(_core PRIVATE peerheap-internal)
 foreach(library nanobind-static nanobind-static-abi3)
   if(TARGET ${library})
     target_compile_options(${library} PRIVATE -w)  # our warnings are not for its code
@@ -36,7 +36,7 @@ if(SKBUILD)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
   set_target_properties(peerheap-tool PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
   install(TARGETS _core LIBRARY DESTINATION peerheap)
-  install(TARGETS peerheap LIBRARY DESTINATION peerheap/lib NAMELINK_SKIP)
+  install(TARGETS peerheap-internal LIBRARY DESTINATION peerheap/lib)
   install(TARGETS peerheap-tool DESTINATION peerheap/bin)
 else()
   # The package as it would be installed, made of links, for PYTHONPATH=build/python/site.

@@ -1,12 +1,10 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
 if(peerheap_has_cuda)
-  list(FILTER sources EXCLUDE REGEX "absent")
+  list(FILTER sources EXCLUDE REGEX "no_gpu")
 else()
   list(FILTER sources EXCLUDE REGEX "cuda|pinned")
-  list(APPEND sources exec/cuda/absent.cpp)
 endif()
-add_library(peerheap SHARED)
-add_library(peerheap::peerheap ALIAS peerheap)
+add_library(peerheap-objects OBJECT)
 
 # Each list of kernels gets a source for each executor. They take longest, so they come first.
 file(GLOB kernel_lists CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} protocol/catalog/*.hpp)
@@ -16,7 +14,7 @@ function(compile_kernels executor extension)
     set(source ${CMAKE_CURRENT_BINARY_DIR}/kernels/${feature}.${extension})
     file(CONFIGURE OUTPUT ${source} CONTENT "#include \"exec/${executor}/compile.hpp\"\n\n#include \"${list}\"\n")
     set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
-    target_sources(peerheap PRIVATE ${source})
+    target_sources(peerheap-objects PRIVATE ${source})
   endforeach()
 endfunction()
 if(peerheap_has_cuda)
@@ -24,38 +22,49 @@ if(peerheap_has_cuda)
 endif()
 compile_kernels(host cpp)
 
-target_sources(peerheap PRIVATE ${sources})
-set_target_properties(peerheap PROPERTIES UNITY_BUILD_MODE GROUP)
+target_sources(peerheap-objects PRIVATE ${sources})
+set_target_properties(peerheap-objects PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source ${sources})
   string(REGEX MATCH "^(ops/(halo|message|cluster)|[a-z]+)" group ${source})
   string(REPLACE / _ group ${group})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
 endforeach()
 
+# GCC lets a class hold a private type only in the main file.
+set_source_files_properties(exec/cuda/blas.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_target_properties(peerheap-objects PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_compile_options(peerheap-objects PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+target_compile_definitions(peerheap-objects PRIVATE PEERHEAP_VERSION="${PROJECT_VERSION}")
+
+# For the project's own code, which may use the headers in src/.
+add_library(peerheap-headers INTERFACE)
+target_include_directories(peerheap-headers INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_features(peerheap-headers INTERFACE cxx_std_20)
+target_link_libraries(peerheap-headers INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 if(peerheap_has_cuda)
-  # GCC lets a class hold a private type only in the main file.
-  set_source_files_properties(exec/cuda/blas.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-  target_link_libraries(peerheap PRIVATE CUDA::cudart_static)
-  target_compile_definitions(peerheap PRIVATE PEERHEAP_HAS_NVTX)
+  target_compile_definitions(peerheap-headers INTERFACE PEERHEAP_HAS_CUDA)
+  target_link_libraries(peerheap-headers INTERFACE CUDA::cudart_static)
 endif()
+target_link_libraries(peerheap-objects PUBLIC peerheap-headers)
 
-target_include_directories(peerheap
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_features(peerheap PUBLIC cxx_std_20)
-target_compile_options(peerheap PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
-target_link_libraries(peerheap PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-# The CUDA runtime inside stays hidden, so that a program may have another. Background threads forbid unloading.
-target_link_options(peerheap PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
-set_source_files_properties(ops/names.cpp PROPERTIES COMPILE_DEFINITIONS PEERHEAP_VERSION="${PROJECT_VERSION}")
-# Inline code in the headers knows the layout of shared words, so a program is rebuilt for each minor release.
-set_target_properties(peerheap PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+function(add_shared_library name)
+  add_library(${name} SHARED $<TARGET_OBJECTS:peerheap-objects>)
+  target_link_libraries(${name} PRIVATE $<BUILD_INTERFACE:peerheap-headers>)
+  target_include_directories(${name}
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_compile_features(${name} PUBLIC cxx_std_20)
+  # The CUDA runtime inside stays hidden, so that a program may have another. Background threads forbid unloading.
+  target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+endfunction()
 
-# For the project's own programs, which may use the headers in src/.
-add_library(peerheap-internal INTERFACE)
-target_include_directories(peerheap-internal INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(peerheap-internal INTERFACE peerheap Threads::Threads)
-if(peerheap_has_cuda)
-  target_compile_definitions(peerheap-internal INTERFACE PEERHEAP_HAS_CUDA)
-  target_link_libraries(peerheap-internal INTERFACE CUDA::cudart_static)
+# The Python package's own copy, whose extension and command use more than the public API. The tests use it too.
+add_shared_library(peerheap-internal)
+
+if(NOT SKBUILD)
+  add_shared_library(peerheap)
+  add_library(peerheap::peerheap ALIAS peerheap)
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  target_link_options(peerheap PRIVATE LINKER:--version-script,${exports})
+  # Inline code in the headers knows the layout of shared words, so a program is rebuilt for each minor release.
+  set_target_properties(peerheap PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
 endif()

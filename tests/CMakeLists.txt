@@ -1,8 +1,11 @@
 find_package(GTest REQUIRED)
 
+target_sources(peerheap-internal PRIVATE peer/stand_in.cpp)
+target_include_directories(peerheap-internal PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+
 add_library(test-main STATIC main.cpp)
 target_include_directories(test-main PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(test-main PUBLIC peerheap-support GTest::gmock)
+target_link_libraries(test-main PUBLIC peerheap-support peerheap-internal GTest::gmock)
 
 function(add_test_program name)
   add_executable(${name} ${ARGN})
@@ -13,7 +16,7 @@ function(add_test_program name)
 endfunction()
 
 add_library(fake-nccl MODULE nccl/fake_nccl.cpp)
-target_link_libraries(fake-nccl PRIVATE peerheap-internal)
+target_link_libraries(fake-nccl PRIVATE peerheap-headers peerheap-internal)
 # ThreadSanitizer takes it for a race when the C library frees a loaded module's thread-local storage.
 target_compile_options(fake-nccl PRIVATE -ftls-model=initial-exec)
 set_target_properties(fake-nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
@@ -77,7 +80,7 @@ if(NOT PEERHEAP_SANITIZE)  # it replaces functions that the sanitizers do too
   add_executable(fault-test
     faults/main.cpp faults/moves.cpp faults/player.cpp faults/shortage.cpp faults/table.cpp faults/trial.cpp)
   target_include_directories(fault-test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-  target_link_libraries(fault-test PRIVATE peerheap-support)
+  target_link_libraries(fault-test PRIVATE peerheap-support peerheap-internal)
   set_target_properties(fault-test PROPERTIES ENABLE_EXPORTS ON)
   target_compile_options(fault-test PRIVATE -O1)
   add_test(NAME faults COMMAND fault-test host 0 40)

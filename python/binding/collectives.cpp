@@ -1,4 +1,6 @@
-#include "ops/collectives.hpp"
+#include "ops/all_reduce.hpp"
+#include "ops/exchange.hpp"
+#include "ops/reduce_scatter.hpp"
 
 #include "shards.hpp"
 

@@ -1,5 +1,5 @@
 // Words that streams write and wait for, and the gather that reports its progress through them.
-#include "ops/collectives.hpp"
+#include "ops/overlap/progress.hpp"
 #include "shards.hpp"
 #include "ticket.hpp"
 #include "view.hpp"

@@ -1,8 +1,7 @@
 #include "protocol/catalog/all_reduce.hpp"
 
-#include "ops/all_reduce_plan.hpp"
-#include "ops/cluster/two_levels.hpp"
-#include "ops/collectives.hpp"
+#include "ops/all_reduce.hpp"
+#include "ops/cluster/all_reduce.hpp"
 
 namespace peerheap {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/shares.hpp"
 #include "os/sizes.hpp"
 #include "protocol/all_reduce_args.hpp"
 
@@ -33,22 +34,16 @@ Counts count(const AllReduceProblem& problem, Algorithm algorithm) {
 }
 
 AllReduceSchedule cut_up(const AllReduceProblem& problem, const Counts& counts) {
-  constexpr std::size_t grain = 128;  // keeps blocks off each other's cache lines
-  const std::size_t slice = std::max<std::size_t>(divide_up(problem.bytes, counts.slices), 1);
-  const std::size_t most_blocks = std::min(problem.block_cap, counts.room / grain);
-  const std::size_t blocks = std::min(divide_up(slice, costs_of(problem.link).share), most_blocks);
-  const std::size_t most_share = std::min(round_down(counts.room / blocks, grain), protocol::share_limit);
-  const std::size_t launches = divide_up(slice, blocks * most_share);
-  const std::size_t share = round_up(divide_up(slice, launches * blocks), grain);
-
+  const Shares shares = Shares::of(problem.bytes, counts.slices, counts.room, problem.block_cap, problem.link);
   const bool push = counts.algorithm == Algorithm::push;
-  const std::size_t wanted = push ? share / protocol::packet_payload : share / 16 * (counts.staged ? problem.ranks : 1);
-  return {{counts.algorithm, static_cast<int>(blocks), counts.staged, launches,
+  const std::size_t lanes =
+      push ? shares.bytes / protocol::packet_payload : shares.bytes / 16 * (counts.staged ? problem.ranks : 1);
+  return {{counts.algorithm, shares.blocks, counts.staged, shares.launches,
            static_cast<std::size_t>(counts.sent * static_cast<double>(problem.bytes))},
-          static_cast<std::uint32_t>(share),
-          static_cast<std::uint32_t>(problem.bytes / share),
-          static_cast<std::uint32_t>(problem.bytes % share),
-          threads_for(wanted)};
+          shares.bytes,
+          shares.whole,
+          shares.last,
+          threads_for(lanes)};
 }
 
 Traffic traffic(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {

@@ -3,7 +3,7 @@
 #include "ops/message/element.hpp"
 #include "os/sizes.hpp"
 #include "os/text.hpp"
-#include "protocol/message/args.hpp"
+#include "protocol/message_call.hpp"
 
 namespace peerheap::ops {
 namespace {

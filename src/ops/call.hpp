@@ -22,7 +22,7 @@ std::string name_step(Operation operation, std::uint64_t sequence);
 const char* pad_action_name(std::size_t action);
 
 /// All that the ranks of a collective must agree on. It is PackedCall with names. For a message, `output` is the tag,
-/// `type` a number in `elements`, `count` its bytes, and `input` has the flags of protocol/message/args.hpp.
+/// `type` a number in `elements`, `count` its bytes, and `input` has the flags of protocol/message_call.hpp.
 /// From `all_gather` on, `input` is the one array that peers may reach, and `output` stands for the other sizes.
 struct Call {
   Operation operation = Operation::none;

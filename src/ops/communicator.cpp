@@ -45,7 +45,7 @@ std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
 void leave_without_waiting(std::unique_ptr<Context> context) noexcept {
   if (!context) return;
   // The kernel that looks for unread messages waits for nobody, unless a work queue is blocked.
-  const bool needs_no_peer = context->executor().idle() && !context->messenger().has_pending();
+  const bool needs_no_peer = context->executor().idle() && !context->messages().has_pending();
   if (needs_no_peer && os::poll_for(os::Duration(100), [&] { return context->has_ended(); })) return;
   // What the user's handler refers to may not outlive the communicator.
   context->watchdog().replace_handlers(ops::default_handlers(context->roster().rank()));
@@ -181,7 +181,7 @@ void Communicator::synchronize(StreamRef stream) {
 void Communicator::synchronize() {
   const ops::ProfilerRange range("synchronize");
   Context& context = detail::context_of(*this);
-  os::poll_unless_interrupted([&] { return context.messenger().has_finished(ops::Unmatched::awaited); });
+  os::poll_unless_interrupted([&] { return context.messages().has_finished(ops::Unmatched::awaited); });
   context.watchdog().conclude();
   context.watchdog().check();
 }

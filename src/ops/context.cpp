@@ -66,7 +66,7 @@ void Context::finish() {
 // NOLINTNEXTLINE(bugprone-exception-escape): only if the host is out of memory
 bool Context::has_ended() noexcept {
   try {
-    return messenger_->has_finished(ops::Unmatched::cancelled);
+    return messages_->has_finished(ops::Unmatched::cancelled);
   } catch (const std::exception& error) {
     team_->fail({bootstrap::Failure::Kind::other,
                  text("rank ", team_->name(), " could not finish its messages: ", error.what()), team_->name()});
@@ -75,13 +75,13 @@ bool Context::has_ended() noexcept {
 }
 
 void Context::abandon() noexcept {
-  messenger_->stop();
+  messages_->stop();
   watchdog_->pass_on_unthrown();
   watchdog_->abandon();
 }
 
 bool Context::has_request_on(std::span<const std::byte> memory) {
-  return !team_->news().failure && messenger_->has_request_on(memory);
+  return !team_->news().failure && messages_->has_request_on(memory);
 }
 
 void Context::open_on_machine(const char* operation) {
@@ -95,8 +95,7 @@ void Context::open_on_machine(const char* operation) {
     lay_out_workspace();
     heap_ = std::make_unique<heap::Heap>(*team_, site_.memory_kind(), *backend_, *executor_,
                                          [this](os::Duration patience) { tidy(patience); });
-    messenger_ =
-        std::make_unique<ops::Messenger>(*team_, site_, *backend_, *executor_, workspace_.comm, control_blocks());
+    messages_ = ops::MessageService::make(*team_, site_, *backend_, *executor_, workspace_.comm, control_blocks());
   });
 }
 

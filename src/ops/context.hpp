@@ -12,7 +12,7 @@
 #include "ops/cluster/gathering.hpp"
 #include "ops/exit.hpp"
 #include "ops/inquiry.hpp"
-#include "ops/message/messenger.hpp"
+#include "ops/message_service.hpp"
 #include "ops/site.hpp"
 #include "ops/watchdog.hpp"
 #include "os/sizes.hpp"
@@ -34,7 +34,7 @@ class Context final : public ops::OpenRank {
   void abandon() noexcept override;
   bool has_request_on(std::span<const std::byte> memory) override;
 
-  /// Poll this to end the rank's work: see Messenger::has_finished.
+  /// Poll this to end the rank's work: see MessageService::has_finished.
   [[nodiscard]] bool has_ended() noexcept;
 
   /// Among the ranks of this machine, which are those that kernels know. The roster has the users' numbers.
@@ -56,7 +56,7 @@ class Context final : public ops::OpenRank {
   [[nodiscard]] heap::Heap& heap() const { return *heap_; }
   [[nodiscard]] ops::Watchdog& watchdog() const { return *watchdog_; }
   [[nodiscard]] ops::Journal& journal() const { return inquiry_->journal; }
-  [[nodiscard]] ops::Messenger& messenger() const { return *messenger_; }
+  [[nodiscard]] ops::MessageService& messages() const { return *messages_; }
 
   [[nodiscard]] protocol::PrivateState* private_state() const {
     return reinterpret_cast<protocol::PrivateState*>(private_state_.get());
@@ -141,9 +141,7 @@ class Context final : public ops::OpenRank {
   [[nodiscard]] std::uint32_t control_blocks() const {
     return static_cast<std::uint32_t>(round_up(site_.options.workspace_bytes, 256));
   }
-  [[nodiscard]] std::size_t control_bytes() const {
-    return static_cast<std::size_t>(team_->size()) * sizeof(protocol::p2p::ControlBlock);
-  }
+  [[nodiscard]] std::size_t control_bytes() const { return ops::MessageService::window_bytes(team_->size()); }
   void check_links(const char* operation) const;
   void open_on_machine(const char* operation);
   void start_watchdog();
@@ -167,7 +165,7 @@ class Context final : public ops::OpenRank {
   memory::Window window_;
   protocol::Workspace workspace_{};
   std::unique_ptr<heap::Heap> heap_;
-  std::unique_ptr<ops::Messenger> messenger_;
+  std::unique_ptr<ops::MessageService> messages_;
   std::unique_ptr<ops::Cluster> cluster_;
   std::unique_ptr<ops::Inquiry> inquiry_;
   std::unique_ptr<ops::Watchdog> watchdog_;

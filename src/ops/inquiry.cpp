@@ -2,7 +2,7 @@
 
 #include "ops/call.hpp"
 #include "os/text.hpp"
-#include "protocol/message/args.hpp"
+#include "protocol/message_call.hpp"
 
 namespace peerheap::ops {
 namespace {

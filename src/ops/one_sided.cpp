@@ -115,7 +115,7 @@ void wait_signal(Communicator& comm, int peer, int channel, StreamRef stream) {
 
 void barrier(Communicator& comm, StreamRef stream) {
   ops::CollectiveCall call(ops::Operation::barrier, comm, stream);
-  if (call.spans_machines()) return ops::across::barrier(call);
+  if (call.spans_machines()) return (void)ops::across::TwoLevels(call, 0).finish({nullptr, 0});
   const protocol::Barrier::Args args{call.context().workspace(), ops::Call{ops::Operation::barrier}.pack(), nullptr, 0};
   const std::size_t threads =
       round_up(static_cast<std::size_t>(comm.size()) * protocol::PackedCall::words, protocol::warp_size);

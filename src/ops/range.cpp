@@ -1,12 +1,12 @@
 #include "ops/range.hpp"
 
-#if defined(PEERHEAP_HAS_NVTX)
+#if defined(PEERHEAP_HAS_CUDA)
 #include <nvtx3/nvToolsExt.h>
 #endif
 
 namespace peerheap::ops {
 
-#if defined(PEERHEAP_HAS_NVTX)
+#if defined(PEERHEAP_HAS_CUDA)
 
 namespace {
 

@@ -1,7 +1,8 @@
 #include "protocol/catalog/reduce_scatter.hpp"
-#include "ops/all_reduce_plan.hpp"
-#include "ops/cluster/two_levels.hpp"
-#include "ops/collectives.hpp"
+#include "ops/cluster/reduce_scatter.hpp"
+#include "ops/reduce_scatter.hpp"
+#include "ops/shards.hpp"
+#include "ops/shares.hpp"
 
 namespace peerheap {
 
@@ -39,24 +40,23 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
   }
 
   // A thread has the same place in every shard, so the work is cut up as for an all-reduce of one.
-  const AllReduceSchedule cut = schedule_all_reduce({longest, problem.ranks, block_cap, problem.inbox_slot,
-                                                     problem.staging_slot, false, problem.link, Algorithm::push});
-  if (longest > cut.share * protocol::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
-  description.blocks = static_cast<std::uint16_t>(cut.plan.blocks);
+  const Shares cut = Shares::of(longest, 1, problem.inbox_slot / 2, block_cap, problem.link);
+  if (longest > cut.bytes * protocol::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
+  description.blocks = static_cast<std::uint16_t>(cut.blocks);
   const protocol::AllReduceArgs args{.collective = call.for_kernel(out),
                                      .input = in.data,
                                      .input_stride = longest,
                                      .output_stride = 0,
-                                     .share = cut.share,
-                                     .whole_shares = cut.whole_shares,
-                                     .last_share = cut.last_share,
+                                     .share = cut.bytes,
+                                     .whole_shares = cut.whole,
+                                     .last_share = cut.last,
                                      .op = options.op,
                                      .receives = true,
                                      .receivers = call.all_but(self)};
   call.submit({ReduceScatterKernels::reducing_id<protocol::ReduceScatterPush>(type, options.op, ranks), &args,
-               sizeof(args), exec::Ordering::collective, cut.plan.blocks, cut.threads,
-               static_cast<std::uint32_t>(cut.plan.launches)});
-  return {plan.algorithm, cut.plan.blocks, plan.bytes_sent};
+               sizeof(args), exec::Ordering::collective, cut.blocks, threads_for(cut.bytes / protocol::packet_payload),
+               static_cast<std::uint32_t>(cut.launches)});
+  return {plan.algorithm, cut.blocks, plan.bytes_sent};
 }
 
 void reduce_scatter(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/collectives.hpp"
+#include "ops/all_reduce.hpp"
 #include "protocol/catalog/rms_norm.hpp"
 
 namespace peerheap {

@@ -5,8 +5,6 @@
 namespace peerheap::peer {
 namespace {
 
-thread_local Machine* stand_in = nullptr;
-
 struct Own {
   std::once_flag started;
   std::unique_ptr<Driver> driver;
@@ -15,16 +13,15 @@ struct Own {
 
 }  // namespace
 
-Machine& Machine::current() {
-  if (stand_in != nullptr) return *stand_in;
-  auto& own = os::per_process<Own>();
-  std::call_once(own.started, [&] {
-    own.driver = make_cuda_driver();
-    own.machine = std::make_unique<Machine>(*own.driver);
+Machine& Machine::own() {
+  auto& state = os::per_process<Own>();
+  std::call_once(state.started, [&] {
+    state.driver = make_cuda_driver();
+    state.machine = std::make_unique<Machine>(*state.driver);
   });
-  return *own.machine;
+  return *state.machine;
 }
 
-void Machine::stand_in_on_this_thread(Machine* machine) { stand_in = machine; }
+[[gnu::weak]] Machine& Machine::current() { return own(); }
 
 }  // namespace peerheap::peer

@@ -10,11 +10,11 @@ class Machine {
  public:
   explicit Machine(Driver& given) : driver(given), access(given), gatherer(given, access) {}
 
-  /// The process's own, unless the thread has a stand-in. Starts CUDA, and throws in a build without it.
-  static Machine& current();
+  /// The process's own. Starts CUDA, and throws in a build without it.
+  static Machine& own();
 
-  /// For tests.
-  static void stand_in_on_this_thread(Machine* machine);
+  /// The one that the library uses, which is `own` unless another definition is linked in.
+  static Machine& current();
 
   Driver& driver;
   Access access;

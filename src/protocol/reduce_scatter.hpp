@@ -2,10 +2,10 @@
 #pragma once
 
 #include "protocol/all_reduce_args.hpp"
-#include "protocol/exchange/pattern.hpp"
 #include "protocol/packet_sum.hpp"
 #include "protocol/reduce.hpp"
 #include "protocol/rounds.hpp"
+#include "protocol/shards.hpp"
 
 namespace peerheap::protocol {
 

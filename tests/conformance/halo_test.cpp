@@ -208,7 +208,7 @@ TEST_P(FewAnywhere, NeverReadsAStaleHaloAcrossALapOfItsFlags) {
     for (const Algorithm algorithm : halo_algorithms) {
       Halo halo(rank.comm, {{DataType::int64, {3, columns}}}, {{rank.size, 1, Boundary::periodic}, {}},
                 {.algorithm = algorithm});
-      detail::plan_of(halo).skip_to((std::uint64_t{1} << 32) - 3);
+      rank.skip_to((std::uint64_t{1} << 32) - 3, halo);
       rank.fill(field, std::int64_t{rank.me});
       const Work step = rank.prepare([&] {
         halo.exchange(field, rank.stream);

@@ -5,6 +5,7 @@
 
 #include "exec/host/host_executor.hpp"
 #include "ops/context.hpp"
+#include "ops/halo/plan.hpp"
 #include "os/process.hpp"
 #include "peer/disguised_driver.hpp"
 #include "peer/stand_in.hpp"
@@ -139,6 +140,12 @@ void Rank::run_alone(const Work& work) {
 }
 
 void Rank::meet() { barrier(hosts_); }
+
+void Rank::skip_to(std::uint64_t count, Halo& halo) {
+  const std::span<protocol::Word> rounds = detail::plan_of(halo).rounds();
+  detail::context_of(comm).executor().write(rounds.data(), std::vector(rounds.size(), count).data(),
+                                            rounds.size_bytes());
+}
 
 void Rank::skip_to(std::uint64_t count) {
   comm.synchronize(stream);

@@ -72,6 +72,9 @@ class Rank {
   /// Sets all of the communicator's counters, as if it had been running for a long time. Collective.
   void skip_to(std::uint64_t count);
 
+  /// Makes a new plan look as if it had finished so many rounds.
+  void skip_to(std::uint64_t count, Halo& halo);
+
   template <class T>
   std::span<T> ordinary(std::size_t count) {
     return {reinterpret_cast<T*>(processor.allocate(count * sizeof(T))), count};

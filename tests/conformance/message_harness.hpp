@@ -4,6 +4,7 @@
 
 #include "conformance/harness.hpp"
 #include "ops/context.hpp"
+#include "ops/message/messenger.hpp"
 
 namespace peerheap::test {
 
@@ -73,7 +74,7 @@ class Mail {
 };
 
 inline ops::Connections& connections_of(const Rank& rank) {
-  return detail::context_of(rank.comm).messenger().connections();
+  return ops::Messenger::of(detail::context_of(rank.comm)).connections();
 }
 
 inline std::size_t row_bytes(const Rank& rank) {

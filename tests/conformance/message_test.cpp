@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "conformance/message_harness.hpp"
+#include "ops/message/messenger.hpp"
 
 namespace peerheap::test {
 namespace {
@@ -376,7 +377,7 @@ TEST_P(TwoRanks, NeverTakesAStalePacketAcrossALapOfItsFlags) {
     const std::vector<Message> longer{mail.to(rank.next, 0, 0, 500), mail.from(rank.next, 0, 0, 500)};
     const auto word = rank.ordinary<int>(2);
     detail::Context& context = detail::context_of(rank.comm);
-    const p2p::Endpoint& at = context.messenger().endpoint();
+    const p2p::Endpoint& at = ops::Messenger::of(context).endpoint();
     const std::byte* slot = connections_of(rank).open(rank.next, false, p2p::SizeClass::tiny);
     const auto tail = [&] { return rank.processor.read(slot + 64, 400); };
     deliver(rank, mail, longer);

@@ -61,7 +61,7 @@ class Chain {
   void skip_to(std::uint64_t count) {
     rank_.skip_to(count);
     for (Link& link : links_) {
-      if (link.halo) detail::plan_of(*link.halo).skip_to(count);
+      if (link.halo) rank_.skip_to(count, *link.halo);
     }
     rank_.meet();
   }

@@ -114,7 +114,7 @@ TEST_F(PeerAccess, TriesEachLinkOnceWhateverTheThreads) {
     std::vector<std::jthread> threads(4);
     for (auto& thread : threads) {
       thread = std::jthread([&] {
-        peer::Machine::stand_in_on_this_thread(&stand_in.machine);
+        stand_in_on_this_thread(&stand_in.machine);
         for (int pair = 0; pair < 16; ++pair) EXPECT_TRUE(enable_peer_access(pair / 4, pair % 4));
       });
     }

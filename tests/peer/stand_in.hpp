@@ -4,13 +4,15 @@
 
 namespace peerheap::test {
 
+void stand_in_on_this_thread(peer::Machine* machine);
+
 /// Makes the library use `driver` for what this thread does.
 class StandIn {
  public:
-  explicit StandIn(peer::Driver& driver) : machine(driver) { peer::Machine::stand_in_on_this_thread(&machine); }
+  explicit StandIn(peer::Driver& driver) : machine(driver) { stand_in_on_this_thread(&machine); }
   StandIn(const StandIn&) = delete;
   StandIn& operator=(const StandIn&) = delete;
-  ~StandIn() { peer::Machine::stand_in_on_this_thread(nullptr); }
+  ~StandIn() { stand_in_on_this_thread(nullptr); }
 
   peer::Machine machine;
 };

@@ -2,7 +2,9 @@
 #include <cstring>
 
 #include "bench/race.hpp"
-#include "ops/collectives.hpp"
+#include "ops/all_reduce.hpp"
+#include "ops/exchange.hpp"
+#include "ops/reduce_scatter.hpp"
 
 namespace peerheap::tool {
 namespace {

@@ -3,6 +3,7 @@
 #include "bench/race.hpp"
 #include "ops/context.hpp"
 #include "ops/message/launch_plan.hpp"
+#include "ops/message/messenger.hpp"
 #include "peerheap/messages.hpp"
 
 namespace peerheap::tool {
@@ -37,7 +38,7 @@ class MessageRace {
     }
     const double copy = track_.time_copy(in_, out_, receives ? bytes : 0);
 
-    ops::Connections& connections = detail::context_of(track_.comm).messenger().connections();
+    ops::Connections& connections = ops::Messenger::of(detail::context_of(track_.comm)).connections();
     const bool eager = bytes <= eager_limit;
     const std::size_t sent =
         eager ? divide_up(bytes, protocol::item_bytes) * protocol::DensePackets::sent_bytes : bytes;

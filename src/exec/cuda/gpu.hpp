@@ -1,4 +1,4 @@
-// What the rest of the library needs of CUDA, in terms that need no toolkit. A build without one has absent.cpp.
+// What the rest of the library needs of CUDA, in terms that need no toolkit. A build without one has no_gpu.cpp.
 #pragma once
 
 #include <cstdint>

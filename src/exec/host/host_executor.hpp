@@ -18,7 +18,7 @@ class HostExecutor final : public Executor {
   /// The most blocks in a launch.
   static constexpr int max_blocks = 8;
 
-  /// For tests: gives each block several threads.
+  /// Gives each block several threads, as a GPU does. That is slower, and lets ThreadSanitizer see a block's races.
   void set_lanes(int lanes) { lanes_ = lanes; }
 
   void launch(const char* operation, const Launch& launch, StreamRef stream) override;

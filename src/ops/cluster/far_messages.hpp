@@ -8,6 +8,7 @@
 #include <span>
 
 #include "ops/invocation.hpp"
+#include "ops/message/messenger.hpp"
 
 namespace peerheap::ops {
 

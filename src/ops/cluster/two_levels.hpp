@@ -10,20 +10,77 @@
 // before NCCL is given a size that a peer could disagree with.
 #pragma once
 
+#include "ops/cluster/packing.hpp"
 #include "ops/collective_call.hpp"
-#include "protocol/exchange/pattern.hpp"
+#include "protocol/shards.hpp"
 
 namespace peerheap::ops::across {
 
-/// The call's description must be complete. Each launches, unless the call is being recorded.
-Choice all_reduce(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks);
-Choice reduce(CollectiveCall& call, const Checked& input, const Checked& output, int root, int max_blocks);
-Choice reduce_scatter(CollectiveCall& call, const Checked& input, const Checked& output, const protocol::Shards& shards,
-                      int max_blocks);
-Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& output, const protocol::Shards& shards,
-                  int max_blocks);
-Choice broadcast(CollectiveCall& call, const Checked& data, int root, int max_blocks);
-Choice all_to_all(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks);
-void barrier(CollectiveCall& call);
+inline constexpr std::size_t part_grain = 256;
+
+/// The steps that all of them share. A collective launches at `finish`, unless its call is being recorded.
+class TwoLevels {
+ public:
+  /// The call's description must be complete.
+  TwoLevels(CollectiveCall& whole, int block_limit);
+
+  [[nodiscard]] int me() const { return roster.rank(); }
+  [[nodiscard]] std::size_t seat() const { return static_cast<std::size_t>(roster.seat_of(me())); }
+  [[nodiscard]] std::span<std::byte> own(const Parts& parts) const { return at(parts, me()); }
+  [[nodiscard]] std::byte* scratch() const { return cluster_.scratch().data(); }
+  [[nodiscard]] ReduceOp op_within_a_machine() const {
+    return call.description.op == ReduceOp::average ? ReduceOp::sum : call.description.op;
+  }
+
+  /// The ranks, by their gateways on a machine with so many seats. Where all machines have that many, it is the same on
+  /// all.
+  [[nodiscard]] std::vector<int> order_for(int seats) const;
+  [[nodiscard]] std::vector<int> order() const { return order_for(call.context().size()); }
+
+  /// The most bytes of each of so many parts that go in one piece.
+  [[nodiscard]] std::size_t piece_bytes(std::size_t parts) const;
+
+  /// Calls `function(piece, done, area)`, where `area` is the room that all parts of a piece need.
+  void for_each_piece(const Parts& parts,
+                      const std::function<void(const Parts&, std::size_t, std::size_t)>& function) const;
+
+  /// How many units each rank of this machine is the gateway for, and the byte of the packing where this rank's start.
+  [[nodiscard]] std::pair<std::vector<std::size_t>, std::size_t> seats_shares(const Packing& packing,
+                                                                              const Parts& piece,
+                                                                              std::size_t unit) const;
+
+  /// Between owners and their gateways. `for_rank` is where this rank, as a gateway, keeps another's part, and
+  /// `for_machine` where it keeps its own part for its gateway there.
+  using Address = std::function<std::byte*(int)>;
+  void cross(const Parts& piece, bool to_owners, const Address& for_rank, const Address& for_machine);
+  void send(const std::vector<nccl::Transfer>& transfers);
+
+  /// Reduces the machines' results in their order.
+  void combine(const std::byte* received, std::size_t stride, const std::byte* own_machines,
+               std::span<std::byte> output);
+
+  /// `output` is what a failure fills with NaN.
+  Choice finish(const Checked& output);
+
+  CollectiveCall& call;
+  const bootstrap::Roster& roster;
+  exec::Schedule& schedule;
+  const int max_blocks;
+
+ private:
+  [[nodiscard]] bool stands_for(int rank) const { return roster.gateway(roster.machine(), rank) == me(); }
+  void meet(bool last);
+
+  const Cluster& cluster_;
+  exec::Schedule own_schedule_;
+  std::size_t bytes_sent_ = 0;
+};
+
+Parts by_shards(const CollectiveCall& call, const Checked& array, const protocol::Shards& shards);
+
+/// `order` says whose part comes first, and so on.
+Parts in_turn(std::span<std::byte> array, std::size_t share, const std::vector<int>& order);
+
+Parts all_of_root(const CollectiveCall& call, const Checked& array, int root);
 
 }  // namespace peerheap::ops::across

@@ -150,11 +150,6 @@ void HaloPlan::bind(Context& context, ops::HaloArrays arrays) {
   arrays_ = std::move(arrays);
 }
 
-void HaloPlan::skip_to(std::uint64_t rounds) {
-  const std::vector<protocol::Word> copies(wiring().blocks, rounds);
-  Context::usable(*shared_->context).executor().write(args_.rounds, copies.data(), copies.size() * sizeof(rounds));
-}
-
 void HaloPlan::check_turn(const ops::Invocation& invocation, Call call, StreamRef stream) const {
   if (!shared_->begun) {
     if (call == Call::end) invocation.refuse("this plan has not begun an exchange");

@@ -28,8 +28,8 @@ class HaloPlan {
 
   static const char* name_of(Call call);
 
-  /// For tests: makes a new plan look as if it had finished so many rounds.
-  void skip_to(std::uint64_t rounds);
+  /// Each block's count of finished rounds, in the processor's memory.
+  [[nodiscard]] std::span<protocol::Word> rounds() const { return {args_.rounds, wiring().blocks}; }
 
  private:
   /// What the ranks have made together.

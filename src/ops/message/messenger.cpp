@@ -29,6 +29,16 @@ exec::Placement aside_for(std::span<const Descriptor> messages) {
                                                            : exec::Placement::aside_receiving;
 }
 
+std::size_t MessageService::window_bytes(int ranks) {
+  return static_cast<std::size_t>(ranks) * sizeof(p2p::ControlBlock);
+}
+
+std::unique_ptr<MessageService> MessageService::make(bootstrap::Team& team, const Site& site, memory::Backend& backend,
+                                                     exec::Executor& executor, const protocol::Handle& comm,
+                                                     std::uint32_t offset) {
+  return std::make_unique<Messenger>(team, site, backend, executor, comm, offset);
+}
+
 Messenger::Messenger(bootstrap::Team& team, const Site& site, memory::Backend& backend, exec::Executor& executor,
                      const protocol::Handle& comm, std::uint32_t control_blocks)
     : team_(team),

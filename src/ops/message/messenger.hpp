@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "ops/context.hpp"
 #include "ops/message/connections.hpp"
 #include "ops/message/delivery.hpp"
 #include "ops/message/escorts.hpp"
@@ -19,18 +20,17 @@ enum class Flow : std::uint8_t { in_stream, aside };
 /// For a request whose own launches wait for its peers.
 exec::Placement aside_for(std::span<const p2p::Descriptor> messages);
 
-/// What becomes of receives that are not matched.
-enum class Unmatched : std::uint8_t { awaited, cancelled };
-
 /// Thread-safe.
-class Messenger {
+class Messenger final : public MessageService {
  public:
   /// `control_blocks` is where those start in each rank's workspace.
   Messenger(bootstrap::Team& team, const Site& site, memory::Backend& backend, exec::Executor& executor,
             const protocol::Handle& comm, std::uint32_t control_blocks);
   Messenger(const Messenger&) = delete;
   Messenger& operator=(const Messenger&) = delete;
-  ~Messenger();
+  ~Messenger() override;
+
+  static Messenger& of(const detail::Context& context) { return static_cast<Messenger&>(context.messages()); }
 
   [[nodiscard]] Connections& connections() { return connections_; }
   [[nodiscard]] const p2p::Endpoint& endpoint() const { return endpoint_; }
@@ -45,18 +45,12 @@ class Messenger {
   void wait(const char* operation, Delivery& delivery, std::optional<StreamRef> stream);
   void nudge() { escorts_.nudge(); }
 
-  /// Poll this: it is true once all that the rank has queued outside graphs has run, and no request is pending. After
-  /// the executor's other work it launches the kernel that waits for those. Once it has cancelled, the rank takes no
-  /// more calls.
-  [[nodiscard]] bool has_finished(Unmatched unmatched);
-
-  /// Whether that would have to wait for a peer.
-  [[nodiscard]] bool has_pending() const;
-
-  [[nodiscard]] bool has_request_on(std::span<const std::byte> memory) { return outstanding_.overlaps(memory); }
-
-  /// For a process that ends.
-  void stop() { escorts_.stop(); }
+  [[nodiscard]] bool has_finished(Unmatched unmatched) override;
+  [[nodiscard]] bool has_pending() const override;
+  [[nodiscard]] bool has_request_on(std::span<const std::byte> memory) override {
+    return outstanding_.overlaps(memory);
+  }
+  void stop() override { escorts_.stop(); }
 
  private:
   /// A post that is a branch of a graph.

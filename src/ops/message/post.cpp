@@ -148,11 +148,11 @@ Request post(const char* operation, Communicator& comm, std::span<const Posting>
   checks.check_together(near, far.size());
 
   // All that can be refused comes before the first launch.
-  context.with_peers([&] { context.messenger().prepare(near, flow, operation); });
+  context.with_peers([&] { Messenger::of(context).prepare(near, flow, operation); });
   call.enter_in_journal(postings.front().peer);
   if (!far.empty()) state->end = post_far(call, far, flow);
   if (!near.empty()) {
-    state->delivery = context.messenger().post(operation, near, stream, flow);
+    state->delivery = Messenger::of(context).post(operation, near, stream, flow);
     state->end = both(state->delivery, state->end);
   }
   if (flow == Flow::in_stream) call.check_if_complete();
@@ -172,8 +172,9 @@ void connect(Communicator& comm, int peer) {
   call.context().with_peers([&] {
     for (const bool sending : {true, false}) {
       for (std::uint8_t size = 0; size < ops::p2p::size_classes; ++size)
-        call.context().messenger().connections().open(call.seat_of(peer), sending,
-                                                      static_cast<ops::p2p::SizeClass>(size));
+        ops::Messenger::of(call.context())
+            .connections()
+            .open(call.seat_of(peer), sending, static_cast<ops::p2p::SizeClass>(size));
     }
   });
 }

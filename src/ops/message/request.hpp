@@ -1,5 +1,6 @@
 #pragma once
 
+#include "exec/chain.hpp"
 #include "ops/context.hpp"
 #include "ops/message/delivery.hpp"
 

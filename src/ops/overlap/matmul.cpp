@@ -2,8 +2,9 @@
 
 #include <climits>
 
-#include "ops/collectives.hpp"
+#include "ops/exchange.hpp"
 #include "ops/overlap/relay.hpp"
+#include "ops/reduce_scatter.hpp"
 
 namespace peerheap {
 namespace {

@@ -1,7 +1,8 @@
-#include "ops/cluster/two_levels.hpp"
-#include "ops/collectives.hpp"
+#include "ops/overlap/progress.hpp"
+#include "ops/cluster/exchange.hpp"
 #include "ops/message/request.hpp"
 #include "ops/overlap/relay.hpp"
+#include "ops/shards.hpp"
 
 namespace peerheap {
 

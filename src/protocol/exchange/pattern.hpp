@@ -3,6 +3,7 @@
 // A pattern has `of(sender, receiver)`, where one of the two is this rank.
 #pragma once
 
+#include "protocol/shards.hpp"
 #include "protocol/workspace.hpp"
 
 namespace peerheap::protocol {
@@ -36,13 +37,6 @@ struct EvenPattern {
     const Range place = share_of(output_bytes, cell_bytes, index(to));
     return {index(from) * cell_bytes, place.begin, has(senders, sender) && has(receivers, receiver) ? place.bytes : 0};
   }
-};
-
-/// Where each rank's shard starts in the whole array, and where the last one ends.
-struct Shards {
-  std::size_t start[rank_limit + 1];
-
-  [[nodiscard]] PEERHEAP_HOST_DEVICE std::size_t bytes(int rank) const { return start[rank + 1] - start[rank]; }
 };
 
 /// An all-gather of shards that differ in size.

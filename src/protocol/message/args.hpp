@@ -3,6 +3,7 @@
 
 #include "protocol/layout_code.hpp"
 #include "protocol/message/state.hpp"
+#include "protocol/message_call.hpp"
 #include "protocol/workspace.hpp"
 
 namespace peerheap::protocol::p2p {
@@ -69,26 +70,10 @@ PEERHEAP_HOST_DEVICE PackedCall pack_message(bool sends, MessageHeader header, W
       {operation | (Word{header.element()} << 8), header.bytes() | (Word{header.layout()} << 41), flags, header.tag()}};
 }
 
-inline constexpr Word up_to_flag = 1;
-inline constexpr Word any_peer_flag = 2;
-
 PEERHEAP_HOST_DEVICE PackedCall pack_message(const Descriptor& message) {
   return pack_message(message.sends, message.header().as(MessageHeader::Kind::announcement, 0),
                       (message.up_to ? up_to_flag : 0) | (message.peer == any_peer ? any_peer_flag : 0));
 }
-
-/// A wait for a message, in the one word that Status has for it.
-struct MessageWait {
-  Word word;
-
-  PEERHEAP_HOST_DEVICE static MessageWait of(const Op& op) {
-    return {static_cast<Word>(op.message.sends ? Operation::send : Operation::recv) | (Word{op.message.tag} << 8) |
-            (Word{op.peer == any_peer} << 39) | (Word{op.number} << 40)};
-  }
-  [[nodiscard]] Word tag() const { return (word >> 8) % (Word{1} << 31); }
-  [[nodiscard]] bool from_any() const { return (word >> 39) % 2 != 0; }
-  [[nodiscard]] Word number() const { return word >> 40; }
-};
 
 /// Whether a receive may take a message that has its tag.
 PEERHEAP_HOST_DEVICE bool agrees(const Descriptor& receive, MessageHeader sent) {

@@ -21,7 +21,8 @@ class Deadline {
     if (progress != progress_) vigil_.restart();
     progress_ = progress;
 
-    const Reason reason = vigil_.check(at.comm, peer, MessageWait::of(*op).word);
+    const auto wait = MessageWait::of(op->message.sends, op->message.tag, op->peer == any_peer, op->number);
+    const Reason reason = vigil_.check(at.comm, peer, wait.word);
     if (reason == Reason::none) return;
     // What has been written is still being read, or its own launches have the deadline.
     if (reason != Reason::aborted && ring.op() == op && (ring.is_busy() || is_just_complete(ring))) return;

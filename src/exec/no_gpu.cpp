@@ -3,12 +3,9 @@
 
 #include "exec/cuda/gpu.hpp"
 #include "exec/cuda/retired.hpp"
-#include "memory/backend.hpp"
-#include "peer/driver.hpp"
 #include "peerheap/errors.hpp"
 
-namespace peerheap {
-namespace exec {
+namespace peerheap::exec {
 
 std::string why_no_gpu() { return "peerheap was built without CUDA: no toolkit was found, or PEERHEAP_CUDA was OFF"; }
 int gpu_count() { return 0; }
@@ -34,12 +31,4 @@ std::unique_ptr<Executor> make_cuda_executor(const Gpu& /*gpu*/, CudaExecutorOpt
   throw Error(why_no_gpu());
 }
 
-}  // namespace exec
-
-std::unique_ptr<peer::Driver> peer::make_cuda_driver() {
-  throw InvalidArgument("there is no GPU: " + exec::why_no_gpu());
-}
-std::unique_ptr<memory::Backend> memory::make_pinned_backend(int /*gpu*/) { throw Error(exec::why_no_gpu()); }
-std::unique_ptr<memory::Backend> memory::make_cuda_backend(int /*gpu*/) { throw Error(exec::why_no_gpu()); }
-
-}  // namespace peerheap
+}  // namespace peerheap::exec

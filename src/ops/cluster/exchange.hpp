@@ -1,0 +1,16 @@
+// All-gather, broadcast and all-to-all between machines. ops/cluster/two_levels.hpp has the scheme.
+#pragma once
+
+#include "ops/cluster/two_levels.hpp"
+
+namespace peerheap::ops::across {
+
+/// Gives all ranks each rank's part. This rank's comes from `input`, which may be that part itself.
+void gather_parts(TwoLevels& levels, std::byte* input, const Parts& parts);
+
+Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& output, const protocol::Shards& shards,
+                  int max_blocks);
+Choice broadcast(CollectiveCall& call, const Checked& data, int root, int max_blocks);
+Choice all_to_all(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks);
+
+}  // namespace peerheap::ops::across

@@ -1,0 +1,14 @@
+// Reduce-scatter between machines. ops/cluster/two_levels.hpp has the scheme.
+#pragma once
+
+#include "ops/cluster/two_levels.hpp"
+
+namespace peerheap::ops::across {
+
+/// Reduces each rank's part of all ranks' arrays into that rank's `output`.
+void reduce_parts(TwoLevels& levels, const Parts& parts, std::byte* output);
+
+Choice reduce_scatter(CollectiveCall& call, const Checked& input, const Checked& output, const protocol::Shards& shards,
+                      int max_blocks);
+
+}  // namespace peerheap::ops::across

@@ -1,0 +1,12 @@
+// Reduce-scatter, as the bindings, the benchmarks and the fused operations call it.
+#pragma once
+
+#include "ops/collective_call.hpp"
+#include "peerheap/collectives.hpp"
+
+namespace peerheap::ops {
+
+Choice reduce_scatter(CollectiveCall& call, const ConstArrayRef& input, const ArrayRef& output,
+                      const ReduceScatterOptions& options);
+
+}  // namespace peerheap::ops

@@ -1,0 +1,33 @@
+#include "ops/shards.hpp"
+
+namespace peerheap::ops {
+
+ExchangeProblem exchange_problem(const CollectiveCall& call, std::size_t longest, const Checked& reached,
+                                 Algorithm algorithm, std::size_t block_cap) {
+  const detail::Context& context = call.context();
+  return {longest,
+          call.ranks(),
+          block_cap,
+          context.workspace().inbox_slot,
+          context.workspace().staging_slot,
+          reached.identity != 0,
+          context.site().link,
+          algorithm};
+}
+
+ShardSizes ShardSizes::of(CollectiveCall& call, const char* name, const ConstArrayRef& whole,
+                          std::span<const std::size_t> counts) {
+  const std::size_t items = whole.count() / scale_of(whole);
+  if (counts.empty() && items % call.ranks() != 0)
+    call.refuse(name, " has ", items, " elements, which do not divide among ", call.ranks(), " ranks");
+  const std::vector<std::size_t> starts = call.share_out("counts", counts, items);
+  ShardSizes sizes;
+  for (int rank = 0; rank < static_cast<int>(call.ranks()); ++rank) {
+    sizes.shards.start[rank + 1] = starts[static_cast<std::size_t>(rank) + 1] * scale_of(whole) * size_of(whole.type());
+    sizes.longest = std::max(sizes.longest, sizes.shards.bytes(rank));
+    sizes.equal = sizes.equal && sizes.shards.bytes(rank) == sizes.shards.bytes(0);
+  }
+  return sizes;
+}
+
+}  // namespace peerheap::ops

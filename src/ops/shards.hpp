@@ -1,0 +1,25 @@
+// What the collectives that move a shard for each rank have in common.
+#pragma once
+
+#include "ops/collective_call.hpp"
+#include "ops/exchange_plan.hpp"
+#include "protocol/shards.hpp"
+
+namespace peerheap::ops {
+
+/// `reached` is the array that peers reach directly, if it is symmetric.
+ExchangeProblem exchange_problem(const CollectiveCall& call, std::size_t longest, const Checked& reached,
+                                 Algorithm algorithm, std::size_t block_cap);
+
+/// The ranks' shards of an array, in bytes.
+struct ShardSizes {
+  protocol::Shards shards{};
+  std::size_t longest = 0;
+  bool equal = true;
+
+  /// Refuses a `whole` that does not divide evenly, unless there are `counts`.
+  static ShardSizes of(CollectiveCall& call, const char* name, const ConstArrayRef& whole,
+                       std::span<const std::size_t> counts);
+};
+
+}  // namespace peerheap::ops
