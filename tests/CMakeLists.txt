@@ -62,6 +62,8 @@ add_test_program(unit-test
   unit/team_test.cpp
   unit/tuning_test.cpp)
 
+target_compile_definitions(unit-test PRIVATE PEERHEAP_RELEASED_FILES="${CMAKE_CURRENT_SOURCE_DIR}/unit/released")
+
 if(peerheap_nccl_headers)
   target_sources(unit-test PRIVATE unit/nccl_abi_test.cu)
   target_include_directories(unit-test SYSTEM PRIVATE ${peerheap_nccl_headers})

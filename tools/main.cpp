@@ -2,6 +2,8 @@
 #include <iostream>
 #include <numeric>
 
+#include "base/algorithms.hpp"
+#include "base/data_types.hpp"
 #include "bench/bench.hpp"
 #include "bench/race.hpp"
 #include "bench/tune.hpp"
@@ -75,11 +77,12 @@ int run_launch(Words words) {
 
 std::vector<Option> bench_options(BenchOptions& options) {
   const Choices<Memory> memories{{Memory::cuda, Memory::pinned, Memory::nccl, Memory::host}};
-  const Choices<DataType> types{
-      {DataType::float16, DataType::bfloat16, DataType::float32, DataType::float64, DataType::int32, DataType::int64}};
+  Choices<DataType> types;
+  for (const ElementType& element : element_types) {
+    if (element.type != DataType::byte) types.values.push_back(element.type);
+  }
   const Choices<Buffers> buffers{{Buffers::ordinary, Buffers::symmetric}};
-  const Choices<Algorithm> algorithms{
-      {Algorithm::automatic, Algorithm::push, Algorithm::one_shot, Algorithm::two_shot}};
+  const Choices<Algorithm> algorithms{values_of<Algorithm>()};
   return {
       ranks_option(options.ranks, "How many; 2 by default"),
       machines_option(options.machines),

@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "base/algorithms.hpp"
 #include "bootstrap/waits.hpp"
 #include "os/text.hpp"
 #include "peerheap/errors.hpp"
@@ -41,17 +42,16 @@ Integer to_integer(const char* operation, const char* name, nb::handle value) {
   return number;
 }
 
-/// The value whose `to_string` is given.
+/// The value of that name in the enum's table.
 template <class Enum>
-Enum to_choice(const char* operation, const char* name, nb::handle value, std::initializer_list<Enum> choices) {
-  std::string_view given;
-  if (nb::try_cast(value, given)) {
-    for (const Enum choice : choices) {
-      if (given == to_string(choice)) return choice;
+Enum to_choice(const char* operation, const char* name, nb::handle value) {
+  if (std::string_view given; nb::try_cast(value, given)) {
+    for (const auto& row : table_of<Enum>) {
+      if (given == row.name) return row.value;
     }
   }
   std::string names;
-  for (const Enum choice : choices) names += text(names.empty() ? "'" : ", '", to_string(choice), '\'');
+  for (const auto& row : table_of<Enum>) names += text(names.empty() ? "'" : ", '", row.name, '\'');
   refuse(operation, name, " is ", nb::repr(value).c_str(), ", and must be one of ", names);
 }
 

@@ -120,8 +120,7 @@ std::span<std::byte> Array::extent() const {
 
 void Array::check_reducible() const {
   if (data_type_for(tensor_->dtype) == DataType::byte) {
-    refuse(operation_, name_, " has dtype ", name_of(tensor_->dtype),
-           ", and must have float16, bfloat16, float32, float64, int32 or int64");
+    refuse(operation_, name_, " has dtype ", name_of(tensor_->dtype), ", and must have ", reducible_type_names());
   }
 }
 

@@ -8,7 +8,7 @@ namespace peerheap::python {
 namespace {
 
 using namespace nb::literals;
-using Kind = ops::Operation;
+using Kind = peerheap::Operation;
 using Object = nb::handle;
 
 /// In place without `out`. With a root, it is a `reduce`.

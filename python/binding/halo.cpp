@@ -64,12 +64,10 @@ class Plan {
                    nb::handle max_blocks) {
     std::vector<Form> forms;
     const ops::HaloRequest request = rank.check_for_all("halo", [&] {
-      ops::HaloRequest made{
-          {},
-          {},
-          {corners,
-           to_choice("halo", "algorithm", algorithm, {Algorithm::automatic, Algorithm::push, Algorithm::one_shot}),
-           to_integer("halo", "max_blocks", max_blocks)}};
+      ops::HaloRequest made{{},
+                            {},
+                            {corners, to_choice<Algorithm>("halo", "algorithm", algorithm),
+                             to_integer("halo", "max_blocks", max_blocks)}};
       if (fields.size() > halo_field_limit)
         refuse("halo", "a plan has 1 to ", halo_field_limit, " fields, not ", fields.size());
       for (const nb::handle field : fields) {
@@ -78,9 +76,8 @@ class Plan {
             forms.emplace_back(Form::of(Array({"halo", rank.gpu()}, name, field, Use::address))).layout(name));
       }
       for (const auto& [ranks, width, boundary] : axes) {
-        made.axes.push_back(
-            {to_integer("halo", "grid", ranks), to_integer<std::size_t>("halo", "width", width),
-             to_choice("halo", "boundary", boundary, {Boundary::keep, Boundary::zero, Boundary::periodic})});
+        made.axes.push_back({to_integer("halo", "grid", ranks), to_integer<std::size_t>("halo", "width", width),
+                             to_choice<Boundary>("halo", "boundary", boundary)});
       }
       return made;
     });

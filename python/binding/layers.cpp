@@ -27,9 +27,9 @@ class Operands {
     const Array& array = arrays_.emplace_back(call_.array(name, value, use));
     const Array& first = arrays_.front();
     const DataType type = array.elements().type();
-    if (array.tensor().dtype != first.tensor().dtype || type < DataType::float16 || type > DataType::float32) {
+    if (array.tensor().dtype != first.tensor().dtype || !is_model_type(type)) {
       refuse(call_.name(), name, " has dtype ", name_of(array.tensor().dtype), ", and must have ",
-             &array == &first ? "float16, bfloat16 or float32" : name_of(first.tensor().dtype));
+             &array == &first ? model_type_names() : name_of(first.tensor().dtype));
     }
     return array;
   }

@@ -33,8 +33,7 @@ class Settings {
   Settings(nb::handle timeout, nb::handle memory, nb::handle gpu, nb::handle max_blocks, nb::handle workspace_bytes,
            bool dependent_launch)
       : options_{.timeout = to_timeout(joining, timeout),
-                 .memory = to_choice(joining, "memory", memory,
-                                     {Memory::automatic, Memory::cuda, Memory::pinned, Memory::host, Memory::nccl}),
+                 .memory = to_choice<Memory>(joining, "memory", memory),
                  .gpu = gpu.is_none() ? std::nullopt : std::optional(to_integer(joining, "device", gpu)),
                  .max_blocks = to_integer(joining, "max_blocks", max_blocks),
                  .workspace_bytes = to_integer<std::size_t>(joining, "workspace_bytes", workspace_bytes),

@@ -18,7 +18,7 @@ using namespace nb::literals;
 
 View::Lies place_of_copy(const Communicator& comm, int owner) {
   if (!comm.gpu() || comm.memory() == Memory::pinned) return View::Lies::on_host;
-  const bool one_gpu = detail::context_of(comm).site().link == ops::Link::same_gpu;
+  const bool one_gpu = detail::context_of(comm).site().link == peerheap::Link::same_gpu;
   return one_gpu || owner == comm.rank() ? View::Lies::on_own_gpu : View::Lies::on_another_gpu;
 }
 

@@ -7,9 +7,9 @@
 #include <deque>
 
 #include "array.hpp"
+#include "base/data_types.hpp"
 #include "dtype.hpp"
 #include "operation.hpp"
-#include "ops/message/element.hpp"
 #include "ops/message/post.hpp"
 #include "protocol/layout_code.hpp"
 #include "ticket.hpp"
@@ -35,7 +35,7 @@ class Postings {
                               to_integer(site_.operation, name("tag"), tag),
                               {up_to, length.is_none() ? nullptr : word_of(length), copy_engine}});
     posting.sends = sends;
-    posting.element = ops::element_named(name_of(array.tensor().dtype));
+    posting.element = element_for(array.tensor().dtype);
     posting.layout = up_to ? 0 : array.geometry().layout_or_shape();
     if (up_to && array.geometry().layout() != 0)
       refuse(site_.operation, name("x"), " must be row-major for a receive with up_to");

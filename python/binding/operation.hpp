@@ -3,9 +3,9 @@
 #include <nanobind/stl/optional.h>
 
 #include "array.hpp"
+#include "base/data_types.hpp"
 #include "dtype.hpp"
 #include "ops/collective_call.hpp"
-#include "ops/message/element.hpp"
 #include "rank.hpp"
 
 namespace peerheap::python {
@@ -38,18 +38,12 @@ class Operation {
   }
 
   template <class Enum>
-  [[nodiscard]] Enum choice(const char* argument, nb::handle value, std::initializer_list<Enum> choices) const {
-    return to_choice(name(), argument, value, choices);
+  [[nodiscard]] Enum choice(const char* argument, nb::handle value) const {
+    return to_choice<Enum>(name(), argument, value);
   }
 
-  [[nodiscard]] ReduceOp op(nb::handle value) const {
-    return choice("op", value, {ReduceOp::sum, ReduceOp::average, ReduceOp::min, ReduceOp::max, ReduceOp::product});
-  }
-
-  [[nodiscard]] Algorithm algorithm(nb::handle value) const {
-    return choice("algorithm", value,
-                  {Algorithm::automatic, Algorithm::push, Algorithm::one_shot, Algorithm::two_shot});
-  }
+  [[nodiscard]] ReduceOp op(nb::handle value) const { return choice<ReduceOp>("op", value); }
+  [[nodiscard]] Algorithm algorithm(nb::handle value) const { return choice<Algorithm>("algorithm", value); }
 
   /// Calls `function(communicator, arguments..., stream)`.
   template <class Function, class... Arguments>
@@ -60,10 +54,9 @@ class Operation {
 
   /// Calls `function(collective_call, arguments...)`. Ranks must agree on the dtype of `typical`, and on `layout`.
   template <class Function, class... Arguments>
-  void run_collective(ops::Operation operation, const Array& typical, std::uint32_t layout, const Function& function,
-                      const Arguments&... arguments) const {
-    const dlpack::DType dtype = typical.tensor().dtype;
-    const std::uint8_t element = data_type_for(dtype) == DataType::byte ? ops::element_named(name_of(dtype)) : 0;
+  void run_collective(peerheap::Operation operation, const Array& typical, std::uint32_t layout,
+                      const Function& function, const Arguments&... arguments) const {
+    const std::uint8_t element = element_for(typical.tensor().dtype);
     run([&](Communicator& comm, StreamRef stream) {
       ops::CollectiveCall call(operation, comm, stream, layout);
       call.element = element;

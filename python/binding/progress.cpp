@@ -45,7 +45,7 @@ void bind_wait(RankClass& rank, const char* name) {
       [name](Rank& self, nb::handle words, nb::handle offset, nb::handle value, nb::handle until, nb::handle writer,
              Stream stream) {
         const Operation call(name, self, stream);
-        const WaitValueOptions options{call.choice("until", until, {Until::at_least, Until::equal}),
+        const WaitValueOptions options{call.choice<Until>("until", until),
                                        writer.is_none() ? std::nullopt : std::optional(call.integer("writer", writer))};
         on_word<Word>(call, words, Use::read, offset, value,
                       [&](Communicator& comm, auto... rest) { wait(comm, rest..., options); });
@@ -79,7 +79,7 @@ Ticket gather_with_progress(Rank& rank, nb::handle x, nb::handle out, nb::handle
   Request request;
   const auto flags = words_of<std::uint32_t>(call, words);
   call.run_collective(
-      ops::Operation::all_gather_with_progress, input, sharded.layout,
+      peerheap::Operation::all_gather_with_progress, input, sharded.layout,
       [&](ops::CollectiveCall& collective, ArrayRef from, ArrayRef to) {
         request = ops::all_gather_with_progress(collective, from, to, flags, chunk);
       },

@@ -9,7 +9,9 @@
 namespace peerheap::nccl {
 namespace {
 
-bool is_stand_in(void* handle) { return dlsym(handle, "ncclWorksOnHostMemory") != nullptr; }
+constexpr const char* stand_in_mark = "ncclWorksOnHostMemory";
+
+bool is_stand_in(void* handle) { return dlsym(handle, stand_in_mark) != nullptr; }
 
 /// NCCL calls its own public functions by name, so a second copy would hand its structs to the first.
 void refuse_second_copy(const std::string& file, void* handle) {
@@ -29,36 +31,39 @@ std::string version_text(int version) {
   return text(version / major, '.', version % major / 100, '.', version % 100);
 }
 
-Library Library::load(const std::string& file) {
-  void* handle = dlopen(file.c_str(), RTLD_NOW);
-  if (handle == nullptr) {
+std::string SharedObject::default_file() { return os::env("PEERHEAP_NCCL_LIBRARY").value_or("libnccl.so.2"); }
+
+SharedObject::SharedObject(std::string file) : file_(std::move(file)), handle_(dlopen(file_.c_str(), RTLD_NOW)) {
+  if (handle_ == nullptr) {
     throw Error(text("NCCL cannot be loaded: ", dlerror(),  // NOLINT(concurrency-mt-unsafe): glibc's is per thread
                      ". Put it on LD_LIBRARY_PATH, or name it in PEERHEAP_NCCL_LIBRARY"));
   }
-  const auto find = [&]<class Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(dlsym(handle, name));
-    return function != nullptr;
-  };
-  const auto need = [&](auto& function, const char* name) {
-    if (!find(function, name)) throw Error(text(file, " is not NCCL as peerheap knows it: it has no ", name));
-  };
+  find<int (*)(int*)>("ncclGetVersion")(&version_);
+  refuse_second_copy(file_, handle_);
+}
 
+bool SharedObject::has(const char* function) const { return dlsym(handle_, function) != nullptr; }
+
+void* SharedObject::address_of(const char* function) const {
+  if (!has(function)) throw Error(text(file_, " is not NCCL as peerheap knows it: it has no ", function));
+  return dlsym(handle_, function);
+}
+
+Library Library::load(const std::string& file) {
+  const SharedObject object(file);
   Library loaded;
-  int (*get_version)(int*) = nullptr;
-  need(get_version, "ncclGetVersion");
-  get_version(&loaded.version);
+  loaded.version = object.version();
   if (loaded.version < oldest_version) {
     throw Error(text("NCCL ", version_text(loaded.version), " is too old; peerheap needs ",
                      version_text(oldest_version), " or later"));
   }
-#define PEERHEAP_FIND(name, ...) need(loaded.name, #name);
+#define PEERHEAP_FIND(name, ...) loaded.name = object.find<decltype(loaded.name)>(#name);
   PEERHEAP_NCCL_CALLS(PEERHEAP_FIND)
   PEERHEAP_FIND(ncclGetErrorString)
   PEERHEAP_FIND(ncclGetLastError)
   if (loaded.version >= first_with_stable_abi) PEERHEAP_FIND(ncclGetLsaDevicePointer)
 #undef PEERHEAP_FIND
-  loaded.works_on_host_memory = is_stand_in(handle);
-  refuse_second_copy(file, handle);
+  loaded.works_on_host_memory = object.has(stand_in_mark);
   return loaded;
 }
 
@@ -80,7 +85,7 @@ void Library::check_headers(int header_version) const {
 }
 
 const Library& library() {
-  static const Library loaded = Library::load(os::env("PEERHEAP_NCCL_LIBRARY").value_or("libnccl.so.2"));
+  static const Library loaded = Library::load(SharedObject::default_file());
   return loaded;
 }
 

@@ -7,6 +7,33 @@
 
 namespace peerheap::nccl {
 
+/// A libnccl.so of any release. It is never unloaded.
+class SharedObject {
+ public:
+  /// The file in PEERHEAP_NCCL_LIBRARY, or else libnccl.so.2, which is the one that the process has loaded if it has.
+  static std::string default_file();
+
+  /// Throws Error if the file cannot be loaded, is not NCCL, or is not the NCCL that the process has.
+  explicit SharedObject(std::string file);
+
+  [[nodiscard]] int version() const { return version_; }
+  [[nodiscard]] bool has(const char* function) const;
+
+  /// Throws Error if there is no such function.
+  template <class Function>
+  [[nodiscard]] Function find(const char* function) const {
+    return reinterpret_cast<Function>(address_of(function));
+  }
+
+ private:
+  [[nodiscard]] void* address_of(const char* function) const;
+
+  std::string file_;
+  void* handle_;
+  int version_ = 0;
+};
+
+/// The calls that peerheap makes, of a release that is new enough.
 struct Library {
   int version = 0;
 
@@ -20,7 +47,7 @@ struct Library {
   const char* (*ncclGetErrorString)(int) = nullptr;      // NOLINT(readability-identifier-naming)
   const char* (*ncclGetLastError)(ncclComm*) = nullptr;  // NOLINT(readability-identifier-naming)
 
-  /// Throws Error if the file cannot be loaded, is too old, or is not the NCCL that the process has.
+  /// Throws Error as SharedObject does, or if the release is too old.
   static Library load(const std::string& file);
 
   /// With NCCL's own words on it, if it has any.
@@ -33,7 +60,7 @@ struct Library {
   void check_headers(int header_version) const;
 };
 
-/// The file in PEERHEAP_NCCL_LIBRARY, or else libnccl.so.2, which is the one that the process has loaded if it has.
+/// From the default file.
 const Library& library();
 
 /// Such as "2.28.9".

@@ -1,4 +1,4 @@
-#include "protocol/catalog/all_reduce.hpp"
+#include "protocol/all_reduce_args.hpp"
 
 #include "ops/all_reduce.hpp"
 #include "ops/cluster/all_reduce.hpp"
@@ -8,14 +8,6 @@ namespace {
 
 using ops::Checked;
 using ops::CollectiveCall;
-
-protocol::KernelId kernel_for(const AllReducePlan& plan, DataType type, ReduceOp op, int ranks) {
-  using namespace protocol;
-  if (plan.algorithm == Algorithm::push) return AllReduceKernels::reducing_id<AllReducePush>(type, op, ranks);
-  if (plan.algorithm == Algorithm::one_shot) return AllReduceKernels::reducing_id<AllReduceOneShot>(type, op, ranks);
-  return plan.staged ? AllReduceKernels::reducing_id<AllReduceTwoShotStaged>(type, op, ranks)
-                     : AllReduceKernels::reducing_id<AllReduceTwoShot>(type, op, ranks);
-}
 
 /// Programs repeat one call, and on the CPU planning it costs as much as running it.
 const ops::AllReduceSchedule& schedule(const ops::AllReduceProblem& problem) {
@@ -33,9 +25,9 @@ struct Prepared {
 /// Without an `output`, this rank only contributes. Peers reach the arrays directly only if all get the result.
 [[gnu::always_inline]] inline Prepared prepare(const CollectiveCall& call, const ConstArrayRef& input,
                                                const ArrayRef* output, const AllReduceOptions& options, bool for_all) {
-  const std::size_t block_cap = call.check_options(options.algorithm, Algorithm::two_shot, options.max_blocks);
+  const std::size_t block_cap = call.check_options(Operation::all_reduce, options.algorithm, options.max_blocks);
   call.check_reduction(input.type(), options.op);
-  if (options.order > ReduceOrder::any) call.refuse("order is not one of ReduceOrder");
+  if (!is_known(options.order)) call.refuse("order is not one of ReduceOrder");
   if (output != nullptr) call.check_same_shape("input", input, "output", *output);
   // Made in place: copying what has just been stored stalls the CPU, which a small call feels.
   Prepared prepared{call.check_array("input", input), output == nullptr || output->data() == input.data()
@@ -56,7 +48,7 @@ struct Prepared {
        .staging_slot = context.workspace().staging_slot,
        .direct = direct(in) && direct(out),
        .link = context.site().link,
-       .algorithm = call.tuned(options.algorithm, ops::Operation::all_reduce, direct(in) && direct(out), in.bytes)});
+       .algorithm = call.tuned(options.algorithm, Operation::all_reduce, direct(in) && direct(out), in.bytes)});
   if (in.bytes > chosen.share * protocol::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
   prepared.schedule = &chosen;
   return prepared;
@@ -86,7 +78,7 @@ struct Prepared {
                                      .op = op,
                                      .receives = protocol::has(wanting, self),
                                      .receivers = wanting & call.all_but(self)};
-  call.submit({.kernel = kernel_for(plan, input.type(), op, call.context().size()),
+  call.submit({.kernel = schedule.kernel(input.type(), op, call.context().size()),
                .args = &args,
                .args_bytes = sizeof(args),
                .ordering = exec::Ordering::collective,
@@ -139,19 +131,19 @@ ops::Choice ops::reduce(CollectiveCall& call, const ConstArrayRef& input, const 
 
 AllReducePlan plan_all_reduce(const Communicator& comm, ConstArrayRef input, ArrayRef output,
                               const AllReduceOptions& options) {
-  CollectiveCall call(ops::Operation::all_reduce, comm, {});
+  CollectiveCall call(Operation::all_reduce, comm, {});
   return ops::plan_all_reduce(call, input, output, options);
 }
 
 void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
                 const AllReduceOptions& options) {
-  CollectiveCall call(ops::Operation::all_reduce, comm, stream);
+  CollectiveCall call(Operation::all_reduce, comm, stream);
   ops::all_reduce(call, input, output, options);
 }
 
 void reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, int root, StreamRef stream,
             const AllReduceOptions& options) {
-  CollectiveCall call(ops::Operation::reduce, comm, stream);
+  CollectiveCall call(Operation::reduce, comm, stream);
   ops::reduce(call, input, output, root, options);
 }
 

@@ -4,46 +4,87 @@
 
 #include "ops/shares.hpp"
 #include "os/sizes.hpp"
-#include "protocol/all_reduce_args.hpp"
+#include "os/text.hpp"
+#include "peerheap/errors.hpp"
+#include "protocol/catalog/all_reduce.hpp"
 
 namespace peerheap::ops {
 namespace {
 
+using protocol::AllReduceKernels;
+
 /// An algorithm in numbers. Traffic is in multiples of the message, for one rank.
 struct Counts {
-  Algorithm algorithm;
-  bool staged;
-  std::size_t slices;  // that a piece is cut into
-  std::size_t room;    // for one slice
-  int hops;            // in sequence
-  int fences;
+  AllReduceKernel kernel;
+  bool staged = true;
+  bool sends_packets = false;
+  std::size_t slices = 1;  // that a piece is cut into
+  std::size_t room;        // for one slice
+  int hops = 1;            // in sequence
+  int fences = 0;
   double sent;
   double moved;  // loaded or stored, locally or not
 };
 
-Counts count(const AllReduceProblem& problem, Algorithm algorithm) {
-  const auto ranks = static_cast<double>(problem.ranks);
-  const double others = ranks - 1;
-  if (algorithm == Algorithm::push) return {algorithm, true, 1, problem.inbox_slot / 2, 1, 0, 2 * others, 2};
-  if (algorithm == Algorithm::one_shot)
-    return {algorithm, true, 1, problem.staging_slot, 1, 1, others, (2 * others) + ranks + 1};
-  const double sent = 2 * others / ranks;
-  const int opening_fences = problem.link == Link::pinned ? 1 : 0;
-  if (problem.direct) return {algorithm, false, problem.ranks, byte_limit, 3, 1 + opening_fences, sent, 2};
-  return {algorithm, true, problem.ranks, problem.staging_slot, 3, 2, sent, 1 + (2 / ranks) + (2 * sent)};
+double others(const AllReduceProblem& problem) { return static_cast<double>(problem.ranks - 1); }
+
+Counts count_push(const AllReduceProblem& problem) {
+  return {.kernel = &AllReduceKernels::reducing_id<protocol::AllReducePush>,
+          .sends_packets = true,
+          .room = problem.inbox_slot / 2,
+          .sent = 2 * others(problem),
+          .moved = 2};
 }
 
-AllReduceSchedule cut_up(const AllReduceProblem& problem, const Counts& counts) {
+Counts count_one_shot(const AllReduceProblem& problem) {
+  return {.kernel = &AllReduceKernels::reducing_id<protocol::AllReduceOneShot>,
+          .room = problem.staging_slot,
+          .fences = 1,
+          .sent = others(problem),
+          .moved = (3 * others(problem)) + 2};
+}
+
+Counts count_two_shot(const AllReduceProblem& problem) {
+  const auto ranks = static_cast<double>(problem.ranks);
+  const double sent = 2 * others(problem) / ranks;
+  if (problem.direct) {
+    return {.kernel = &AllReduceKernels::reducing_id<protocol::AllReduceTwoShot>,
+            .staged = false,
+            .slices = problem.ranks,
+            .room = byte_limit,
+            .hops = 3,
+            .fences = problem.link == Link::pinned ? 2 : 1,
+            .sent = sent,
+            .moved = 2};
+  }
+  return {.kernel = &AllReduceKernels::reducing_id<protocol::AllReduceTwoShotStaged>,
+          .slices = problem.ranks,
+          .room = problem.staging_slot,
+          .hops = 3,
+          .fences = 2,
+          .sent = sent,
+          .moved = 1 + (2 / ranks) + (2 * sent)};
+}
+
+struct Variant {
+  Algorithm algorithm;
+  Counts (*count)(const AllReduceProblem& problem);
+};
+
+constexpr auto variants = std::to_array<Variant>(
+    {{Algorithm::push, count_push}, {Algorithm::one_shot, count_one_shot}, {Algorithm::two_shot, count_two_shot}});
+
+AllReduceSchedule cut_up(const AllReduceProblem& problem, Algorithm algorithm, const Counts& counts) {
   const Shares shares = Shares::of(problem.bytes, counts.slices, counts.room, problem.block_cap, problem.link);
-  const bool push = counts.algorithm == Algorithm::push;
-  const std::size_t lanes =
-      push ? shares.bytes / protocol::packet_payload : shares.bytes / 16 * (counts.staged ? problem.ranks : 1);
-  return {{counts.algorithm, shares.blocks, counts.staged, shares.launches,
+  const std::size_t lanes = counts.sends_packets ? shares.bytes / protocol::packet_payload
+                                                 : shares.bytes / 16 * (counts.staged ? problem.ranks : 1);
+  return {{algorithm, shares.blocks, counts.staged, shares.launches,
            static_cast<std::size_t>(counts.sent * static_cast<double>(problem.bytes))},
           shares.bytes,
           shares.whole,
           shares.last,
-          threads_for(lanes)};
+          threads_for(lanes),
+          counts.kernel};
 }
 
 Traffic traffic(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {
@@ -51,7 +92,7 @@ Traffic traffic(const AllReduceProblem& problem, const Counts& counts, const All
   // Each thread's first packet travels while other latencies pass. Later ones cost about three times as much.
   const double overlapped =
       std::min(bytes, static_cast<double>(protocol::packet_payload * protocol::block_threads) * plan.blocks);
-  const double weighted = counts.algorithm == Algorithm::push ? overlapped + (3 * (bytes - overlapped)) : 0;
+  const double weighted = counts.sends_packets ? overlapped + (3 * (bytes - overlapped)) : 0;
   return {plan.launches,
           counts.hops,
           counts.fences,
@@ -64,19 +105,20 @@ Traffic traffic(const AllReduceProblem& problem, const Counts& counts, const All
 }  // namespace
 
 AllReduceSchedule schedule_all_reduce(const AllReduceProblem& problem) {
-  if (problem.algorithm != Algorithm::automatic) return cut_up(problem, count(problem, problem.algorithm));
-  AllReduceSchedule best{};
+  std::optional<AllReduceSchedule> best;
   double least = 0;
-  for (const Algorithm algorithm : {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot}) {
-    const Counts counts = count(problem, algorithm);
-    const AllReduceSchedule schedule = cut_up(problem, counts);
+  for (const auto& [algorithm, count] : variants) {
+    if (problem.algorithm != Algorithm::automatic && problem.algorithm != algorithm) continue;
+    const Counts counts = count(problem);
+    const AllReduceSchedule schedule = cut_up(problem, algorithm, counts);
     if (const double cost = microseconds(problem.link, traffic(problem, counts, schedule.plan));
-        algorithm == Algorithm::push || cost < least) {
+        !best || cost < least) {
       best = schedule;
       least = cost;
     }
   }
-  return best;
+  if (!best) throw InvalidArgument(text("all_reduce has no algorithm ", to_string(problem.algorithm)));
+  return *best;
 }
 
 }  // namespace peerheap::ops

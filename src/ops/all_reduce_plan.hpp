@@ -6,6 +6,7 @@
 
 #include "ops/link.hpp"
 #include "peerheap/all_reduce.hpp"
+#include "protocol/kernel_id.hpp"
 
 namespace peerheap {
 
@@ -39,12 +40,15 @@ struct AllReduceProblem {
   bool operator==(const AllReduceProblem&) const = default;
 };
 
+using AllReduceKernel = protocol::KernelId (*)(DataType type, ReduceOp op, int ranks);
+
 struct AllReduceSchedule {
   AllReducePlan plan;
   std::uint32_t share;  // these three as in protocol::AllReduceArgs
   std::uint32_t whole_shares;
   std::uint32_t last_share;
   int threads;
+  AllReduceKernel kernel;
 };
 
 AllReduceSchedule schedule_all_reduce(const AllReduceProblem& problem);

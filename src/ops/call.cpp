@@ -1,6 +1,6 @@
 #include "ops/call.hpp"
 
-#include "ops/message/element.hpp"
+#include "base/data_types.hpp"
 #include "os/sizes.hpp"
 #include "os/text.hpp"
 #include "protocol/message_call.hpp"
@@ -35,38 +35,9 @@ std::string describe_layout(std::uint64_t code, std::uint64_t count) {
 
 }  // namespace
 
-const char* to_string(Operation operation) {
-  switch (operation) {
-    case Operation::put: return "put";
-    case Operation::get: return "get";
-    case Operation::signal: return "signal";
-    case Operation::wait_signal: return "wait_signal";
-    case Operation::kernel_barrier: return "device::barrier";
-    case Operation::send: return "send";
-    case Operation::recv: return "recv";
-    case Operation::barrier: return "barrier";
-    case Operation::all_reduce: return "all_reduce";
-    case Operation::halo_exchange: return "halo.exchange";
-    case Operation::halo_reverse: return "halo.reverse";
-    case Operation::wait_value: return "wait_value";
-    case Operation::signal_pad: return "signal pad";
-    case Operation::reduce: return "reduce";
-    case Operation::all_reduce_rms_norm: return "all_reduce_rms_norm";
-    case Operation::all_gather: return "all_gather";
-    case Operation::reduce_scatter: return "reduce_scatter";
-    case Operation::broadcast: return "broadcast";
-    case Operation::all_gather_with_progress: return "all_gather_with_progress";
-    case Operation::all_gather_matmul: return "all_gather_matmul";
-    case Operation::matmul_reduce_scatter: return "matmul_reduce_scatter";
-    case Operation::all_to_all:
-    case Operation::all_to_all_with_splits: return "all_to_all";
-    default: return "";
-  }
-}
-
 std::string name_step(Operation operation, std::uint64_t sequence) {
-  const char* counted = operation < Operation::send ? "number " : "message ";
-  return text(operation < Operation::barrier ? counted : "collective ", sequence);
+  if (is_collective(operation)) return text("collective ", sequence);
+  return text(is_message(operation) ? "message " : "number ", sequence);
 }
 
 const char* pad_action_name(std::size_t action) {
@@ -76,12 +47,13 @@ const char* pad_action_name(std::size_t action) {
 bool Call::is_from_any() const { return operation == Operation::recv && (input & protocol::p2p::any_peer_flag) != 0; }
 
 std::string Call::describe(int peer) const {
+  const ElementType& dtype = element_types.at(element);
+  const char* dtype_name = element == 0 ? "bytes" : dtype.name;
   switch (operation) {
     case Operation::send:
     case Operation::recv: {
-      const Element& element = elements.at(static_cast<std::size_t>(type));
-      return text(to_string(operation), (input & protocol::p2p::up_to_flag) != 0 ? "(up to " : "(",
-                  count / element.bytes, ' ', element.name, describe_layout(layout, count / element.bytes),
+      return text(to_string(operation), (input & protocol::p2p::up_to_flag) != 0 ? "(up to " : "(", count / dtype.bytes,
+                  ' ', dtype_name, describe_layout(layout, count / dtype.bytes),
                   operation == Operation::send ? " to " : " from ", is_from_any() ? "any rank" : text("rank ", peer),
                   ", tag ", output, ')');
     }
@@ -93,11 +65,10 @@ std::string Call::describe(int peer) const {
     case Operation::wait_value: return text("wait_value(until ", channel != 0 ? "equal to " : "at least ", input, ')');
     default: break;
   }
-  if (operation <= Operation::barrier) return text(to_string(operation), "()");
+  if (!is_collective(operation) || operation == Operation::barrier) return text(to_string(operation), "()");
 
-  const Element& element = elements.at(static_cast<std::size_t>(type));
-  const std::uint64_t length = type > DataType::int64 ? count / element.bytes : count;
-  const std::string values = text(length, ' ', element.name);
+  const std::uint64_t length = dtype.type == DataType::byte ? count / dtype.bytes : count;
+  const std::string values = text(length, ' ', dtype_name);
   const std::string strides = describe_layout(layout, length);
   const std::string reduced = text(to_string(op), " of ", values);
   const std::string from = text(" from ", describe_array(input));

@@ -4,16 +4,15 @@
 #include <cstdint>
 #include <string>
 
+#include "base/data_types.hpp"
+#include "base/operations.hpp"
 #include "heap/place.hpp"
 #include "peerheap/all_reduce.hpp"
 #include "peerheap/device/detail/state.hpp"
 
 namespace peerheap::ops {
 
-using device::detail::Operation;
 using device::detail::PackedCall;
-
-const char* to_string(Operation operation);
 
 /// Such as "collective 3" or "message 3".
 std::string name_step(Operation operation, std::uint64_t sequence);
@@ -22,11 +21,11 @@ std::string name_step(Operation operation, std::uint64_t sequence);
 const char* pad_action_name(std::size_t action);
 
 /// All that the ranks of a collective must agree on. It is PackedCall with names. For a message, `output` is the tag,
-/// `type` a number in `elements`, `count` its bytes, and `input` has the flags of protocol/message_call.hpp.
+/// `count` its bytes, and `input` has the flags of protocol/message_call.hpp.
 /// From `all_gather` on, `input` is the one array that peers may reach, and `output` stands for the other sizes.
 struct Call {
   Operation operation = Operation::none;
-  DataType type = DataType::byte;
+  std::uint8_t element = 0;  // an index into `element_types`
   ReduceOp op = ReduceOp::sum;
   Algorithm algorithm = Algorithm::automatic;
   std::uint16_t blocks = 0;
@@ -43,6 +42,8 @@ struct Call {
 
   static Call unpack(const PackedCall& packed) { return std::bit_cast<Call>(packed); }
   [[nodiscard]] PackedCall pack() const { return std::bit_cast<PackedCall>(*this); }
+
+  [[nodiscard]] DataType type() const { return element_types[element].type; }
 
   /// Whether it is a receive from any rank.
   [[nodiscard]] bool is_from_any() const;

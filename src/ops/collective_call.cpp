@@ -5,21 +5,20 @@
 
 namespace peerheap::ops {
 
-std::size_t CollectiveCall::check_options(Algorithm algorithm, Algorithm last, int max_blocks) const {
-  if (algorithm > Algorithm::two_shot) refuse("algorithm is not one of Algorithm");
-  if (algorithm > last) refuse("it has no algorithm ", to_string(algorithm));
+std::size_t CollectiveCall::check_options(Operation operation, Algorithm algorithm, int max_blocks) const {
+  if (!is_known(algorithm)) refuse("algorithm is not one of Algorithm");
+  if (!accepts(operation, algorithm)) refuse("it has no algorithm ", to_string(algorithm));
   if (max_blocks < 0) refuse("max_blocks is ", max_blocks, ", and cannot be negative");
   return static_cast<std::size_t>(context().block_cap(max_blocks));
 }
 
 void CollectiveCall::check_reduction(DataType type, ReduceOp op) const {
-  if (op > ReduceOp::product) refuse("op is not one of ReduceOp");
-  if (type == DataType::byte) refuse("input must be float16, bfloat16, float32, float64, int32 or int64");
+  if (!is_known(op)) refuse("op is not one of ReduceOp");
+  if (type == DataType::byte) refuse("input must be ", reducible_type_names());
 }
 
 void CollectiveCall::check_model_type(DataType type) const {
-  if (type != DataType::float16 && type != DataType::bfloat16 && type != DataType::float32)
-    refuse("the arrays must be float16, bfloat16 or float32, not ", to_string(type));
+  if (!is_model_type(type)) refuse("the arrays must be ", model_type_names(), ", not ", to_string(type));
 }
 
 void CollectiveCall::check_root(int root) {

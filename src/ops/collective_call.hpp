@@ -3,10 +3,11 @@
 #include <span>
 #include <vector>
 
+#include "base/algorithms.hpp"
+#include "base/data_types.hpp"
 #include "exec/schedule.hpp"
 #include "ops/call.hpp"
 #include "ops/invocation.hpp"
-#include "ops/message/element.hpp"
 #include "ops/range.hpp"
 
 namespace peerheap::ops {
@@ -49,8 +50,8 @@ class CollectiveCall : public Invocation {
   [[nodiscard]] protocol::RankMask everyone() const { return ~protocol::RankMask{0} >> (rank_limit - ranks()); }
   [[nodiscard]] protocol::RankMask all_but(int rank) const { return everyone() & ~(protocol::RankMask{1} << rank); }
 
-  /// `last` is the last Algorithm that the operation has. Returns the most blocks that it may take.
-  [[nodiscard]] std::size_t check_options(Algorithm algorithm, Algorithm last, int max_blocks) const;
+  /// Checks the options for `operation`, which may be a part of this call. Returns the most blocks that it may take.
+  [[nodiscard]] std::size_t check_options(Operation operation, Algorithm algorithm, int max_blocks) const;
 
   /// What was asked for; or else what `peerheap tune` has found best, if it has been run.
   [[nodiscard]] Algorithm tuned(Algorithm asked, Operation operation, bool symmetric, std::size_t bytes) const {
@@ -81,7 +82,7 @@ class CollectiveCall : public Invocation {
 
   /// The array whose type and count ranks must agree on.
   void describe(const ConstArrayRef& array) {
-    description.type = array.type() == DataType::byte ? static_cast<DataType>(element) : array.type();
+    description.element = array.type() == DataType::byte ? element : element_of(array.type());
     description.count = array.count() & Call::count_mask;
   }
 
@@ -92,7 +93,7 @@ class CollectiveCall : public Invocation {
   [[nodiscard]] protocol::Collective for_kernel(const Checked& output) const {
     if (whole_ != nullptr) return {context().patient_workspace(), whole_->description.pack(), output.data, 0};
     return {context().workspace(), description.pack(), output.data,
-            elements[static_cast<std::size_t>(description.type)].floating ? output.bytes : 0};
+            element_types[description.element].has_nan ? output.bytes : 0};
   }
 
   void submit(exec::Launch kernel) const {
@@ -101,7 +102,7 @@ class CollectiveCall : public Invocation {
   }
 
   Call description;
-  std::uint8_t element = 0;             // from a binding that knows what the bytes are: a number in `elements`
+  std::uint8_t element = 0;             // from a binding that knows what the bytes are: an index into `element_types`
   exec::Schedule* recording = nullptr;  // takes the launches instead of the stream
 
  private:

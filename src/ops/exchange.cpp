@@ -105,7 +105,7 @@ Choice all_to_all_by_splits(CollectiveCall& call, const ConstArrayRef& input, co
 
 Choice all_gather(CollectiveCall& call, const ConstArrayRef& input, const ArrayRef& output,
                   const AllGatherOptions& options) {
-  const std::size_t block_cap = call.check_options(options.algorithm, Algorithm::one_shot, options.max_blocks);
+  const std::size_t block_cap = call.check_options(Operation::all_gather, options.algorithm, options.max_blocks);
   const auto self = static_cast<int>(call.self());
   const Checked out = call.check_array("output", output);
   const auto [shards, longest, equal] = ShardSizes::of(call, "output", output, options.counts);
@@ -123,7 +123,7 @@ Choice all_gather(CollectiveCall& call, const ConstArrayRef& input, const ArrayR
 }
 
 Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const BroadcastOptions& options) {
-  const std::size_t block_cap = call.check_options(options.algorithm, Algorithm::two_shot, options.max_blocks);
+  const std::size_t block_cap = call.check_options(Operation::broadcast, options.algorithm, options.max_blocks);
   call.check_root(root);
   const Checked array = call.check_array("data", data);
   Exchanger exchanger(call, data, array, array);
@@ -156,9 +156,10 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
 
 Choice all_to_all(CollectiveCall& call, const ConstArrayRef& input, const ArrayRef& output,
                   const AllToAllOptions& options) {
-  const std::size_t block_cap = call.check_options(options.algorithm, Algorithm::one_shot, options.max_blocks);
+  const std::size_t block_cap = call.check_options(Operation::all_to_all, options.algorithm, options.max_blocks);
   if (options.splits) {
-    if (options.algorithm == Algorithm::push) call.refuse("it has no algorithm push for splits");
+    if (!accepts(Operation::all_to_all_with_splits, options.algorithm))
+      call.refuse("it has no algorithm ", to_string(options.algorithm), " for splits");
     if (call.spans_machines())
       call.refuse(
           "the ranks span machines, and NCCL cannot send sizes that only the GPU knows; use a batch of messages");
@@ -180,18 +181,18 @@ Choice all_to_all(CollectiveCall& call, const ConstArrayRef& input, const ArrayR
 
 void all_gather(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
                 const AllGatherOptions& options) {
-  ops::CollectiveCall call(ops::Operation::all_gather, comm, stream);
+  ops::CollectiveCall call(Operation::all_gather, comm, stream);
   ops::all_gather(call, input, output, options);
 }
 
 void broadcast(Communicator& comm, ArrayRef data, int root, StreamRef stream, const BroadcastOptions& options) {
-  ops::CollectiveCall call(ops::Operation::broadcast, comm, stream);
+  ops::CollectiveCall call(Operation::broadcast, comm, stream);
   ops::broadcast(call, data, root, options);
 }
 
 void all_to_all(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
                 const AllToAllOptions& options) {
-  ops::CollectiveCall call(ops::Operation::all_to_all, comm, stream);
+  ops::CollectiveCall call(Operation::all_to_all, comm, stream);
   ops::all_to_all(call, input, output, options);
 }
 

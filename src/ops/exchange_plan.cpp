@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "os/sizes.hpp"
+#include "os/text.hpp"
+#include "peerheap/errors.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -58,8 +60,10 @@ ExchangePlan plan_one_shot(const ExchangeProblem& problem) {
 
 ExchangePlan plan_exchange(const ExchangeProblem& problem) {
   if (problem.algorithm == Algorithm::push) return plan_push(problem);
+  if (problem.algorithm == Algorithm::one_shot) return plan_one_shot(problem);
+  if (problem.algorithm != Algorithm::automatic)
+    throw InvalidArgument(text("an exchange has no algorithm ", to_string(problem.algorithm)));
   const ExchangePlan bulk = plan_one_shot(problem);
-  if (problem.algorithm == Algorithm::one_shot) return bulk;
   const ExchangePlan push = plan_push(problem);
   return push.microseconds <= bulk.microseconds ? push : bulk;
 }

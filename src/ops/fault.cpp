@@ -12,6 +12,21 @@ using bootstrap::Failure;
 using device::detail::Fault;
 using device::detail::Reason;
 
+bool is_between_machines(Reason reason) {
+  using enum Reason;
+  return std::ranges::count(std::array{far_abort, far_timeout, far_mismatch, far_failure, far_loss}, reason) != 0;
+}
+
+/// Whether the fault's peer is a seat. Otherwise it is a rank of the whole communicator, or a bad argument.
+bool names_a_seat(Reason reason) {
+  using enum Reason;
+  return std::ranges::count(std::array{aborted, timeout, peer_left, mismatch, unread, posted_again}, reason) != 0;
+}
+
+bool is_fused_matmul(Operation operation) {
+  return operation == Operation::all_gather_matmul || operation == Operation::matmul_reduce_scatter;
+}
+
 std::string advice_on_room(const Call& late, const Advice& advice) {
   const auto room = advice.blocks_that_leave_room;
   if (!room || late.blocks <= *room) return "";
@@ -21,8 +36,7 @@ std::string advice_on_room(const Call& late, const Advice& advice) {
 
 const char* advice_on(const Call& late, const Advice& advice) {
   if (late.operation == Operation::recv) return advice.on_receive;
-  if (late.operation == Operation::all_gather_matmul || late.operation == Operation::matmul_reduce_scatter)
-    return advice.on_matmul;
+  if (is_fused_matmul(late.operation)) return advice.on_matmul;
   if (late.operation != Operation::send) return "";
   return late.count > eager_limit
              ? "; a send this large waits for its receive, so ranks that both send first need a batch"
@@ -30,7 +44,7 @@ const char* advice_on(const Call& late, const Advice& advice) {
 }
 
 const char* advice_between_machines(const Call& call, Reason reason) {
-  if (call.operation > Operation::recv || reason < Reason::far_abort) return "";
+  if (!is_message(call.operation) || !is_between_machines(reason)) return "";
   return reason == Reason::far_mismatch ? "; between machines, both ends must post a pair's messages in one order"
                                         : "; between machines, a rank's calls run one after another and a send may "
                                           "wait for its receive, so ranks that both "
@@ -42,7 +56,7 @@ const char* advice_between_machines(const Call& call, Reason reason) {
 Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::RankSet dead, const Advice& advice,
                 const std::optional<std::string>& network_error) {
   const int self = team.name();
-  const bool by_seat = fault.reason < Reason::bad_peer && fault.peer >= 0 && fault.peer < team.size();
+  const bool by_seat = names_a_seat(fault.reason) && fault.peer >= 0 && fault.peer < team.size();
   const int peer = by_seat ? team.name(fault.peer) : fault.peer;
   const Call call = Call::unpack(fault.mine);
   const char* operation = to_string(call.operation);
@@ -61,12 +75,11 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
   switch (fault.reason) {
     case Reason::mismatch:
     case Reason::far_mismatch:
-      return failure(
-          Failure::Kind::mismatch, peer, "ranks disagree in ", step, ": rank ", self, " called ", call.describe(peer),
-          ", and rank ", peer, " called ", Call::unpack(fault.theirs).describe(self),
-          call.operation >= Operation::all_gather_matmul && call.operation == Call::unpack(fault.theirs).operation
-              ? "; ranks whose rows differ must all be given the sizes, and chunk_rows must be the same"
-              : advice_between_machines(call, fault.reason));
+      return failure(Failure::Kind::mismatch, peer, "ranks disagree in ", step, ": rank ", self, " called ",
+                     call.describe(peer), ", and rank ", peer, " called ", Call::unpack(fault.theirs).describe(self),
+                     is_fused_matmul(call.operation) && call.operation == Call::unpack(fault.theirs).operation
+                         ? "; ranks whose rows differ must all be given the sizes, and chunk_rows must be the same"
+                         : advice_between_machines(call, fault.reason));
     case Reason::unread: {
       const bool sent = call.operation == Operation::send;
       return failure(Failure::Kind::mismatch, peer, "rank ", sent ? peer : self, " closed without receiving rank ",

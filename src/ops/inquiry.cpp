@@ -27,7 +27,7 @@ std::string name_wait(Word wait) {
                 name_step(operation, message.number()));
   }
   const std::string step = name_step(operation, (wait & device::detail::wait_sequence_bits) >> 8);
-  if (operation >= Operation::barrier) return text(to_string(operation), ", ", step);
+  if (is_collective(operation)) return text(to_string(operation), ", ", step);
   return text(to_string(operation), "(channel ", call.channel, "), ", step);
 }
 
@@ -61,7 +61,7 @@ std::vector<bootstrap::Wait> Inquiry::kernels_waits() const {
     const bool is_for_any = operation_of(wait) == Operation::recv && protocol::p2p::MessageWait{wait}.from_any();
     if (peers != 0)
       all.push_back({is_for_any ? 0 : peers & ~bootstrap::only(team_.rank()), name_wait(wait), seen.first,
-                     operation_of(wait) >= Operation::barrier});
+                     is_collective(operation_of(wait))});
   }
   return all;
 }

@@ -55,7 +55,7 @@ int Invocation::seat_of(int rank) const {
 }
 
 Checked Invocation::check_array(const char* argument, const ConstArrayRef& array) const {
-  if (array.type() > DataType::int64) refuse(argument, " has no valid data type");
+  if (!is_known(array.type())) refuse(argument, " has no valid data type");
   if (array.count() > byte_limit || array.count() * size_of(array.type()) > byte_limit) {
     refuse(argument, " has ", array.count(), " elements of ", to_string(array.type()), ", over the limit of ",
            byte_limit, " bytes");

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/data_types.hpp"
+#include "base/names.hpp"
 #include "ops/context.hpp"
 #include "os/text.hpp"
 #include "peerheap/array_ref.hpp"
@@ -16,8 +18,6 @@ struct Checked {
   std::uint64_t identity = 0;  // as in Call; 0 unless the array is symmetric
   std::size_t stride = 0;      // from one rank's copy to the next
 };
-
-constexpr bool is_floating(DataType type) { return type >= DataType::float16 && type <= DataType::float64; }
 
 /// One call of a data operation: its checks, which throw InvalidArgument, and its launches.
 class Invocation {

@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/link.hpp"
+
 namespace peerheap::ops {
 
-/// From the fastest to the slowest of those that can occur together; a communicator goes by its slowest.
-enum class Link : std::uint8_t { same_gpu, nvlink, pcie, pinned, cpu };
-
 struct LinkCosts {
+  Link link;
   const char* name;
   double hop_us;      // from a store to the peer's seeing it
   double fence_us;    // what a release adds to that

@@ -41,7 +41,7 @@ class Peers {
            return Part{bootstrap::pack(mine.slowest, mine.fault, mine.remedy)};
          })) {
       bootstrap::Reader in(part.bytes);
-      all.slowest = std::max(all.slowest, in.get<Link>());
+      all.slowest = slower_of(all.slowest, in.get<Link>());
       if (all.fault.empty()) all = {all.slowest, in.get<std::string>(), in.get<std::string>()};
     }
     return all;
@@ -55,7 +55,7 @@ class Peers {
       const peer::Reach reach = is_hidden(rank) ? peer::Reach::plain : driver_.reach(gpu_, visible_.at(uuid(rank)));
       if (reach == peer::Reach::none)
         return {Link::pinned, "there is no peer access from " + describe(team_.rank(), rank), choose_linked_gpus};
-      slowest = std::max(slowest, reach == peer::Reach::atomics ? Link::nvlink : Link::pcie);
+      slowest = slower_of(slowest, reach == peer::Reach::atomics ? Link::nvlink : Link::pcie);
     }
     return {slowest};
   }

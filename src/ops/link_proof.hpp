@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "base/link.hpp"
 #include "bootstrap/team.hpp"
-#include "ops/link.hpp"
 #include "peer/driver.hpp"
 
 namespace peerheap::ops {

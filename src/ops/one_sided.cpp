@@ -100,8 +100,8 @@ void get(Communicator& comm, ArrayRef dst, ConstArrayRef src, int peer, StreamRe
   const Invocation call("get", comm, stream);
   const int seat = call.seat_of(peer);
   const auto [remote, local, bytes] = check_sides(call, "src", src, "dst", dst, seat);
-  launch_transfer(
-      call, {.destination = local, .source = remote, .bytes = bytes, .nan_on_failure = ops::is_floating(dst.type())});
+  launch_transfer(call,
+                  {.destination = local, .source = remote, .bytes = bytes, .nan_on_failure = is_floating(dst.type())});
 }
 
 void wait_signal(Communicator& comm, int peer, int channel, StreamRef stream) {
@@ -114,9 +114,9 @@ void wait_signal(Communicator& comm, int peer, int channel, StreamRef stream) {
 }
 
 void barrier(Communicator& comm, StreamRef stream) {
-  ops::CollectiveCall call(ops::Operation::barrier, comm, stream);
+  ops::CollectiveCall call(Operation::barrier, comm, stream);
   if (call.spans_machines()) return (void)ops::across::TwoLevels(call, 0).finish({nullptr, 0});
-  const protocol::Barrier::Args args{call.context().workspace(), ops::Call{ops::Operation::barrier}.pack(), nullptr, 0};
+  const protocol::Barrier::Args args{call.context().workspace(), ops::Call{Operation::barrier}.pack(), nullptr, 0};
   const std::size_t threads =
       round_up(static_cast<std::size_t>(comm.size()) * protocol::PackedCall::words, protocol::warp_size);
   call.launch({protocol::CommonKernels::id<protocol::Barrier>(), &args, sizeof(args), exec::Ordering::collective, 1,

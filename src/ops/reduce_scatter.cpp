@@ -9,7 +9,7 @@ namespace peerheap {
 ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input, const ArrayRef& output,
                                 const ReduceScatterOptions& options) {
   using protocol::ReduceScatterKernels;
-  const std::size_t block_cap = call.check_options(options.algorithm, Algorithm::one_shot, options.max_blocks);
+  const std::size_t block_cap = call.check_options(Operation::reduce_scatter, options.algorithm, options.max_blocks);
   const DataType type = input.type();
   call.check_reduction(type, options.op);
   const auto self = static_cast<int>(call.self());
@@ -61,7 +61,7 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
 
 void reduce_scatter(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
                     const ReduceScatterOptions& options) {
-  ops::CollectiveCall call(ops::Operation::reduce_scatter, comm, stream);
+  ops::CollectiveCall call(Operation::reduce_scatter, comm, stream);
   ops::reduce_scatter(call, input, output, options);
 }
 

@@ -55,7 +55,7 @@ bool fuses(const CollectiveCall& call, const RmsNormArgs& args, Algorithm asked,
            std::size_t block_cap) {
   const std::size_t tiles = args.rows * args.tiles;
   if (tiles * 2 * protocol::norm_tile_bytes > call.context().workspace().inbox_slot) return false;
-  if (asked != Algorithm::automatic || call.context().site().link > ops::Link::nvlink)
+  if (asked != Algorithm::automatic || is_slower(call.context().site().link, Link::nvlink))
     return planned == Algorithm::push;
   // On a fast link, a second launch costs about as much as three tiles for each warp.
   return tiles <= 3 * block_cap * ((protocol::block_threads / protocol::warp_size) - 1);
@@ -68,7 +68,7 @@ void launch_fused(CollectiveCall& call, RmsNormArgs args, std::size_t block_cap)
   call.description.algorithm = Algorithm::push;
   call.description.blocks = static_cast<std::uint16_t>(blocks);
   args.collective.call = call.description.pack();
-  call.submit({RmsNormKernels::reducing_id<protocol::AllReduceRmsNormPush>(call.description.type, ReduceOp::sum,
+  call.submit({RmsNormKernels::reducing_id<protocol::AllReduceRmsNormPush>(call.description.type(), ReduceOp::sum,
                                                                            call.context().size()),
                &args, sizeof(args), exec::Ordering::collective, static_cast<int>(blocks),
                ops::threads_for(divide_up(lanes, blocks))});
@@ -76,8 +76,7 @@ void launch_fused(CollectiveCall& call, RmsNormArgs args, std::size_t block_cap)
 
 template <protocol::RowAlignment alignment>
 protocol::KernelId norm_kernel(DataType type) {
-  return protocol::visit_reducible(
-      type, []<class T>() { return RmsNormKernels::id_or_null<protocol::RmsNorm<T, alignment>>(); });
+  return visit_reducible(type, []<class T>() { return RmsNormKernels::id_or_null<protocol::RmsNorm<T, alignment>>(); });
 }
 
 void launch_norm(const CollectiveCall& call, const RmsNormArgs& args, std::size_t block_cap) {
@@ -86,8 +85,8 @@ void launch_norm(const CollectiveCall& call, const RmsNormArgs& args, std::size_
        std::initializer_list<const std::byte*>{args.residual, args.weight, args.new_residual, args.collective.output})
     starts |= reinterpret_cast<std::uintptr_t>(array);
   const protocol::KernelId kernel = starts % protocol::packet_payload == 0
-                                        ? norm_kernel<protocol::RowAlignment::whole>(call.description.type)
-                                        : norm_kernel<protocol::RowAlignment::any>(call.description.type);
+                                        ? norm_kernel<protocol::RowAlignment::whole>(call.description.type())
+                                        : norm_kernel<protocol::RowAlignment::any>(call.description.type());
   // On a GPU this is computing like any other, and waits for no peer, so the cap on blocks is not for it.
   const auto& gpu = call.context().site().gpu;
   const std::size_t most_blocks = gpu ? 4 * static_cast<std::size_t>(gpu->multiprocessors) : block_cap;
@@ -101,8 +100,8 @@ void launch_norm(const CollectiveCall& call, const RmsNormArgs& args, std::size_
 
 void all_reduce_rms_norm(Communicator& comm, const RmsNormArrays& arrays, StreamRef stream,
                          const RmsNormOptions& options) {
-  CollectiveCall call(ops::Operation::all_reduce_rms_norm, comm, stream);
-  const std::size_t block_cap = call.check_options(options.algorithm, Algorithm::two_shot, options.max_blocks);
+  CollectiveCall call(Operation::all_reduce_rms_norm, comm, stream);
+  const std::size_t block_cap = call.check_options(Operation::all_reduce, options.algorithm, options.max_blocks);
   const RmsNormArgs args = check_norm_arrays(call, arrays, options.eps);
   const AllReduceOptions reducing{.algorithm = options.algorithm, .max_blocks = options.max_blocks};
   if (!call.spans_machines()) {

@@ -23,7 +23,7 @@ constexpr std::chrono::duration<double> shortest_timeout{0.001};
 constexpr std::chrono::duration<double> longest_timeout{1e9};
 
 Memory resolve_memory(const CommunicatorOptions& options) {
-  if (options.memory > Memory::nccl) throw InvalidArgument("memory is not one of the kinds of Memory");
+  if (!is_known(options.memory)) throw InvalidArgument("memory is not one of the kinds of Memory");
   if (options.memory != Memory::automatic) return options.memory;
   const std::string name = os::env("PEERHEAP_MEMORY").value_or(to_string(Memory::automatic));
   for (const Memory memory : {Memory::cuda, Memory::pinned, Memory::host, Memory::nccl}) {
@@ -150,7 +150,7 @@ Site Site::survey(bootstrap::Team& team, const CommunicatorOptions& options) {
 void Site::find_links(bootstrap::Team& team, const char* operation) {
   if (!gpu) return;
   const bool had_fallen = !link_fault.empty();
-  const bool proved = link < Link::pinned;
+  const bool proved = row_of(link)->is_direct;
   link = Link::pinned;
   if (options.memory == Memory::pinned && !had_fallen) return;
   const LinkProof proof =

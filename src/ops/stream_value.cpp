@@ -37,7 +37,7 @@ void wait_for_value(const char* name, Communicator& comm, std::span<const Word> 
                     StreamRef stream, const WaitValueOptions& options) {
   const ops::ProfilerRange range(name);
   const ops::Invocation call(name, comm, stream);
-  if (options.until > Until::equal) call.refuse("until is not one of Until");
+  if (!is_known(options.until)) call.refuse("until is not one of Until");
   const int writer = options.writer.value_or(comm.rank());
   if (writer < 0 || writer >= comm.size())
     call.refuse("writer ", writer, " is out of range for ", comm.size(), " ranks");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/data_types.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "exec/host/copy.hpp"
 #include "ops/range.hpp"
@@ -72,7 +73,7 @@ class Gathering {
 
   template <class Matrix>
   Span check(const char* side, std::size_t index, const Matrix& matrix) {
-    if (matrix.type > DataType::int64) refuse(side, index, " has no valid data type");
+    if (!is_known(matrix.type)) refuse(side, index, " has no valid data type");
     const std::size_t size = size_of(matrix.type);
     const std::size_t most = byte_limit / size / std::max<std::size_t>(matrix.rows, 1);
     if (matrix.rows > byte_limit || matrix.columns > most || (matrix.rows > 1 && matrix.pitch > most))
@@ -164,8 +165,7 @@ void merge_pooled_embeddings(std::span<const ConstMatrixRef> inputs, std::size_t
 
 void sum_reduce_to_one(std::span<const ConstMatrixRef> inputs, const MatrixRef& output, DeviceStreams streams) {
   const Gathering call("sum_reduce_to_one", inputs, {&output, 1}, streams);
-  if (output.type == DataType::byte)
-    call.refuse("the arrays must be float16, bfloat16, float32, float64, int32 or int64");
+  if (output.type == DataType::byte) call.refuse("the arrays must be ", reducible_type_names());
   const std::size_t size = size_of(output.type);
   peer::Sum sum{
       output.type, static_cast<std::byte*>(output.data), output.pitch * size, output.columns * size, output.rows, {}};

@@ -7,21 +7,24 @@
 #include <string>
 #include <string_view>
 
-#include "ops/call.hpp"
-#include "ops/link.hpp"
+#include "base/algorithms.hpp"
+#include "base/link.hpp"
 
 namespace peerheap::ops {
 
-/// In bytes of the message, or of a shard.
-struct SwitchPoints {
-  std::size_t push_up_to;
-  std::size_t one_shot_up_to;  // for all-reduce, which has two-shot beyond that
+/// An algorithm, and the largest message or shard that it takes.
+struct SizeRange {
+  Algorithm algorithm;
+  std::size_t up_to;
 
-  bool operator==(const SwitchPoints&) const = default;
+  bool operator==(const SizeRange&) const = default;
 };
 
+inline constexpr std::array tuned_operations{Operation::all_reduce, Operation::all_gather, Operation::reduce_scatter,
+                                             Operation::all_to_all};
+
 struct Tuning {
-  static constexpr int version = 1;
+  static constexpr int version = 2;  // that it writes
 
   struct Key {
     Link link;
@@ -34,9 +37,9 @@ struct Tuning {
 
   std::string gpu;  // the models that were measured; empty if none was
   std::string cpu;
-  std::map<Key, SwitchPoints> entries;
+  std::map<Key, std::vector<SizeRange>> entries;  // by rising size
 
-  /// Throws InvalidArgument, with the line and what is wrong with it.
+  /// Reads every version. Throws InvalidArgument, with the line and what is wrong with it.
   static Tuning parse(std::string_view contents);
   [[nodiscard]] std::string format() const;
 

@@ -37,6 +37,18 @@ template <class... Parts>
   return Printable::join({Printable(parts)...});
 }
 
+/// Such as "a, b or c".
+template <class Range>
+std::string alternatives(const Range& words) {
+  std::string all;
+  for (std::size_t index = 0; const auto& word : words) {
+    if (index != 0) all += index + 1 == words.size() ? " or " : ", ";
+    all += word;
+    ++index;
+  }
+  return all;
+}
+
 /// Numbers as Python prints a tuple of them.
 template <class Range>
 std::string tuple_text(const Range& values) {

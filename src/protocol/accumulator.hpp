@@ -4,31 +4,12 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "base/data_types.hpp"
 #include "peerheap/reduce_op.hpp"
 #include "protocol/chunk.hpp"
 #include "protocol/float16.hpp"
 
 namespace peerheap::protocol {
-
-/// The types that models compute in. They have the fused operations, and the faster forms of each reduction.
-constexpr bool is_model_type(DataType type) {
-  return type == DataType::float16 || type == DataType::bfloat16 || type == DataType::float32;
-}
-
-template <class Function, class Row, class... Rest>
-PEERHEAP_HOST_DEVICE auto visit_among(detail::DataTypeList<Row, Rest...> /*rows*/, DataType type,
-                                      const Function& function) {
-  if constexpr (sizeof...(Rest) != 0) {
-    if (type != Row::type) return visit_among(detail::DataTypeList<Rest...>{}, type, function);
-  }
-  return function.template operator()<typename Row::Type>();
-}
-
-/// Calls `function.template operator()<T>()` with the C++ type of a DataType, which must not be `byte`.
-template <class Function>
-PEERHEAP_HOST_DEVICE auto visit_reducible(DataType type, const Function& function) {
-  return visit_among(detail::DataTypes{}, type, function);
-}
 
 /// The forms that each reducing kernel is compiled in. A small call is so short that its instructions count, and those
 /// for absent ranks would be most of them. The last form takes any operation and any number of ranks.

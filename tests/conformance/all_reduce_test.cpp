@@ -13,7 +13,7 @@ constexpr std::array types{DataType::float16, DataType::bfloat16, DataType::floa
                            DataType::float64, DataType::int32,    DataType::int64};
 constexpr std::array ops{ReduceOp::sum, ReduceOp::average, ReduceOp::min, ReduceOp::max, ReduceOp::product};
 
-struct Shaped {
+struct ReductionCase {
   DataType type = DataType::float32;
   std::size_t count = 0;
   AllReduceOptions options{};
@@ -31,9 +31,9 @@ class Checker {
         inputs_{{{rank, bytes, false}, {rank, bytes, true}}},
         outputs_{{{rank, bytes, false}, {rank, bytes, true}}} {}
 
-  void check(const Shaped& c) { check(c, Sample::make(c.type, c.options.op, c.count, rank_.comm, ++seed_)); }
+  void check(const ReductionCase& c) { check(c, Sample::make(c.type, c.options.op, c.count, rank_.comm, ++seed_)); }
 
-  void check(const Shaped& c, const Sample& sample) {
+  void check(const ReductionCase& c, const Sample& sample) {
     SCOPED_TRACE(text(to_string(c.options.op), " of ", c.count, ' ', to_string(c.type), " by ",
                       to_string(c.options.algorithm), ", symmetric ", c.symmetric_input, c.symmetric_output,
                       ", in place ", c.in_place, ", offsets ", c.input_offset, ' ', c.output_offset));
@@ -49,7 +49,7 @@ class Checker {
   }
 
   /// Each of the four kernels.
-  void check_all_ways(Shaped c, const std::optional<Sample>& sample = {}) {
+  void check_all_ways(ReductionCase c, const std::optional<Sample>& sample = {}) {
     for (const Algorithm algorithm :
          {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
       c.symmetric_input = c.symmetric_output = algorithm == Algorithm::automatic;

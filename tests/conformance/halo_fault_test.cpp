@@ -33,7 +33,7 @@ TEST_P(ThreeRanks, RefusesAHaloPlanOnAllRanksAndNamesTheAxis) {
     refused(plan({{f32, {6, 8}, {1}}}, axes), "strides (1,)");
     refused(plan({{f32, {6, 8}, {SIZE_MAX, 1}}}, axes), "over the limit");
     refused(plan({{f32, {6, 8}, {}, 6}}, axes), "no whole number of float32");
-    refused(plan({good}, axes, {.algorithm = Algorithm::two_shot}), "algorithm must be");
+    refused(plan({good}, axes, {.algorithm = Algorithm::two_shot}), "it has no algorithm two_shot");
 
     expect_error<Mismatch>(plan({{f32, {6, 9}}}, axes),
                            {"ranks 0 and 1 are neighbours along axis 0", "differ on axis 1", "(6, 8) and (6, 9)"});

@@ -257,7 +257,7 @@ void Conformance::on_ranks(const std::function<void(Rank&)>& test) {
       const auto stand_in = disguise ? std::make_unique<StandIn>(*disguise) : nullptr;
       Communicator comm = join(false, own);
       if (disguise && detail::context_of(comm).size() > 1) {
-        EXPECT_NE(detail::context_of(comm).site().link, ops::Link::same_gpu);
+        EXPECT_NE(detail::context_of(comm).site().link, Link::same_gpu);
       }
       SCOPED_TRACE(text("rank ", comm.rank()));
       auto& processor = processors[static_cast<std::size_t>(comm.rank())] = support::Processor::make(comm.gpu());

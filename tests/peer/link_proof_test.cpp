@@ -10,7 +10,6 @@
 namespace peerheap::test {
 namespace {
 
-using ops::Link;
 using peer::Reach;
 using testing::HasSubstr;
 

@@ -115,7 +115,7 @@ TEST(Tune, AddsToAFileThatLaterRunsLoad) {
   expect_outcome(
       text("d=$(mktemp -d); unset PEERHEAP_TUNING; export XDG_CONFIG_HOME=$d; ", tune, "-n 1 >/dev/null && ", tune,
            "-n 2 >/dev/null && f=$d/peerheap/tuning.txt && grep -c '^host [12] ' $f && peerheap info && ",
-           "sed -i '/^host 2 all_gather symmetric/c host 2 all_gather symmetric 99999 99999' $f && ",
+           "sed -i '/^host 2 all_gather symmetric/c host 2 all_gather symmetric push=99999' $f && ",
            "peerheap bench all-gather --memory host --sizes 64K; rm -r $d"),
       0, {"16\n", "16 cases in ", " push "});
 }

@@ -115,7 +115,7 @@ REFUSALS = [
     (lambda c, x, s: c.empty(None, "int8"), TypeError, "shape must be an integer"),
     (lambda c, x, s: c.empty((0, 1 << 62, 1 << 62), "int8"), InvalidArgument, "elements of int8 are over the limit"),
     (lambda c, x, s: c.empty((1,) * 65, "int8"), InvalidArgument, "shape has 65 axes"),
-    (lambda c, x, s: c.empty(2, "float"), InvalidArgument, "dtype is 'float', and must be one of bfloat16, float16"),
+    (lambda c, x, s: c.empty(2, "float"), InvalidArgument, "dtype is 'float', and must be one of float16, bfloat16"),
     (lambda c, x, s: c.empty(2, np.dtype(">f4")), InvalidArgument, "dtype is '>f4'"),
     (lambda c, x, s: c.empty(2, None), TypeError, "dtype must be a name"),
     (lambda c, x, s: c.split("red"), TypeError, "color must be an integer"),

@@ -55,7 +55,9 @@ TEST(Door, ATuningFileIsRefusedOrSurvivesBeingWrittenBack) {
   const std::string file =
       "peerheap tuning 1\ngpu Some GPU\ncpu Some CPU\n# a note\nnvlink 8 all_reduce symmetric 4096 65536\n"
       "host 2 all_gather ordinary 0 1024\npinned 64 all_to_all ordinary 512 512\nend\n";
-  const int accepted = fuzz({file}, 1, [](const std::string& input) {
+  const std::string named =
+      "peerheap tuning 2\ngpu Some GPU\npcie 4 all_reduce ordinary push=512 two_shot=4096 one_shot=max\nend\n";
+  const int accepted = fuzz({file, named}, 1, [](const std::string& input) {
     std::optional<ops::Tuning> read;
     try {
       read = ops::Tuning::parse(input);

@@ -23,7 +23,7 @@ TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
            {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
         AllReduceProblem asked = problem(bytes, ranks, Link::nvlink, algorithm == Algorithm::automatic);
         asked.algorithm = algorithm;
-        const auto [plan, share, whole_shares, last_share, threads] = schedule_all_reduce(asked);
+        const auto [plan, share, whole_shares, last_share, threads, kernel] = schedule_all_reduce(asked);
         const std::size_t slice = std::size_t{share} * static_cast<std::size_t>(plan.blocks);
         const bool two_shot = plan.algorithm == Algorithm::two_shot;
         EXPECT_GE(slice * (two_shot ? ranks : 1) * plan.launches, bytes);

@@ -3,6 +3,7 @@
 
 #include <fstream>
 
+#include "bench/switch_points.hpp"
 #include "environment.hpp"
 #include "expect.hpp"
 #include "ops/all_reduce_plan.hpp"
@@ -14,8 +15,6 @@ namespace peerheap::test {
 namespace {
 
 namespace fs = std::filesystem;
-using ops::Link;
-using ops::Operation;
 using ops::Tuning;
 using testing::HasSubstr;
 
@@ -29,6 +28,18 @@ nvlink 8 all_reduce ordinary 49152 393216
 pcie 4 all_gather symmetric 3072 1099511627776
 pinned 3 all_to_all ordinary 1536 1099511627776
 host 2 all_reduce symmetric 0 0
+end
+)";
+
+constexpr const char* second_version = R"(peerheap tuning 2
+gpu NVIDIA H100 80GB HBM3
+cpu Some Processor @ 2.00GHz
+# link, ranks, operation, memory, and each algorithm with the most bytes that it takes
+one_gpu 2 reduce_scatter symmetric push=0 one_shot=max
+nvlink 8 all_reduce ordinary push=49152 one_shot=393216 two_shot=max
+pcie 4 all_gather symmetric push=3072 one_shot=max
+pinned 3 all_to_all ordinary push=1536 one_shot=max
+host 2 all_reduce symmetric push=0 one_shot=0 two_shot=max
 end
 )";
 
@@ -59,9 +70,10 @@ class TuningFile : public testing::Test {
   Environment environment{{"PEERHEAP_TUNING", path}};
 };
 
-TEST_F(TuningFile, ReadsTheFirstVersionAndWritesItBackAsItWas) {
+TEST_F(TuningFile, ReadsTheFirstVersionAndWritesItAsTheSecond) {
   const Tuning tuning = Tuning::parse(first_version);
-  EXPECT_EQ(tuning.format(), first_version);
+  EXPECT_EQ(tuning.format(), second_version);
+  EXPECT_EQ(Tuning::parse(second_version).entries, tuning.entries);
   const Tuning::Key key{Link::nvlink, 8, Operation::all_reduce, false};
   EXPECT_EQ(tuning.choose(key, 49152), Algorithm::push);
   EXPECT_EQ(tuning.choose(key, 49153), Algorithm::one_shot);
@@ -69,19 +81,58 @@ TEST_F(TuningFile, ReadsTheFirstVersionAndWritesItBackAsItWas) {
   EXPECT_EQ(tuning.choose({Link::nvlink, 4, Operation::all_reduce, false}, 1), Algorithm::automatic);
 }
 
-TEST_F(TuningFile, ReadsWhatAnEditorMakesOfIt) {
-  std::string edited = "\xEF\xBB\xBF\n";
-  for (const char letter : std::string(first_version)) {
-    edited += letter == '\n' ? std::string(" # mine\r\n\r\n")
-                             : std::string(letter == ' ' ? 2 : 1, letter == ' ' ? '\t' : letter);
+TEST_F(TuningFile, GivesTheChoicesOfTheReleasedFile) {
+  const Tuning released = ops::read_tuning(PEERHEAP_RELEASED_FILES "/tuning-v1.txt").value_or(Tuning{});
+  for (const Tuning& tuning : {released, Tuning::parse(released.format())}) {
+    EXPECT_EQ(tuning.cpu, "AMD EPYC");
+    for (const Operation operation : ops::tuned_operations) {
+      for (const bool symmetric : {false, true}) {
+        const bool reduces_all = operation == Operation::all_reduce;
+        const std::size_t push = symmetric && !reduces_all ? 8704 : 0;
+        for (const std::size_t bytes :
+             std::initializer_list<std::size_t>{0, 1, 8704, 8705, 139264, 139265, byte_limit}) {
+          const Algorithm beyond = reduces_all && bytes > 139264 ? Algorithm::two_shot : Algorithm::one_shot;
+          EXPECT_EQ(tuning.choose({Link::cpu, 2, operation, symmetric}, bytes),
+                    bytes <= push ? Algorithm::push : beyond)
+              << to_string(operation) << " of " << bytes;
+        }
+      }
+    }
   }
-  EXPECT_EQ(Tuning::parse(edited.substr(0, edited.size() - 4)).format(), first_version);
+}
+
+TEST_F(TuningFile, TakesAlgorithmsInAnyOrderAndLeavesLargerSizesToThePlanner) {
+  const Tuning tuning =
+      Tuning::parse("peerheap tuning 2\ncpu A\nhost 2 all_reduce ordinary two_shot=8 push=16 two_shot=32\nend");
+  const Tuning::Key key{Link::cpu, 2, Operation::all_reduce, false};
+  EXPECT_EQ(tuning.choose(key, 8), Algorithm::two_shot);
+  EXPECT_EQ(tuning.choose(key, 9), Algorithm::push);
+  EXPECT_EQ(tuning.choose(key, 32), Algorithm::two_shot);
+  EXPECT_EQ(tuning.choose(key, 33), Algorithm::automatic);
+}
+
+TEST_F(TuningFile, SwitchesHalfwayBetweenSizesAndNotForNoise) {
+  const tool::Times times{{100, {3, 1}}, {200, {2, 1}}, {400, {2, 4}}, {800, {4.2, 4}}, {1600, {5, 9}}};
+  EXPECT_EQ(tool::fastest_ranges({Algorithm::one_shot, Algorithm::push}, times),
+            (std::vector<ops::SizeRange>{{Algorithm::push, 300}, {Algorithm::one_shot, byte_limit}}));
+}
+
+TEST_F(TuningFile, ReadsWhatAnEditorMakesOfIt) {
+  for (const std::string clean : {first_version, second_version}) {
+    std::string edited = "\xEF\xBB\xBF\n";
+    for (const char letter : clean) {
+      edited += letter == '\n' ? std::string(" # mine\r\n\r\n")
+                               : std::string(letter == ' ' ? 2 : 1, letter == ' ' ? '\t' : letter);
+    }
+    EXPECT_EQ(Tuning::parse(edited.substr(0, edited.size() - 4)).format(), second_version);
+  }
 }
 
 TEST_F(TuningFile, NoticesEveryTruncation) {
-  const std::string whole = first_version;
-  for (std::size_t length = 0; length < whole.size() - 1; ++length)
-    EXPECT_THROW(Tuning::parse(whole.substr(0, length)), InvalidArgument) << length;
+  for (const std::string whole : {first_version, second_version}) {
+    for (std::size_t length = 0; length < whole.size() - 1; ++length)
+      EXPECT_THROW(Tuning::parse(whole.substr(0, length)), InvalidArgument) << length;
+  }
 }
 
 TEST_F(TuningFile, IsUsedByCommunicators) {
@@ -96,7 +147,10 @@ TEST_F(TuningFile, IsIgnoredWithAWarningThatNamesTheCause) {
            {only_two_shot("Another CPU"), "it was measured on Another CPU, and this is "},
            {"", "it is empty"},
            {std::string("\0\x7f{}", 4), "line 1: it does not start as a tuning file does"},
-           {"peerheap tuning 2\nend", "it has version 2, and this release reads version 1"},
+           {"peerheap tuning 3\nend", "it has version 3, and this release reads up to version 2"},
+           {"peerheap tuning 2\nhost 1 all_gather ordinary two_shot=max", "all_gather has no algorithm \"two_shot\""},
+           {"peerheap tuning 2\nhost 1 all_gather ordinary push = 8", "\"push\" is not ALGORITHM=BYTES"},
+           {"peerheap tuning 2\nhost 1 all_gather ordinary push=8 one_shot=7", "\"7\" is not a number from 8"},
            {"peerheap tuning 1\nhost 1 all_reduce ordinary 0 399\nend", "does not name the hardware"},
            {start, "cut short"},
            {start + "end\nend", "line 5: it comes after the end"},
@@ -124,7 +178,7 @@ TEST_F(TuningFile, IsWrittenWholeThroughALinkOrNotAtAll) {
   ops::write_tuning(folder / "link", Tuning::parse(first_version));
   EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_all);
   EXPECT_TRUE(fs::is_symlink(folder / "link"));
-  EXPECT_EQ(ops::read_tuning(path).value_or(Tuning{}).format(), first_version);
+  EXPECT_EQ(ops::read_tuning(path).value_or(Tuning{}).format(), second_version);
   fs::create_directories(folder / "taken/inside");
   expect_error<Error>([&] { ops::write_tuning(folder / "taken", {}); }, {"cannot write "});
   EXPECT_EQ(std::distance(fs::directory_iterator(folder), {}), 3);

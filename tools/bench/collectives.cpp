@@ -9,7 +9,6 @@
 namespace peerheap::tool {
 namespace {
 
-using ops::Operation;
 using support::Bytes;
 using support::Sample;
 using support::Workload;
@@ -115,7 +114,7 @@ std::optional<Operation> collective_named(std::string name) {
   std::ranges::replace(name, '-', '_');
   for (const Operation operation : {Operation::all_gather, Operation::reduce_scatter, Operation::all_to_all,
                                     Operation::broadcast, Operation::reduce}) {
-    if (name == ops::to_string(operation)) return operation;
+    if (name == peerheap::to_string(operation)) return operation;
   }
   return std::nullopt;
 }

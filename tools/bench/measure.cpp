@@ -103,8 +103,7 @@ class Bench {
     const auto sample = [&](std::uint64_t seed) { return Sample::make(type_, ReduceOp::sum, count, comm_, seed); };
     std::optional<double> nccl;
     if (nccl_) {
-      for (const Workload& theirs :
-           nccl_->ways_to(ops::Operation::all_reduce, workload(Buffers::ordinary, sample), count)) {
+      for (const Workload& theirs : nccl_->ways_to(Operation::all_reduce, workload(Buffers::ordinary, sample), count)) {
         nccl = std::min(nccl.value_or(std::numeric_limits<double>::max()), stopwatch_.measure(theirs));
       }
     }
@@ -153,7 +152,7 @@ class Bench {
   support::Processor& processor_;
   support::Stopwatch stopwatch_;
   DataType type_;
-  std::optional<ops::Operation> collective_;
+  std::optional<Operation> collective_;
   std::size_t most_bytes_;
   Buffer<std::byte> symmetric_input_;
   Buffer<std::byte> symmetric_output_;

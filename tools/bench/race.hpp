@@ -43,10 +43,10 @@ struct Arenas {
 };
 
 /// Those that `race_collective` takes, by their names on the command line.
-std::optional<ops::Operation> collective_named(std::string name);
+std::optional<Operation> collective_named(std::string name);
 
 /// A size is that of one shard: what a rank gives to a gather, gets from a scatter, or sends to each in an all-to-all.
-std::vector<Row> race_collective(const Track& track, ops::Operation operation, const Arenas& arenas);
+std::vector<Row> race_collective(const Track& track, Operation operation, const Arenas& arenas);
 
 /// Ranks form a ring, so each has two faces: contiguous ones of the given sizes, and those of apex's test.
 std::vector<Row> race_halos(const Track& track);

@@ -1,10 +1,10 @@
 #include "support/nccl.hpp"
 
-#include <dlfcn.h>
-
 #include <array>
 #include <cstdlib>
 
+#include "base/data_types.hpp"
+#include "nccl/library.hpp"
 #include "os/process.hpp"
 #include "os/sizes.hpp"
 #include "os/text.hpp"
@@ -13,31 +13,14 @@
 namespace peerheap::support {
 namespace {
 
-struct UniqueId {
-  std::array<std::int64_t, 16> words{};
-};
-
 constexpr int first_to_share_a_gpu = 23000;
-constexpr int symmetric_window = 1;
 constexpr int sum = 0;
 constexpr int maximum = 2;
-constexpr int byte_type = 1;
-
-int nccl_type(DataType type) {
-  switch (type) {
-    case DataType::int32: return 2;
-    case DataType::int64: return 4;
-    case DataType::float16: return 6;
-    case DataType::float32: return 7;
-    case DataType::float64: return 8;
-    default: return 9;
-  }
-}
 
 /// NCCL adds in its own order and rounds at each step, and we round on each machine. The inputs are below 4, and a
 /// poisoned output is NaN.
 double tolerance(DataType type, int ranks) {
-  if (type == DataType::int32 || type == DataType::int64) return 0;
+  if (!is_floating(type)) return 0;
   return ranks * ranks * (size_of(type) == 2 ? 0x1p-6 : 0x1p-21);
 }
 
@@ -59,30 +42,31 @@ void Nccl::prepare_to_share_gpus(int blocks) {
   keep_to_loopback();
 }
 
-/// The calls that NCCL 2 has kept as they are.
-struct Nccl::Library {
-  void* handle = dlopen(os::env("PEERHEAP_NCCL_LIBRARY").value_or("libnccl.so.2").c_str(), RTLD_NOW);
+/// The race takes any release of NCCL 2, which has kept these calls as they are.
+struct Nccl::Library : nccl::SharedObject {
+  Library() : SharedObject(default_file()) {}
 
   template <class... Args>
   void call(const char* name, Args... args) const {
-    const auto function = reinterpret_cast<int (*)(Args...)>(dlsym(handle, name));
-    if (function == nullptr) throw Error(text("NCCL has no ", name));
-    if (const int result = function(args...); result != 0) {
-      throw Error(
-          text(name, ": ", reinterpret_cast<const char* (*)(int)>(dlsym(handle, "ncclGetErrorString"))(result)));
-    }
+    if (const int result = find<int (*)(Args...)>(name)(args...); result != nccl::success)
+      throw Error(text(name, ": ", find<const char* (*)(int)>("ncclGetErrorString")(result)));
   }
 };
 
 std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, Processor& processor, const Settings& settings,
                                  std::string& note) {
-  auto library = std::make_unique<Library>();
-  int version = 0;
-  if (library->handle != nullptr) library->call("ncclGetVersion", &version);
+  std::unique_ptr<Library> library;
+  std::string obstacle = "another rank cannot load NCCL";
+  try {
+    library = std::make_unique<Library>();
+  } catch (const Error& error) {
+    obstacle = error.what();
+  }
+  int version = library ? library->version() : 0;
   all_reduce(hosts, {&version, 1}, {&version, 1}, {}, {.op = ReduceOp::min});
-  note = text(version / 10000, '.', version / 100 % 100, '.', version % 100);
+  note = nccl::version_text(version);
   if (version == 0 || (settings.ranks_on_gpu > 1 && version < first_to_share_a_gpu)) {
-    note = version == 0 ? "not run: libnccl.so.2 was not found"
+    note = version == 0 ? "not run: " + obstacle
                         : text("not run: ", note, " refuses ranks that share a GPU; 2.30 takes them");
     return nullptr;
   }
@@ -101,30 +85,30 @@ const char* Nccl::memory_note() const {
 
 Nccl::Nccl(std::unique_ptr<Library> library, Communicator& hosts, Processor& processor, std::size_t bytes)
     : library_(std::move(library)), ranks_(hosts.size()), stream_(processor.stream()) {
-  UniqueId id;
+  std::array<std::int64_t, sizeof(nccl::Id) / sizeof(std::int64_t)> id{};
   if (hosts.rank() == 0) library_->call("ncclGetUniqueId", &id);
-  all_reduce(hosts, id.words, id.words);
+  all_reduce(hosts, id, id);
   library_->call("ncclCommInitRank", &comm_, hosts.size(), id, hosts.rank());
   arrays_.push_back({processor.allocate(bytes), processor.allocate(bytes)});
 
-  if (dlsym(library_->handle, "ncclCommWindowRegister") == nullptr) return;
+  if (!library_->has("ncclCommWindowRegister")) return;
   const std::size_t half = round_up(bytes + 1, 4096);
   void* memory = nullptr;
   library_->call("ncclMemAlloc", &memory, 2 * half);
-  library_->call("ncclCommWindowRegister", comm_, memory, 2 * half, &window_, symmetric_window);
+  library_->call("ncclCommWindowRegister", comm_, memory, 2 * half, &window_, nccl::symmetric_window);
   arrays_.push_back({memory, static_cast<std::byte*>(memory) + half});
 }
 
 // The communicator is left to the end of the process: destroying it would wait for the graphs that captured it.
 Nccl::~Nccl() = default;
 
-std::vector<Workload> Nccl::ways_to(ops::Operation operation, const Workload& ours, std::size_t count) const {
-  using enum ops::Operation;
+std::vector<Workload> Nccl::ways_to(Operation operation, const Workload& ours, std::size_t count) const {
+  using enum peerheap::Operation;
   const bool reduces = operation == all_reduce || operation == reduce || operation == reduce_scatter;
   std::vector<Workload> workloads;
-  if (operation == all_to_all && dlsym(library_->handle, "ncclAlltoAll") == nullptr) return workloads;
+  if (operation == all_to_all && !library_->has("ncclAlltoAll")) return workloads;
   for (const Arrays& arrays : arrays_) {
-    const auto call = [this, operation, arrays, count, type = nccl_type(ours.type)] {
+    const auto call = [this, operation, arrays, count, type = info_of(ours.type).nccl_code] {
       run(operation, arrays, count, type);
     };
     workloads.push_back(
@@ -133,16 +117,16 @@ std::vector<Workload> Nccl::ways_to(ops::Operation operation, const Workload& ou
   return workloads;
 }
 
-void Nccl::run(ops::Operation operation, const Arrays& arrays, std::size_t count, int type) const {
+void Nccl::run(Operation operation, const Arrays& arrays, std::size_t count, int type) const {
   const auto call = [&](const char* name, auto... more) {
     library_->call(name, arrays.input, arrays.output, count, type, more..., comm_, stream_.cuda());
   };
   switch (operation) {
-    case ops::Operation::all_gather: return call("ncclAllGather");
-    case ops::Operation::reduce_scatter: return call("ncclReduceScatter", sum);
-    case ops::Operation::all_to_all: return call("ncclAlltoAll");
-    case ops::Operation::broadcast: return call("ncclBroadcast", 0);
-    case ops::Operation::reduce: return call("ncclReduce", sum, 0);
+    case Operation::all_gather: return call("ncclAllGather");
+    case Operation::reduce_scatter: return call("ncclReduceScatter", sum);
+    case Operation::all_to_all: return call("ncclAlltoAll");
+    case Operation::broadcast: return call("ncclBroadcast", 0);
+    case Operation::reduce: return call("ncclReduce", sum, 0);
     default: return call("ncclAllReduce", sum);
   }
 }
@@ -151,21 +135,22 @@ void Nccl::exchange(const std::array<Side, 2>& sides, std::size_t bytes, StreamR
   library_->call("ncclGroupStart");
   // Crosswise, since both neighbours may be one rank, and NCCL pairs its messages by their order.
   for (const auto& [to, from] : {std::pair(sides[0], sides[1]), std::pair(sides[1], sides[0])}) {
-    if (to.peer != nobody) library_->call("ncclSend", to.out, bytes, byte_type, to.peer, comm_, stream.cuda());
-    if (from.peer != nobody) library_->call("ncclRecv", from.in, bytes, byte_type, from.peer, comm_, stream.cuda());
+    if (to.peer != nobody) library_->call("ncclSend", to.out, bytes, nccl::uint8_type, to.peer, comm_, stream.cuda());
+    if (from.peer != nobody)
+      library_->call("ncclRecv", from.in, bytes, nccl::uint8_type, from.peer, comm_, stream.cuda());
   }
   library_->call("ncclGroupEnd");
 }
 
 void Nccl::send_and_receive(int peer, const void* out, void* in, std::size_t bytes, StreamRef stream) const {
   library_->call("ncclGroupStart");
-  if (out != nullptr) library_->call("ncclSend", out, bytes, byte_type, peer, comm_, stream.cuda());
-  if (in != nullptr) library_->call("ncclRecv", in, bytes, byte_type, peer, comm_, stream.cuda());
+  if (out != nullptr) library_->call("ncclSend", out, bytes, nccl::uint8_type, peer, comm_, stream.cuda());
+  if (in != nullptr) library_->call("ncclRecv", in, bytes, nccl::uint8_type, peer, comm_, stream.cuda());
   library_->call("ncclGroupEnd");
 }
 
 void Nccl::find_largest(const float* own, float* largest, StreamRef stream) const {
-  library_->call("ncclAllReduce", own, largest, std::size_t{1}, nccl_type(DataType::float32), maximum, comm_,
+  library_->call("ncclAllReduce", own, largest, std::size_t{1}, info_of(DataType::float32).nccl_code, maximum, comm_,
                  stream.cuda());
 }
 

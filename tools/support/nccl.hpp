@@ -32,7 +32,7 @@ class Nccl {
   ~Nccl();
 
   /// The same collective on each kind of memory that NCCL has: ordinary, and registered windows. The root is rank 0.
-  [[nodiscard]] std::vector<Workload> ways_to(ops::Operation operation, const Workload& ours, std::size_t count) const;
+  [[nodiscard]] std::vector<Workload> ways_to(Operation operation, const Workload& ours, std::size_t count) const;
 
   [[nodiscard]] const char* memory_note() const;
 
@@ -60,7 +60,7 @@ class Nccl {
 
   Nccl(std::unique_ptr<Library> library, Communicator& hosts, Processor& processor, std::size_t bytes);
 
-  void run(ops::Operation operation, const Arrays& arrays, std::size_t count, int type) const;
+  void run(Operation operation, const Arrays& arrays, std::size_t count, int type) const;
 
   std::unique_ptr<Library> library_;
   void* comm_ = nullptr;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <random>
 
+#include "base/data_types.hpp"
 #include "protocol/float16.hpp"
 
 namespace peerheap::support {
@@ -13,15 +14,8 @@ namespace {
 
 template <class Function>
 auto with_type(DataType type, Function function) {
-  switch (type) {
-    case DataType::float16: return function(Float16{});
-    case DataType::bfloat16: return function(BFloat16{});
-    case DataType::float32: return function(float{});
-    case DataType::float64: return function(double{});
-    case DataType::int32: return function(std::int32_t{});
-    case DataType::int64: return function(std::int64_t{});
-    default: return function(std::int8_t{});
-  }
+  if (type == DataType::byte) return function(std::int8_t{});
+  return visit_reducible(type, [&]<class T>() { return function(T{}); });
 }
 
 template <class T>

@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "base/data_types.hpp"
 #include "protocol/float16.hpp"
 
 namespace peerheap::exec {
@@ -60,8 +61,9 @@ void multiply(const Matmul& job) {
 }  // namespace
 
 void multiply_on_cpu(const Matmul& matmul) {
-  if (matmul.type == DataType::float16) return multiply<Float16>(matmul);
-  matmul.type == DataType::bfloat16 ? multiply<BFloat16>(matmul) : multiply<float>(matmul);
+  visit_reducible(matmul.type, [&]<class T>() {
+    if constexpr (is_model_type(data_type_of<T>)) multiply<T>(matmul);
+  });
 }
 
 }  // namespace peerheap::exec

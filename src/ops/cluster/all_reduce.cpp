@@ -12,7 +12,7 @@ constexpr std::size_t worth_a_crossing = 256 * kib;
 
 /// Each rank gets every machine's result for the whole array, and combines them itself.
 void reduce_everywhere(TwoLevels& levels, std::span<std::byte> input, std::byte* output) {
-  const DataType type = levels.call.description.type;
+  const DataType type = levels.call.description.type();
   const std::size_t count = input.size() / size_of(type);
   const std::size_t stride = round_up(input.size(), part_grain);
   std::byte* partial = levels.scratch();

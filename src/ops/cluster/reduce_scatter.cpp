@@ -10,7 +10,7 @@ void reduce_parts(TwoLevels& levels, const Parts& parts, std::byte* output) {
     std::byte* partials = levels.scratch() + area;
     std::byte* received = partials + area;
     const std::size_t stride = round_up(levels.own(piece).size(), part_grain);
-    const DataType type = levels.call.description.type;
+    const DataType type = levels.call.description.type();
     const auto [counts, first] = levels.seats_shares(packing, piece, size_of(type));
 
     packing.pack(levels.schedule);

@@ -96,7 +96,7 @@ void TwoLevels::combine(const std::byte* received, std::size_t stride, const std
   args.workspace.comm.rank = roster.machine();
   args.workspace.comm.size = roster.machines();
   schedule.add(exec::Launch{
-      protocol::CommonKernels::reducing_id<protocol::ReduceSlabs>(call.description.type, args.op, roster.machines()),
+      protocol::CommonKernels::reducing_id<protocol::ReduceSlabs>(call.description.type(), args.op, roster.machines()),
       &args, sizeof(args), exec::Ordering::stream, call.context().copy_blocks(output.size()), protocol::block_threads});
 }
 

@@ -144,7 +144,7 @@ void HaloPlan::bind(Context& context, ops::HaloArrays arrays) {
   args_.arrays[halo_field_limit] = shared_->border.get();
   names_.clear();
   for (const FieldLayout& layout : arrays.layouts) {
-    if (ops::is_floating(layout.type)) args_.floating |= 1U << names_.size();
+    if (is_floating(layout.type)) args_.floating |= 1U << names_.size();
     names_.push_back(shared_->grid.request(0).field_name(names_.size()));
   }
   arrays_ = std::move(arrays);
@@ -173,7 +173,7 @@ std::byte* HaloPlan::check_array(const ops::Invocation& invocation, Call call, s
                       count, " of ", to_string(layout.type));
   }
   if (call == Call::reverse && layout.type == DataType::byte) {
-    invocation.refuse(name, " must be float16, bfloat16, float32, float64, int32 or int64");
+    invocation.refuse(name, " must be ", reducible_type_names());
   }
   return invocation.check_array(name, {array.data(), count, layout.type}).data;
 }
@@ -235,7 +235,7 @@ void HaloPlan::run(Call call, std::span<const peerheap::ArrayRef> arrays, Stream
   }
   args.sends = call != Call::end;
   args.collective.call =
-      ops::Call{.operation = call == Call::reverse ? ops::Operation::halo_reverse : ops::Operation::halo_exchange,
+      ops::Call{.operation = call == Call::reverse ? Operation::halo_reverse : Operation::halo_exchange,
                 .input = shared_->number}
           .pack();
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/algorithms.hpp"
+#include "base/data_types.hpp"
 #include "bootstrap/bytes.hpp"
 #include "os/sizes.hpp"
 #include "peerheap/limits.hpp"
@@ -42,7 +44,7 @@ void check_axes(const std::vector<HaloAxis>& axes, int ranks) {
   Lengths grid;
   for (const HaloAxis& axis : axes) {
     if (axis.ranks < 1) refuse("axis ", grid.size(), " is split over ", axis.ranks, " ranks, and needs at least 1");
-    if (axis.boundary > Boundary::periodic) refuse("the boundary of axis ", grid.size(), " is not one of Boundary");
+    if (!is_known(axis.boundary)) refuse("the boundary of axis ", grid.size(), " is not one of Boundary");
     grid.push_back(static_cast<std::size_t>(axis.ranks));
   }
   if (const auto places = std::accumulate(grid.begin(), grid.end(), std::size_t{1}, times);
@@ -64,7 +66,7 @@ std::size_t extent_bytes(const FieldLayout& layout) {
 }
 
 FieldLayout complete_layout(const std::string& name, FieldLayout layout, std::size_t axes) {
-  if (layout.type > DataType::int64) refuse(name, " has no valid data type");
+  if (!is_known(layout.type)) refuse(name, " has no valid data type");
   if (layout.element_bytes == 0) layout.element_bytes = size_of(layout.type);
   if (layout.element_bytes % size_of(layout.type) != 0) {
     refuse(name, " has elements of ", layout.element_bytes, " bytes, which is no whole number of ",
@@ -89,7 +91,8 @@ FieldLayout complete_layout(const std::string& name, FieldLayout layout, std::si
 HaloRequest HaloRequest::checked(int ranks) const {
   if (fields.empty() || fields.size() > halo_field_limit)
     refuse("a plan has 1 to ", halo_field_limit, " fields, not ", fields.size());
-  if (options.algorithm > Algorithm::one_shot) refuse("algorithm must be automatic, push or one_shot");
+  if (!accepts(Operation::halo_exchange, options.algorithm))
+    refuse("it has no algorithm ", to_string(options.algorithm));
   if (options.max_blocks < 0) refuse("max_blocks is ", options.max_blocks, ", and cannot be negative");
   check_axes(axes, ranks);
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/data_types.hpp"
 #include "ops/cluster/far_messages.hpp"
 #include "ops/invocation.hpp"
-#include "ops/message/element.hpp"
 #include "ops/message/request.hpp"
 #include "ops/range.hpp"
 
@@ -48,7 +48,7 @@ class Checks {
     }
 
     const int peer = near && !any ? roster.seat_of(posting.peer) : posting.peer;
-    const Element& element = elements.at(posting.element);
+    const ElementType& element = element_types.at(posting.element);
     return {.data = data.data,
             .bytes = data.bytes,
             .slots = nullptr,
@@ -61,7 +61,7 @@ class Checks {
             .element_bytes = element.bytes,
             .sends = posting.sends,
             .up_to = up_to,
-            .floating = element.floating,
+            .floating = element.has_nan,
             .by_engine = copy_engine && near && data.bytes > eager_limit};
   }
 
@@ -116,7 +116,7 @@ Posting::Posting(const Send& send)
       tag(send.tag),
       sends(true),
       options{.copy_engine = send.options.copy_engine},
-      element(static_cast<std::uint8_t>(data.type())) {}
+      element(element_of(data.type())) {}
 
 Posting::Posting(const Recv& recv)
     : data(recv.data),
@@ -124,7 +124,7 @@ Posting::Posting(const Recv& recv)
       tag(recv.tag),
       sends(false),
       options(recv.options),
-      element(static_cast<std::uint8_t>(data.type())) {}
+      element(element_of(data.type())) {}
 
 Request post(const char* operation, Communicator& comm, std::span<const Posting> postings, StreamRef stream,
              Flow flow) {

@@ -16,7 +16,7 @@ struct Posting {
   int tag;
   bool sends;
   RecvOptions options;
-  std::uint8_t element;      // in `elements`
+  std::uint8_t element;      // an index into `element_types`
   std::uint32_t layout = 0;  // as in Call
 };
 

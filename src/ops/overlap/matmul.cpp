@@ -22,7 +22,7 @@ class FusedMatmul {
   FusedMatmul(CollectiveCall& call, DataType type, const MatmulShape& shape, std::size_t width, std::size_t chunk_rows)
       : call_(call), type_(type), shape_(shape) {
     call.check_model_type(type);
-    call.description.type = type;
+    call.description.element = element_of(type);
     call.description.count = elements({shape.batch, shape.rows, width}) & ops::Call::count_mask;
     sharding = {shape.batch, width * size_of(type), call.share_out("the shards' rows", shape.shard_rows, shape.rows)};
     for (const std::size_t value : {shape.batch, width, chunk_rows}) call.also_agree_on(value);
@@ -31,7 +31,7 @@ class FusedMatmul {
     const ops::LinkCosts& link = ops::costs_of(call.context().site().link);
     // The matmul before a scatter is usually the narrower of a layer's two, and so needs more rows to fill a GPU.
     const std::size_t least_rows =
-        link.matmul_rows / (call.description.operation == ops::Operation::all_gather_matmul ? 4 : 2);
+        link.matmul_rows / (call.description.operation == Operation::all_gather_matmul ? 4 : 2);
     const bool pays = call.ranks() > 1 && least_rows != 0 && whole.slabs * whole.length >= least_rows;
     overlaps = (chunk_rows != 0 || pays) && !call.spans_machines();
     constexpr std::size_t tile_rows = 128;
@@ -168,7 +168,7 @@ std::vector<CheckedProduct> check_products(const CollectiveCall& call, const Fus
 void all_gather_matmul(Communicator& comm, ConstArrayRef shard, ArrayRef gathered,
                        std::span<const MatmulProduct> products, const MatmulShape& shape, StreamRef stream,
                        const AllGatherMatmulOptions& options) {
-  CollectiveCall call(ops::Operation::all_gather_matmul, comm, stream);
+  CollectiveCall call(Operation::all_gather_matmul, comm, stream);
   FusedMatmul fused(call, shard.type(), shape, shape.depth, options.chunk_rows);
   const ops::Sharding& sharding = fused.sharding;
   const std::size_t self = call.self();
@@ -212,7 +212,7 @@ void all_gather_matmul(Communicator& comm, ConstArrayRef shard, ArrayRef gathere
 
 void matmul_reduce_scatter(Communicator& comm, ConstArrayRef input, ArrayRef partial, const MatmulProduct& product,
                            const MatmulShape& shape, StreamRef stream, const MatmulReduceScatterOptions& options) {
-  CollectiveCall call(ops::Operation::matmul_reduce_scatter, comm, stream);
+  CollectiveCall call(Operation::matmul_reduce_scatter, comm, stream);
   FusedMatmul fused(call, input.type(), shape, product.columns, options.chunk_rows);
   call.check_reduction(input.type(), options.op);
   const ops::Sharding& sharding = fused.sharding;

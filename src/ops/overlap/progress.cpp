@@ -57,7 +57,7 @@ Request ops::all_gather_with_progress(CollectiveCall& call, const ConstArrayRef&
 Request all_gather_with_progress(Communicator& comm, ConstArrayRef input, ArrayRef output,
                                  std::span<std::uint32_t> progress, StreamRef stream,
                                  const AllGatherWithProgressOptions& options) {
-  ops::CollectiveCall call(ops::Operation::all_gather_with_progress, comm, stream);
+  ops::CollectiveCall call(Operation::all_gather_with_progress, comm, stream);
   return ops::all_gather_with_progress(call, input, output, progress, options.chunk_elements);
 }
 

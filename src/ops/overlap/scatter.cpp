@@ -12,7 +12,7 @@ Mark reduce_scatter_by_copies(Relay& relay, const Sharding& sharding, const std:
   const std::size_t self = call.self();
   const ReduceOp op = call.description.op;
   const auto kernel =
-      protocol::CommonKernels::reducing_id<protocol::ReduceSlabs>(call.description.type, op, call.context().size());
+      protocol::CommonKernels::reducing_id<protocol::ReduceSlabs>(call.description.type(), op, call.context().size());
 
   // More reads from host memory than fill the link would starve the copies that go the other way.
   const int most_blocks = call.context().workspace().in_host_memory && call.context().site().gpu

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from peerheap import _core
 from peerheap._collectives import ReduceOp
 from peerheap._communicator import Communicator
 from peerheap._errors import refusal
@@ -28,7 +29,7 @@ _OPS: dict[Any, ReduceOp] = {
     _Kind.PREMUL_SUM: "sum",
 }
 _BITWISE = {_Kind.BAND: torch.bitwise_and, _Kind.BOR: torch.bitwise_or, _Kind.BXOR: torch.bitwise_xor}
-_NATIVE = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64)
+_NATIVE = {it for name, it in vars(torch).items() if isinstance(it, torch.dtype) and _core.can_reduce(name)}
 _NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)
 
 
