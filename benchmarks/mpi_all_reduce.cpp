@@ -5,7 +5,7 @@
 
 #include <cstdio>
 
-#include "os/sizes.hpp"
+#include "base/sizes.hpp"
 #include "peerheap/peerheap.hpp"
 #include "report.hpp"
 #include "support/stopwatch.hpp"

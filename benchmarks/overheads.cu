@@ -6,9 +6,9 @@
 #include <array>
 #include <cstdio>
 
+#include "base/sizes.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "ops/context.hpp"
-#include "os/sizes.hpp"
 #include "peerheap/peerheap.hpp"
 #include "report.hpp"
 #include "support/cuda_check.hpp"

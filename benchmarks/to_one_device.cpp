@@ -5,8 +5,8 @@
 #include <chrono>
 #include <cstdio>
 
+#include "base/sizes.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "os/sizes.hpp"
 #include "peer/gathers.hpp"
 #include "peer/real_gpus.hpp"
 #include "peerheap/peerheap.hpp"

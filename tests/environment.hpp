@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "os/process.hpp"
+#include "base/os/process.hpp"
 
 namespace peerheap::test {
 

@@ -4,8 +4,8 @@
 #include <fstream>
 #include <string>
 
-#include "os/text.hpp"
-#include "os/wait.hpp"
+#include "base/os/wait.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::test {
 

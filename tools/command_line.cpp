@@ -5,7 +5,7 @@
 #include <cctype>
 #include <iostream>
 
-#include "os/sizes.hpp"
+#include "base/sizes.hpp"
 
 namespace peerheap::tool {
 namespace {

@@ -3,12 +3,12 @@
 #include <iomanip>
 #include <thread>
 
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "bootstrap/job.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "nccl/library.hpp"
 #include "ops/tuning.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
 #include "support/processor.hpp"
 

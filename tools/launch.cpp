@@ -15,12 +15,12 @@
 #include <optional>
 #include <sstream>
 
+#include "base/os/ancestry.hpp"
+#include "base/os/fd.hpp"
+#include "base/os/process.hpp"
+#include "base/os/wait.hpp"
+#include "base/text.hpp"
 #include "bootstrap/join.hpp"
-#include "os/ancestry.hpp"
-#include "os/fd.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::tool {
 namespace {

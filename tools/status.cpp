@@ -5,8 +5,8 @@
 #include <map>
 #include <sstream>
 
+#include "base/text.hpp"
 #include "bootstrap/status.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::tool {
 namespace {

@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "base/algorithms.hpp"
+#include "base/text.hpp"
 #include "bootstrap/waits.hpp"
-#include "os/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::python {

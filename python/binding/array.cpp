@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "arguments.hpp"
+#include "base/sizes.hpp"
 #include "dtype.hpp"
 #include "helpers.hpp"
-#include "os/sizes.hpp"
 #include "unlocked.hpp"
 #include "view.hpp"
 

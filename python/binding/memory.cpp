@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "array.hpp"
+#include "base/sizes.hpp"
 #include "dtype.hpp"
-#include "os/sizes.hpp"
 #include "peerheap/nccl.hpp"
 #include "rank.hpp"
 #include "view.hpp"

@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "arguments.hpp"
+#include "base/os/process.hpp"
 #include "ops/context.hpp"
-#include "os/process.hpp"
 #include "peerheap/communicator.hpp"
 #include "unlocked.hpp"
 

@@ -5,7 +5,7 @@
 
 #include <exception>
 
-#include "os/interrupt.hpp"
+#include "base/os/interrupt.hpp"
 
 namespace peerheap::python {
 

@@ -2,7 +2,7 @@
 
 #include "base/algorithms.hpp"
 #include "base/data_types.hpp"
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "peerheap/version.hpp"
 
 namespace peerheap {

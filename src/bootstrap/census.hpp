@@ -1,7 +1,7 @@
 #pragma once
 
+#include "base/os/wait.hpp"
 #include "bootstrap/job.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::bootstrap {
 

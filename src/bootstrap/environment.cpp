@@ -6,11 +6,11 @@
 #include <climits>
 #include <fstream>
 
+#include "base/os/ancestry.hpp"
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "bootstrap/job.hpp"
 #include "bootstrap/launchers.hpp"
-#include "os/ancestry.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::bootstrap {
 namespace {

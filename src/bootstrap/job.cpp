@@ -3,9 +3,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "bootstrap/bytes.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::bootstrap {
 

@@ -8,12 +8,12 @@
 #include <bit>
 #include <list>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "bootstrap/failure.hpp"
 #include "bootstrap/launchers.hpp"
 #include "bootstrap/mailbox.hpp"
 #include "bootstrap/status.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::bootstrap {
 namespace {

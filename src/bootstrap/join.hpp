@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
+#include "base/os/socket.hpp"
+#include "base/os/wait.hpp"
 #include "bootstrap/job.hpp"
 #include "bootstrap/transport.hpp"
-#include "os/socket.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::bootstrap {
 

@@ -8,9 +8,9 @@
 #include <mutex>
 #include <vector>
 
+#include "base/os/wait.hpp"
 #include "bootstrap/failure.hpp"
 #include "bootstrap/message.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::bootstrap {
 

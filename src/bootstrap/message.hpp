@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/os/fd.hpp"
 #include "bootstrap/bytes.hpp"
-#include "os/fd.hpp"
 
 namespace peerheap::bootstrap {
 

@@ -1,8 +1,8 @@
 // Where rank 0 of a job on several machines listens for the others.
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "bootstrap/bytes.hpp"
 #include "bootstrap/job.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::bootstrap {
 namespace {

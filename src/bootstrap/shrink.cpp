@@ -1,6 +1,6 @@
 // How the survivors agree on who they are.
+#include "base/text.hpp"
 #include "bootstrap/team.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::bootstrap {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <thread>
 
+#include "base/os/process.hpp"
 #include "bootstrap/transport.hpp"
-#include "os/process.hpp"
 
 namespace peerheap::bootstrap {
 namespace {

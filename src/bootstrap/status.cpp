@@ -6,9 +6,9 @@
 #include <bit>
 #include <list>
 
-#include "os/process.hpp"
-#include "os/socket.hpp"
-#include "os/text.hpp"
+#include "base/os/process.hpp"
+#include "base/os/socket.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::bootstrap {
 namespace {

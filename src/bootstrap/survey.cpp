@@ -1,8 +1,8 @@
 // How a team's ranks find out who waits for whom. Nothing is sent until a wait has been long.
 #include <bit>
 
+#include "base/text.hpp"
 #include "bootstrap/team.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::bootstrap {
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::bootstrap {
 

@@ -1,6 +1,6 @@
 #include "bootstrap/transport.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::detail {
 namespace {

@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
+#include "base/os/process.hpp"
+#include "base/os/socket.hpp"
 #include "bootstrap/mailbox.hpp"
-#include "os/process.hpp"
-#include "os/socket.hpp"
 
 namespace peerheap::bootstrap {
 

@@ -3,9 +3,9 @@
 #include <bit>
 #include <deque>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "bootstrap/status.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::bootstrap {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <ranges>
 
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::heap {
 namespace {

@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
+#include "base/text.hpp"
 #include "heap/guests.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::heap {
 namespace {

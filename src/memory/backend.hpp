@@ -7,8 +7,8 @@
 #include <optional>
 #include <span>
 
+#include "base/os/fd.hpp"
 #include "bootstrap/team.hpp"
-#include "os/fd.hpp"
 #include "peerheap/options.hpp"
 
 struct ncclWindow_vidmem;  // NOLINT(readability-identifier-naming)

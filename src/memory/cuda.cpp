@@ -2,11 +2,11 @@
 #include <map>
 #include <mutex>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/retired.hpp"
 #include "memory/backend.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::memory {
 namespace {

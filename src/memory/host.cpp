@@ -10,10 +10,10 @@
 #include <mutex>
 #include <vector>
 
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "exec/host/cpu_queue.hpp"
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::memory {
 namespace {

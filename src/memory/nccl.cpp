@@ -3,11 +3,11 @@
 #include <cstring>
 #include <list>
 
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "exec/cuda/retired.hpp"
 #include "exec/host/cpu_queue.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::memory {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "memory/nccl.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::memory {
 

@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "exec/cuda/retired.hpp"
-#include "os/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::nccl {

@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
-#include "os/process.hpp"
-#include "os/text.hpp"
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::nccl {

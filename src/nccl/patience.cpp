@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <future>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::nccl {

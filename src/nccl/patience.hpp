@@ -5,8 +5,8 @@
 #include <functional>
 #include <optional>
 
+#include "base/os/wait.hpp"
 #include "bootstrap/team.hpp"
-#include "os/wait.hpp"
 
 struct CUstream_st;
 

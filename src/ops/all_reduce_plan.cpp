@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "ops/shares.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peerheap/errors.hpp"
 #include "protocol/catalog/all_reduce.hpp"
 

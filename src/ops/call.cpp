@@ -1,8 +1,8 @@
 #include "ops/call.hpp"
 
 #include "base/data_types.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "protocol/message_call.hpp"
 
 namespace peerheap::ops {

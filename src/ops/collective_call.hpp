@@ -5,10 +5,10 @@
 
 #include "base/algorithms.hpp"
 #include "base/data_types.hpp"
+#include "base/profiler_range.hpp"
 #include "exec/schedule.hpp"
 #include "ops/call.hpp"
 #include "ops/invocation.hpp"
-#include "ops/range.hpp"
 
 namespace peerheap::ops {
 

@@ -2,10 +2,10 @@
 
 #include <atomic>
 
+#include "base/os/process.hpp"
+#include "base/profiler_range.hpp"
+#include "base/text.hpp"
 #include "ops/context.hpp"
-#include "ops/range.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 
 namespace peerheap {
 namespace {

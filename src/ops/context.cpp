@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <array>
 
+#include "base/os/interrupt.hpp"
+#include "base/os/process.hpp"
+#include "base/profiler_range.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "exec/host/cpu_queue.hpp"
 #include "exec/host/host_executor.hpp"
 #include "memory/nccl.hpp"
-#include "ops/range.hpp"
-#include "os/interrupt.hpp"
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::detail {
 

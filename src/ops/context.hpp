@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/sizes.hpp"
 #include "bootstrap/team.hpp"
 #include "exec/executor.hpp"
 #include "heap/heap.hpp"
@@ -15,7 +16,6 @@
 #include "ops/message_service.hpp"
 #include "ops/site.hpp"
 #include "ops/watchdog.hpp"
-#include "os/sizes.hpp"
 #include "peerheap/communicator.hpp"
 #include "protocol/workspace.hpp"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "os/sizes.hpp"
-#include "os/text.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::ops {

@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "os/process.hpp"
+#include "base/os/process.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <span>
 
+#include "base/os/wait.hpp"
 #include "bootstrap/failure.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::ops {
 

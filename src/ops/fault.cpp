@@ -2,8 +2,8 @@
 
 #include <bit>
 
+#include "base/text.hpp"
 #include "ops/call.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::ops {
 namespace {

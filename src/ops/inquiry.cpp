@@ -1,7 +1,7 @@
 #include "ops/inquiry.hpp"
 
+#include "base/text.hpp"
 #include "ops/call.hpp"
-#include "os/text.hpp"
 #include "protocol/message_call.hpp"
 
 namespace peerheap::ops {

@@ -1,8 +1,8 @@
 #include "ops/invocation.hpp"
 
+#include "base/sizes.hpp"
 #include "exec/schedule.hpp"
 #include "ops/call.hpp"
-#include "os/sizes.hpp"
 
 namespace peerheap {
 

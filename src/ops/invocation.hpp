@@ -5,8 +5,8 @@
 
 #include "base/data_types.hpp"
 #include "base/names.hpp"
+#include "base/text.hpp"
 #include "ops/context.hpp"
-#include "os/text.hpp"
 #include "peerheap/array_ref.hpp"
 
 namespace peerheap::ops {

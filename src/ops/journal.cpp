@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::ops {
 

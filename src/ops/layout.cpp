@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "bootstrap/bytes.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "os/text.hpp"
 #include "protocol/kernel.hpp"
 
 namespace peerheap::ops {

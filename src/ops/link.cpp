@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "os/sizes.hpp"
+#include "base/sizes.hpp"
 #include "protocol/kernel.hpp"
 
 namespace peerheap::ops {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "peer/probe.hpp"
 
 namespace peerheap::ops {

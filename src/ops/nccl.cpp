@@ -2,9 +2,9 @@
 
 #include <cstring>
 
+#include "base/text.hpp"
 #include "memory/nccl.hpp"
 #include "ops/context.hpp"
-#include "os/text.hpp"
 
 namespace peerheap {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "base/profiler_range.hpp"
+#include "base/sizes.hpp"
 #include "ops/call.hpp"
 #include "ops/cluster/two_levels.hpp"
 #include "ops/invocation.hpp"
-#include "ops/range.hpp"
-#include "os/sizes.hpp"
 #include "protocol/catalog/common.hpp"
 #include "protocol/catalog/one_sided.hpp"
 

@@ -1,7 +1,7 @@
 #include "peerheap/peer_access.hpp"
 
-#include "os/sizes.hpp"
-#include "os/text.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "peer/machine.hpp"
 #include "peerheap/errors.hpp"
 

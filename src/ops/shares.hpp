@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "base/sizes.hpp"
 #include "ops/link.hpp"
-#include "os/sizes.hpp"
 #include "protocol/all_reduce_args.hpp"
 
 namespace peerheap::ops {

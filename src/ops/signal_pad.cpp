@@ -1,8 +1,8 @@
 #include "ops/signal_pad.hpp"
 
+#include "base/profiler_range.hpp"
 #include "ops/call.hpp"
 #include "ops/invocation.hpp"
-#include "ops/range.hpp"
 #include "protocol/catalog/one_sided.hpp"
 
 namespace peerheap::ops {

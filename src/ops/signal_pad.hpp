@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "os/wait.hpp"
+#include "base/os/wait.hpp"
 #include "peerheap/communicator.hpp"
 #include "protocol/signal_pad.hpp"
 

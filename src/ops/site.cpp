@@ -5,12 +5,12 @@
 #include <cmath>
 #include <cstdio>
 
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "exec/host/host_executor.hpp"
 #include "nccl/library.hpp"
 #include "ops/link_proof.hpp"
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peer/machine.hpp"
 #include "protocol/workspace.hpp"
 

@@ -2,8 +2,8 @@
 
 #include <climits>
 
-#include "os/process.hpp"
-#include "os/text.hpp"
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::ops {
 

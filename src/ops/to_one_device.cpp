@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "base/data_types.hpp"
+#include "base/profiler_range.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "exec/host/copy.hpp"
-#include "ops/range.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peer/launches.hpp"
 #include "peer/machine.hpp"
 #include "peerheap/errors.hpp"

@@ -11,10 +11,10 @@
 #include <sstream>
 #include <vector>
 
-#include "os/fd.hpp"
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
+#include "base/os/fd.hpp"
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::ops {

@@ -2,10 +2,10 @@
 
 #include <bit>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "ops/call.hpp"
 #include "ops/exit.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -5,12 +5,12 @@
 #include <mutex>
 #include <optional>
 
+#include "base/os/shared_thread.hpp"
 #include "bootstrap/team.hpp"
 #include "ops/cluster/cluster.hpp"
 #include "ops/fault.hpp"
 #include "ops/site.hpp"
 #include "ops/stall_report.hpp"
-#include "os/shared_thread.hpp"
 
 namespace peerheap::ops {
 

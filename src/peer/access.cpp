@@ -1,6 +1,6 @@
 #include "peer/access.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "peer/probe.hpp"
 #include "peerheap/errors.hpp"
 

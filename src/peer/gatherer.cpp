@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "exec/host/copy.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peer/launches.hpp"
 #include "peer/routes.hpp"
 #include "peerheap/errors.hpp"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "base/sizes.hpp"
 #include "exec/host/kernels.hpp"
-#include "os/sizes.hpp"
 #include "protocol/catalog/matrices.hpp"
 
 namespace peerheap::peer {

@@ -1,6 +1,6 @@
 #include "peer/machine.hpp"
 
-#include "os/process.hpp"
+#include "base/os/process.hpp"
 
 namespace peerheap::peer {
 namespace {

@@ -1,7 +1,7 @@
 #include "peer/probe.hpp"
 
+#include "base/os/process.hpp"
 #include "bootstrap/bytes.hpp"
-#include "os/process.hpp"
 #include "peerheap/limits.hpp"
 
 namespace peerheap::peer {

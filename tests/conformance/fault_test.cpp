@@ -3,8 +3,8 @@
 #include <cmath>
 #include <thread>
 
+#include "base/os/wait.hpp"
 #include "conformance/harness.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "os/process.hpp"
+#include "base/os/process.hpp"
 
 namespace peerheap::test {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/os/process.hpp"
 #include "exec/host/host_executor.hpp"
 #include "ops/context.hpp"
 #include "ops/halo/plan.hpp"
-#include "os/process.hpp"
 #include "peer/disguised_driver.hpp"
 #include "peer/stand_in.hpp"
 

@@ -9,10 +9,10 @@
 #include <ostream>
 #include <vector>
 
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "expect.hpp"
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
 #include "support/processor.hpp"
 #include "support/reference.hpp"

@@ -11,11 +11,11 @@
 #include <map>
 #include <vector>
 
+#include "base/os/fd.hpp"
+#include "base/os/wait.hpp"
+#include "base/text.hpp"
 #include "environment.hpp"
 #include "faults/trial.hpp"
-#include "os/fd.hpp"
-#include "os/text.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::test {
 namespace {

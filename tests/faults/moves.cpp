@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "support/halo_reference.hpp"
 
 namespace peerheap::test {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::test {
 

@@ -5,11 +5,11 @@
 #include <csignal>
 #include <thread>
 
+#include "base/text.hpp"
 #include "bootstrap/bytes.hpp"
 #include "faults/player.hpp"
 #include "footprint.hpp"
 #include "join_group.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::test {
 namespace {

@@ -13,13 +13,13 @@
 #include <map>
 #include <thread>
 
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "bootstrap/join.hpp"
 #include "heap/offset_allocator.hpp"
 #include "memory/backend.hpp"
 #include "nccl/abi.hpp"
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 
 namespace {
 

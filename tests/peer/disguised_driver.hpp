@@ -3,7 +3,7 @@
 #include <functional>
 #include <map>
 
-#include "os/sizes.hpp"
+#include "base/sizes.hpp"
 #include "peer/driver.hpp"
 
 namespace peerheap::test {

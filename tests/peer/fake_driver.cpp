@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "exec/host/copy.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peer/launches.hpp"
 
 namespace peerheap::test {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "expect.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::test {
 namespace {

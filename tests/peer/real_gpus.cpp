@@ -4,9 +4,9 @@
 #include <ranges>
 #include <thread>
 
+#include "base/sizes.hpp"
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "os/sizes.hpp"
 #include "peer/machine.hpp"
 
 namespace peerheap::test {

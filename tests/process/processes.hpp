@@ -7,9 +7,9 @@
 #include <csignal>
 #include <thread>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
 #include "process/command.hpp"
 #include "support/processor.hpp"

@@ -3,9 +3,9 @@
 
 #include <future>
 
+#include "base/text.hpp"
 #include "bootstrap/join.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
 #include "process/command.hpp"
 #include "support/processor.hpp"

@@ -1,7 +1,7 @@
 // The peerheap command, and the other launchers.
 #include <csignal>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "process/command.hpp"
 
 namespace peerheap::test {

@@ -1,8 +1,8 @@
 #include <thread>
 
+#include "base/os/process.hpp"
 #include "bootstrap/join.hpp"
 #include "expect.hpp"
-#include "os/process.hpp"
 #include "peerheap/peerheap.hpp"
 
 namespace peerheap::test {

@@ -7,11 +7,11 @@
 #include <future>
 #include <random>
 
+#include "base/text.hpp"
 #include "bootstrap/join.hpp"
 #include "bootstrap/team.hpp"
 #include "expect.hpp"
 #include "ops/tuning.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::test {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <random>
 
+#include "base/sizes.hpp"
 #include "ops/halo/tables.hpp"
-#include "os/sizes.hpp"
 
 namespace peerheap::ops {
 namespace {

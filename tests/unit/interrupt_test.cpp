@@ -1,5 +1,5 @@
 // Waits that a binding interrupts, with rank 1 never making the call that rank 0 waits in.
-#include "os/interrupt.hpp"
+#include "base/os/interrupt.hpp"
 
 #include <future>
 

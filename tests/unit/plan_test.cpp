@@ -1,8 +1,8 @@
 // The choice of algorithm, and the rules for ranks that share a GPU, on machines that exist only as numbers.
+#include "base/sizes.hpp"
 #include "expect.hpp"
 #include "ops/all_reduce_plan.hpp"
 #include "ops/layout.hpp"
-#include "os/sizes.hpp"
 
 namespace peerheap::ops {
 namespace {

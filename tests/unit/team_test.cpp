@@ -3,8 +3,8 @@
 
 #include <future>
 
+#include "base/os/interrupt.hpp"
 #include "expect.hpp"
-#include "os/interrupt.hpp"
 
 namespace peerheap::test {
 namespace {

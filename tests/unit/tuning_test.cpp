@@ -3,12 +3,12 @@
 
 #include <fstream>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "bench/switch_points.hpp"
 #include "environment.hpp"
 #include "expect.hpp"
 #include "ops/all_reduce_plan.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
 
 namespace peerheap::test {

@@ -6,13 +6,13 @@
 #include <future>
 #include <iostream>
 
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "bench/measure.hpp"
 #include "bench/tune.hpp"
 #include "bootstrap/job.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "launch.hpp"
-#include "os/process.hpp"
-#include "os/text.hpp"
 #include "support/nccl.hpp"
 
 namespace peerheap::tool {

@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::tool {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/text.hpp"
 #include "bench/race.hpp"
 #include "ops/all_reduce_plan.hpp"
 #include "ops/context.hpp"
-#include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
 #include "support/stopwatch.hpp"
 

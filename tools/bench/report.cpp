@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <iomanip>
 
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "bench/json.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peerheap/version.hpp"
 
 namespace peerheap::tool {

@@ -6,8 +6,8 @@
 #include <map>
 #include <vector>
 
+#include "base/sizes.hpp"
 #include "ops/tuning.hpp"
-#include "os/sizes.hpp"
 
 namespace peerheap::tool {
 

@@ -4,10 +4,10 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "bench/switch_points.hpp"
 #include "ops/context.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::tool {
 namespace {

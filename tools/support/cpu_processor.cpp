@@ -2,8 +2,8 @@
 #include <cstring>
 #include <deque>
 
-#include "os/process.hpp"
-#include "os/sizes.hpp"
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
 #include "support/processor.hpp"
 
 namespace peerheap::support {

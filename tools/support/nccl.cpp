@@ -4,10 +4,10 @@
 #include <cstdlib>
 
 #include "base/data_types.hpp"
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "nccl/library.hpp"
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 #include "peerheap/peerheap.hpp"
 
 namespace peerheap::support {

@@ -4,8 +4,8 @@
 #include <array>
 #include <random>
 
-#include "os/sizes.hpp"
-#include "os/text.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "peerheap/peerheap.hpp"
 
 namespace peerheap::support {

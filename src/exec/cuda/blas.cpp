@@ -12,10 +12,10 @@
 #include <map>
 #include <mutex>
 
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 #include "exec/cuda/driver.hpp"
-#include "os/process.hpp"
-#include "os/sizes.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::exec {
 namespace {

@@ -1,7 +1,7 @@
 #include "exec/cuda/completion.hpp"
 
+#include "base/text.hpp"
 #include "exec/cuda/streams.hpp"
-#include "os/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {

@@ -4,6 +4,8 @@
 #include <tuple>
 #include <vector>
 
+#include "base/os/fd.hpp"
+#include "base/text.hpp"
 #include "exec/cuda/chains.hpp"
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/gpu.hpp"
@@ -11,8 +13,6 @@
 #include "exec/cuda/stream_order.hpp"
 #include "exec/cuda/tasks.hpp"
 #include "exec/cuda/tracks.hpp"
-#include "os/fd.hpp"
-#include "os/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {

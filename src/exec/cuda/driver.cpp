@@ -3,8 +3,8 @@
 #include <map>
 #include <mutex>
 
-#include "os/process.hpp"
-#include "os/text.hpp"
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {

@@ -6,10 +6,10 @@
 #include <atomic>
 #include <cstring>
 
+#include "base/text.hpp"
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/retired.hpp"
 #include "exec/cuda/streams.hpp"
-#include "os/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {

@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
+#include "base/os/process.hpp"
+#include "base/os/wait.hpp"
 #include "exec/executor.hpp"
-#include "os/process.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::exec {
 

@@ -5,9 +5,9 @@
 #include <map>
 #include <mutex>
 
+#include "base/os/process.hpp"
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "os/process.hpp"
 
 namespace peerheap::exec {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {

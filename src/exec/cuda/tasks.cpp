@@ -3,9 +3,9 @@
 #include <bit>
 #include <climits>
 
+#include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "exec/cuda/kernels.hpp"
-#include "os/text.hpp"
 #include "peerheap/errors.hpp"
 #include "protocol/catalog/common.hpp"
 

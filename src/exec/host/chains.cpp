@@ -1,8 +1,8 @@
 #include "exec/host/chains.hpp"
 
+#include "base/os/wait.hpp"
+#include "base/text.hpp"
 #include "exec/host/cpu_queue.hpp"
-#include "os/text.hpp"
-#include "os/wait.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "os/process.hpp"
-#include "os/wait.hpp"
+#include "base/os/process.hpp"
+#include "base/os/wait.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap {

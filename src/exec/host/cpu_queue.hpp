@@ -9,9 +9,9 @@
 #include <memory>
 #include <mutex>
 
+#include "base/os/process.hpp"
+#include "base/os/wait.hpp"
 #include "exec/executor.hpp"
-#include "os/process.hpp"
-#include "os/wait.hpp"
 
 namespace peerheap::detail {
 

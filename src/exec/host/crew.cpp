@@ -1,7 +1,7 @@
 #include "exec/host/crew.hpp"
 
-#include "os/interrupt.hpp"
-#include "os/process.hpp"
+#include "base/os/interrupt.hpp"
+#include "base/os/process.hpp"
 
 namespace peerheap::exec {
 

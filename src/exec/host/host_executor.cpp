@@ -5,14 +5,14 @@
 #include <cstring>
 #include <new>
 
+#include "base/os/wait.hpp"
+#include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "exec/host/copy.hpp"
 #include "exec/host/cpu_queue.hpp"
 #include "exec/host/kernels.hpp"
 #include "exec/host/matmul.hpp"
 #include "exec/schedule.hpp"
-#include "os/text.hpp"
-#include "os/wait.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {

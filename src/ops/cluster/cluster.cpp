@@ -1,7 +1,7 @@
 #include "ops/cluster/cluster.hpp"
 
-#include "os/sizes.hpp"
-#include "os/text.hpp"
+#include "base/sizes.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::ops {
 

@@ -1,9 +1,9 @@
 #include "ops/cluster/gathering.hpp"
 
+#include "base/text.hpp"
 #include "bootstrap/census.hpp"
 #include "bootstrap/join.hpp"
 #include "ops/context.hpp"
-#include "os/text.hpp"
 #include "peerheap/version.hpp"
 
 namespace peerheap::ops {

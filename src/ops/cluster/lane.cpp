@@ -1,6 +1,6 @@
 #include "ops/cluster/lane.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "protocol/catalog/internode.hpp"
 
 namespace peerheap::ops {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "os/sizes.hpp"
+#include "base/sizes.hpp"
 #include "protocol/halo/box.hpp"
 
 namespace peerheap::ops {

@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "base/profiler_range.hpp"
+#include "base/sizes.hpp"
 #include "ops/call.hpp"
-#include "ops/range.hpp"
-#include "os/sizes.hpp"
 #include "protocol/catalog/halo.hpp"
 
 namespace peerheap::detail {

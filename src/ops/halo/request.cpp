@@ -5,8 +5,8 @@
 
 #include "base/algorithms.hpp"
 #include "base/data_types.hpp"
+#include "base/sizes.hpp"
 #include "bootstrap/bytes.hpp"
-#include "os/sizes.hpp"
 #include "peerheap/limits.hpp"
 
 namespace peerheap::ops {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "peerheap/halo.hpp"
 
 namespace peerheap::ops {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "os/sizes.hpp"
+#include "base/sizes.hpp"
 
 namespace peerheap::ops {
 namespace {

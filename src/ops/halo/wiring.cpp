@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "os/sizes.hpp"
+#include "base/sizes.hpp"
 #include "protocol/halo/round.hpp"
 
 namespace peerheap::ops {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "os/process.hpp"
-#include "os/sizes.hpp"
+#include "base/os/process.hpp"
+#include "base/sizes.hpp"
 
 namespace peerheap::ops {
 namespace {

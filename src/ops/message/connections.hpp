@@ -11,11 +11,11 @@
 #include <memory>
 #include <mutex>
 
+#include "base/os/shared_thread.hpp"
 #include "bootstrap/team.hpp"
 #include "exec/executor.hpp"
 #include "memory/backend.hpp"
 #include "ops/site.hpp"
-#include "os/shared_thread.hpp"
 #include "protocol/message/args.hpp"
 
 namespace peerheap::ops {

@@ -1,7 +1,7 @@
 #include "ops/message/delivery.hpp"
 
+#include "base/text.hpp"
 #include "ops/message/messenger.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::ops {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/os/process.hpp"
 #include "ops/message/launch_plan.hpp"
-#include "os/process.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::ops {

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <optional>
 
+#include "base/os/shared_thread.hpp"
 #include "exec/chain.hpp"
-#include "os/shared_thread.hpp"
 #include "protocol/message/args.hpp"
 
 namespace peerheap::ops {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "os/sizes.hpp"
+#include "base/sizes.hpp"
 #include "protocol/catalog/p2p.hpp"
 
 namespace peerheap::ops {

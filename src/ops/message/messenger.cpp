@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "ops/message/launch_plan.hpp"
-#include "os/text.hpp"
 
 namespace peerheap::ops {
 namespace {

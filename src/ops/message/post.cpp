@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "base/data_types.hpp"
+#include "base/profiler_range.hpp"
 #include "ops/cluster/far_messages.hpp"
 #include "ops/invocation.hpp"
 #include "ops/message/request.hpp"
-#include "ops/range.hpp"
 
 namespace peerheap {
 namespace ops {

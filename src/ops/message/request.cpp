@@ -1,7 +1,7 @@
 #include "ops/message/request.hpp"
 
-#include "ops/range.hpp"
-#include "os/text.hpp"
+#include "base/profiler_range.hpp"
+#include "base/text.hpp"
 #include "peerheap/messages.hpp"
 
 namespace peerheap {

@@ -1,4 +1,4 @@
-#include "os/process.hpp"
+#include "base/os/process.hpp"
 
 #include <pthread.h>
 #include <unistd.h>
@@ -11,8 +11,8 @@
 #include <fstream>
 #include <random>
 
-#include "os/fd.hpp"
-#include "os/text.hpp"
+#include "base/os/fd.hpp"
+#include "base/text.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::os {

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "os/fd.hpp"
+#include "base/os/fd.hpp"
 
 namespace peerheap::os {
 

@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "os/interrupt.hpp"
+#include "base/os/interrupt.hpp"
 #include "peerheap/device/detail/wait.hpp"
 
 namespace peerheap::os {

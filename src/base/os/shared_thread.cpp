@@ -1,8 +1,8 @@
-#include "os/shared_thread.hpp"
+#include "base/os/shared_thread.hpp"
 
 #include <utility>
 
-#include "os/process.hpp"
+#include "base/os/process.hpp"
 
 namespace peerheap::os {
 

@@ -1,4 +1,4 @@
-#include "os/socket.hpp"
+#include "base/os/socket.hpp"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -10,8 +10,8 @@
 #include <fstream>
 #include <mutex>
 
-#include "os/process.hpp"
-#include "os/text.hpp"
+#include "base/os/process.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::os {
 namespace {

@@ -1,4 +1,4 @@
-#include "os/interrupt.hpp"
+#include "base/os/interrupt.hpp"
 
 #include <utility>
 

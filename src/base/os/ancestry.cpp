@@ -1,10 +1,10 @@
-#include "os/ancestry.hpp"
+#include "base/os/ancestry.hpp"
 
 #include <unistd.h>
 
 #include <fstream>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace peerheap::os {
 namespace {

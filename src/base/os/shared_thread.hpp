@@ -8,7 +8,7 @@
 #include <optional>
 #include <thread>
 
-#include "os/wait.hpp"
+#include "base/os/wait.hpp"
 
 namespace peerheap::os {
 

@@ -1,4 +1,4 @@
-#include "ops/range.hpp"
+#include "base/profiler_range.hpp"
 
 #if defined(PEERHEAP_HAS_CUDA)
 #include <nvtx3/nvToolsExt.h>
