@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "bootstrap/bytes.hpp"
-#include "protocol/layout_code.hpp"
+#include "kernel/layout_code.hpp"
 
 namespace peerheap::python {
 namespace {

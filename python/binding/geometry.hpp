@@ -27,7 +27,7 @@ class Geometry {
   [[nodiscard]] bool dense() const;
   [[nodiscard]] std::size_t count() const;
 
-  /// 0 if the elements lie in row-major order, and else a code for their order: see protocol/layout_code.hpp.
+  /// 0 if the elements lie in row-major order, and else a code for their order: see kernel/layout_code.hpp.
   [[nodiscard]] std::uint32_t layout() const;
 
   /// The same, but for a row-major array that is not flat, a code for its shape. Axes of length 1 do not count.

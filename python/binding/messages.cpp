@@ -9,9 +9,9 @@
 #include "array.hpp"
 #include "base/data_types.hpp"
 #include "dtype.hpp"
+#include "kernel/layout_code.hpp"
 #include "operation.hpp"
 #include "ops/message/post.hpp"
-#include "protocol/layout_code.hpp"
 #include "ticket.hpp"
 
 namespace peerheap::python {

@@ -6,8 +6,8 @@
 #include <functional>
 #include <variant>
 
+#include "kernel/kernel_id.hpp"
 #include "peerheap/data_type.hpp"
-#include "protocol/kernel_id.hpp"
 
 struct CUstream_st;
 

@@ -1,4 +1,4 @@
-#include "protocol/all_reduce_args.hpp"
+#include "kernel/reduce_args.hpp"
 
 #include "ops/all_reduce.hpp"
 #include "ops/cluster/all_reduce.hpp"

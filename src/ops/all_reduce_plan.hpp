@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernel/kernel_id.hpp"
 #include "ops/link.hpp"
 #include "peerheap/all_reduce.hpp"
-#include "protocol/kernel_id.hpp"
 
 namespace peerheap {
 

@@ -3,7 +3,7 @@
 #include "base/data_types.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
-#include "protocol/message_call.hpp"
+#include "kernel/message_call.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -21,7 +21,7 @@ std::string name_step(Operation operation, std::uint64_t sequence);
 const char* pad_action_name(std::size_t action);
 
 /// All that the ranks of a collective must agree on. It is PackedCall with names. For a message, `output` is the tag,
-/// `count` its bytes, and `input` has the flags of protocol/message_call.hpp.
+/// `count` its bytes, and `input` has the flags of kernel/message_call.hpp.
 /// From `all_gather` on, `input` is the one array that peers may reach, and `output` stands for the other sizes.
 struct Call {
   Operation operation = Operation::none;
@@ -31,7 +31,7 @@ struct Call {
   std::uint16_t blocks = 0;
   std::uint16_t channel = 0;  // or the root
   std::uint64_t count : 41 = 0;
-  std::uint64_t layout : 23 = 0;  // see protocol/layout_code.hpp
+  std::uint64_t layout : 23 = 0;  // see kernel/layout_code.hpp
   std::uint64_t input = 0;        // from `identify`, or 0 for ordinary memory; for a halo, the number of its plan
   std::uint64_t output = 0;
 

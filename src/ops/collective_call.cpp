@@ -1,7 +1,7 @@
 #include "ops/collective_call.hpp"
 
 #include "bootstrap/bytes.hpp"
-#include "protocol/catalog/common.hpp"
+#include "kernel/kernels.hpp"
 
 namespace peerheap::ops {
 

@@ -9,6 +9,7 @@
 #include "bootstrap/team.hpp"
 #include "exec/executor.hpp"
 #include "heap/heap.hpp"
+#include "kernel/workspace.hpp"
 #include "ops/cluster/cluster.hpp"
 #include "ops/cluster/gathering.hpp"
 #include "ops/exit.hpp"
@@ -17,7 +18,6 @@
 #include "ops/site.hpp"
 #include "ops/watchdog.hpp"
 #include "peerheap/communicator.hpp"
-#include "protocol/workspace.hpp"
 
 namespace peerheap::detail {
 

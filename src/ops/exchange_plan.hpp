@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernel/rounds.hpp"
 #include "ops/link.hpp"
 #include "peerheap/algorithm.hpp"
-#include "protocol/rounds.hpp"
 
 namespace peerheap::ops {
 

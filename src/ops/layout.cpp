@@ -5,7 +5,7 @@
 #include "base/text.hpp"
 #include "bootstrap/bytes.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/sizes.hpp"
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "bootstrap/team.hpp"
 #include "exec/executor.hpp"
+#include "kernel/kernel.hpp"
 #include "memory/backend.hpp"
 #include "ops/site.hpp"
-#include "protocol/kernel.hpp"
 
 namespace peerheap::ops {
 

@@ -4,10 +4,10 @@
 
 #include "base/profiler_range.hpp"
 #include "base/sizes.hpp"
+#include "kernel/kernels.hpp"
 #include "ops/call.hpp"
 #include "ops/cluster/two_levels.hpp"
 #include "ops/invocation.hpp"
-#include "protocol/catalog/common.hpp"
 #include "protocol/catalog/one_sided.hpp"
 
 namespace peerheap {

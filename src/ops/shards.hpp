@@ -1,9 +1,9 @@
 // What the collectives that move a shard for each rank have in common.
 #pragma once
 
+#include "kernel/shards.hpp"
 #include "ops/collective_call.hpp"
 #include "ops/exchange_plan.hpp"
-#include "protocol/shards.hpp"
 
 namespace peerheap::ops {
 

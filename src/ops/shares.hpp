@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "base/sizes.hpp"
+#include "kernel/reduce_args.hpp"
 #include "ops/link.hpp"
-#include "protocol/all_reduce_args.hpp"
 
 namespace peerheap::ops {
 

@@ -9,10 +9,10 @@
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "exec/host/host_executor.hpp"
+#include "kernel/workspace.hpp"
 #include "nccl/library.hpp"
 #include "ops/link_proof.hpp"
 #include "peer/machine.hpp"
-#include "protocol/workspace.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -5,9 +5,9 @@
 // flag, which block b there acquires. step.hpp says why the slots can be reused. No peer touches the user's arrays.
 #pragma once
 
-#include "protocol/all_reduce_args.hpp"
-#include "protocol/flags.hpp"
-#include "protocol/reduce.hpp"
+#include "kernel/flags.hpp"
+#include "kernel/reduce.hpp"
+#include "kernel/reduce_args.hpp"
 
 namespace peerheap::protocol {
 

@@ -6,8 +6,8 @@
 // place.
 #pragma once
 
-#include "protocol/all_reduce_args.hpp"
-#include "protocol/packet_sum.hpp"
+#include "kernel/packet_sum.hpp"
+#include "kernel/reduce_args.hpp"
 
 namespace peerheap::protocol {
 

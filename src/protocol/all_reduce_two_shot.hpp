@@ -2,9 +2,9 @@
 // A rank's link carries 2 (W - 1) / W times the message each way.
 #pragma once
 
-#include "protocol/all_reduce_args.hpp"
-#include "protocol/flags.hpp"
-#include "protocol/reduce.hpp"
+#include "kernel/flags.hpp"
+#include "kernel/reduce.hpp"
+#include "kernel/reduce_args.hpp"
 
 namespace peerheap::protocol {
 

@@ -10,8 +10,8 @@
 // out from the tickets whom to name. A gate and its stamps have one crossing at a time, by the order of streams.
 #pragma once
 
-#include "protocol/layout_code.hpp"
-#include "protocol/workspace.hpp"
+#include "kernel/layout_code.hpp"
+#include "kernel/workspace.hpp"
 
 namespace peerheap::protocol {
 

@@ -2,8 +2,8 @@
 // uploaded or kept. These kernels wait for nobody, and have a block for each tile.
 #pragma once
 
-#include "protocol/accumulator.hpp"
-#include "protocol/kernel.hpp"
+#include "kernel/accumulator.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::protocol {
 

@@ -6,9 +6,9 @@
 
 #include <cmath>
 
-#include "protocol/accumulator.hpp"
-#include "protocol/packet.hpp"
-#include "protocol/workspace.hpp"
+#include "kernel/accumulator.hpp"
+#include "kernel/packet.hpp"
+#include "kernel/workspace.hpp"
 
 namespace peerheap::protocol {
 

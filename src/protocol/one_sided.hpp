@@ -1,9 +1,9 @@
 // The one-sided calls on a stream. peerheap/device/signal.hpp describes the signal protocol.
 #pragma once
 
+#include "kernel/kernel.hpp"
 #include "peerheap/device/signal.hpp"
 #include "peerheap/device/value.hpp"
-#include "protocol/kernel.hpp"
 
 namespace peerheap::protocol {
 

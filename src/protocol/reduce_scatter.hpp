@@ -1,11 +1,11 @@
 // Each rank gets the reduction of its own shard of all inputs.
 #pragma once
 
-#include "protocol/all_reduce_args.hpp"
-#include "protocol/packet_sum.hpp"
-#include "protocol/reduce.hpp"
-#include "protocol/rounds.hpp"
-#include "protocol/shards.hpp"
+#include "kernel/packet_sum.hpp"
+#include "kernel/reduce.hpp"
+#include "kernel/reduce_args.hpp"
+#include "kernel/rounds.hpp"
+#include "kernel/shards.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,9 +1,9 @@
 // An all-reduce, a residual add and an RMSNorm in one launch. norm_tile.hpp has the arithmetic.
 #pragma once
 
+#include "kernel/packet_sum.hpp"
+#include "kernel/subgroups.hpp"
 #include "protocol/norm_tile.hpp"
-#include "protocol/packet_sum.hpp"
-#include "protocol/teams.hpp"
 
 namespace peerheap::protocol {
 

@@ -6,7 +6,7 @@
 // one.
 #pragma once
 
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::protocol {
 

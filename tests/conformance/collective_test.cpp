@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "conformance/harness.hpp"
-#include "protocol/packet.hpp"
+#include "kernel/packet.hpp"
 
 namespace peerheap::test {
 namespace {

@@ -4,8 +4,8 @@
 #include <thread>
 
 #include "conformance/harness.hpp"
+#include "kernel/packet.hpp"
 #include "ops/context.hpp"
-#include "protocol/packet.hpp"
 
 namespace peerheap::test {
 namespace {

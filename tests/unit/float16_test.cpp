@@ -1,6 +1,6 @@
 // The reference that the other tests compare with uses these conversions, so they are held against the formats' own
 // definitions here.
-#include "protocol/float16.hpp"
+#include "kernel/float16.hpp"
 
 #include <gtest/gtest.h>
 

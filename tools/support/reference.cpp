@@ -7,7 +7,7 @@
 #include <random>
 
 #include "base/data_types.hpp"
-#include "protocol/float16.hpp"
+#include "kernel/float16.hpp"
 
 namespace peerheap::support {
 namespace {

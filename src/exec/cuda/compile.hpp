@@ -5,8 +5,8 @@
 
 #define PEERHEAP_REGISTER_KERNELS(List) static const bool List##_on_gpu = exec::register_for_gpu(List{});
 
-#include "protocol/catalog.hpp"
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
+#include "kernel/registry.hpp"
 
 namespace peerheap::exec {
 

@@ -6,8 +6,8 @@
 #include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "exec/cuda/kernels.hpp"
+#include "kernel/kernels.hpp"
 #include "peerheap/errors.hpp"
-#include "protocol/catalog/common.hpp"
 
 namespace peerheap::exec {
 namespace {

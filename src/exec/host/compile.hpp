@@ -7,7 +7,7 @@
 
 #define PEERHEAP_REGISTER_KERNELS(List) static const bool List##_on_cpu = exec::register_for_cpu(List{});
 
-#include "protocol/catalog.hpp"
+#include "kernel/registry.hpp"
 
 namespace peerheap::exec {
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "exec/host/lane_group.hpp"
-#include "protocol/kernel.hpp"
-#include "protocol/kernel_id.hpp"
+#include "kernel/kernel.hpp"
+#include "kernel/kernel_id.hpp"
 
 namespace peerheap::exec {
 

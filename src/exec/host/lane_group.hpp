@@ -3,7 +3,7 @@
 #include <array>
 #include <atomic>
 
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::exec {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/data_types.hpp"
-#include "protocol/float16.hpp"
+#include "kernel/float16.hpp"
 
 namespace peerheap::exec {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "protocol/catalog/common.hpp"
+#include "kernel/kernels.hpp"
 
 namespace peerheap::ops::across {
 

@@ -10,9 +10,9 @@
 // before NCCL is given a size that a peer could disagree with.
 #pragma once
 
+#include "kernel/shards.hpp"
 #include "ops/cluster/packing.hpp"
 #include "ops/collective_call.hpp"
-#include "protocol/shards.hpp"
 
 namespace peerheap::ops::across {
 

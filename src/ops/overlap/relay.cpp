@@ -1,6 +1,6 @@
 #include "ops/overlap/relay.hpp"
 
-#include "protocol/catalog/common.hpp"
+#include "kernel/kernels.hpp"
 
 namespace peerheap::ops {
 

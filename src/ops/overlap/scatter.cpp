@@ -1,7 +1,7 @@
 // A rank copies piece k of each peer's rows into that peer's staging area and enters barrier k, and the peer then
 // reduces it. A rank enters barrier k + 1 only once it has reduced piece k, and piece k + 2 is sent after that barrier.
+#include "kernel/kernels.hpp"
 #include "ops/overlap/relay.hpp"
-#include "protocol/catalog/common.hpp"
 
 namespace peerheap::ops {
 

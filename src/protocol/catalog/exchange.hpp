@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/catalog.hpp"
+#include "kernel/registry.hpp"
 #include "protocol/exchange/bulk.hpp"
 #include "protocol/exchange/push.hpp"
 #include "protocol/exchange/splits.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/catalog.hpp"
+#include "kernel/registry.hpp"
 #include "protocol/halo/exchange.hpp"
 #include "protocol/halo/pack.hpp"
 #include "protocol/halo/reverse.hpp"

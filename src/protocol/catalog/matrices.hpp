@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/catalog.hpp"
+#include "kernel/registry.hpp"
 #include "protocol/matrices.hpp"
 
 namespace peerheap::protocol {

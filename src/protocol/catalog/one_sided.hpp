@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/catalog.hpp"
+#include "kernel/registry.hpp"
 #include "protocol/one_sided.hpp"
 #include "protocol/signal_pad.hpp"
 

@@ -2,9 +2,9 @@
 // areas. A rank sends each of its segments once. rounds.hpp has the protocol.
 #pragma once
 
+#include "kernel/rounds.hpp"
+#include "kernel/subgroups.hpp"
 #include "protocol/exchange/pattern.hpp"
-#include "protocol/rounds.hpp"
-#include "protocol/teams.hpp"
 
 namespace peerheap::protocol {
 

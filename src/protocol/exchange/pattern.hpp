@@ -3,8 +3,8 @@
 // A pattern has `of(sender, receiver)`, where one of the two is this rank.
 #pragma once
 
-#include "protocol/shards.hpp"
-#include "protocol/workspace.hpp"
+#include "kernel/shards.hpp"
+#include "kernel/workspace.hpp"
 
 namespace peerheap::protocol {
 

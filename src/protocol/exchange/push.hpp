@@ -4,10 +4,10 @@
 // flag. step.hpp says why the inbox can be reused. Each rank, this one too, has a team of the grid's threads.
 #pragma once
 
+#include "kernel/float16.hpp"
+#include "kernel/step.hpp"
+#include "kernel/subgroups.hpp"
 #include "protocol/exchange/pattern.hpp"
-#include "protocol/float16.hpp"
-#include "protocol/step.hpp"
-#include "protocol/teams.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,10 +1,10 @@
 // What a halo plan tells its kernels. The tables lie in the rank's private memory, and never change.
 #pragma once
 
+#include "kernel/workspace.hpp"
 #include "peerheap/data_type.hpp"
 #include "peerheap/limits.hpp"
 #include "protocol/halo/box.hpp"
-#include "protocol/workspace.hpp"
 
 namespace peerheap::protocol {
 

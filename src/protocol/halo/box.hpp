@@ -7,7 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "protocol/dense_packets.hpp"
+#include "kernel/dense_packets.hpp"
 
 namespace peerheap::protocol {
 

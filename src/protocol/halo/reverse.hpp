@@ -5,7 +5,7 @@
 // vary.
 #pragma once
 
-#include "protocol/accumulator.hpp"
+#include "kernel/accumulator.hpp"
 #include "protocol/halo/round.hpp"
 
 namespace peerheap::protocol {

@@ -11,9 +11,9 @@
 // Every packet of a half is rewritten each time, so all that a reader can find instead of round n's is round n - 2's.
 #pragma once
 
-#include "protocol/dense_packets.hpp"
+#include "kernel/dense_packets.hpp"
+#include "kernel/step.hpp"
 #include "protocol/halo/args.hpp"
-#include "protocol/step.hpp"
 
 namespace peerheap::protocol {
 

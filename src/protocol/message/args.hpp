@@ -1,10 +1,10 @@
 // What the host tells the kernels that deliver messages.
 #pragma once
 
-#include "protocol/layout_code.hpp"
+#include "kernel/layout_code.hpp"
+#include "kernel/message_call.hpp"
+#include "kernel/workspace.hpp"
 #include "protocol/message/state.hpp"
-#include "protocol/message_call.hpp"
-#include "protocol/workspace.hpp"
 
 namespace peerheap::protocol::p2p {
 

@@ -14,8 +14,8 @@
 // first use and twice in each lap of the packets' flags, and then releases the header.
 #pragma once
 
+#include "kernel/dense_packets.hpp"
 #include "peerheap/limits.hpp"
-#include "protocol/dense_packets.hpp"
 
 namespace peerheap::protocol::p2p {
 

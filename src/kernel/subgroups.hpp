@@ -1,8 +1,8 @@
 // Sharing threads out among ranks, so that the latencies of their copies overlap.
 #pragma once
 
-#include "protocol/kernel.hpp"
-#include "protocol/workspace.hpp"
+#include "kernel/kernel.hpp"
+#include "kernel/workspace.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,7 +1,7 @@
 // How the call of a send or a receive, and a wait for one, are packed for the host's reports.
 #pragma once
 
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::protocol::p2p {
 

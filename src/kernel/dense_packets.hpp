@@ -4,9 +4,9 @@
 // them must see to it that no word is left as it is for a whole lap of so short a flag.
 #pragma once
 
-#include "protocol/chunk.hpp"
-#include "protocol/float16.hpp"
-#include "protocol/kernel.hpp"
+#include "kernel/chunk.hpp"
+#include "kernel/float16.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::protocol {
 

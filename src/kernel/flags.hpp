@@ -4,7 +4,7 @@
 // is how often the block has done so. All ranks make the same calls and so keep the same count, which only grows.
 #pragma once
 
-#include "protocol/step.hpp"
+#include "kernel/step.hpp"
 
 namespace peerheap::protocol {
 

@@ -5,8 +5,8 @@
 #include <array>
 #include <type_traits>
 
-#include "protocol/accumulator.hpp"
-#include "protocol/kernel_id.hpp"
+#include "kernel/accumulator.hpp"
+#include "kernel/kernel_id.hpp"
 
 // An executor's compile.hpp defines it first, in the sources that the build generates.
 #ifndef PEERHEAP_REGISTER_KERNELS

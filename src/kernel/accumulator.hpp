@@ -5,9 +5,9 @@
 #include <type_traits>
 
 #include "base/data_types.hpp"
+#include "kernel/chunk.hpp"
+#include "kernel/float16.hpp"
 #include "peerheap/reduce_op.hpp"
-#include "protocol/chunk.hpp"
-#include "protocol/float16.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,11 +1,11 @@
 // The reducing loop that the flag-based algorithms share. It does not synchronise.
 #pragma once
 
-#include "protocol/accumulator.hpp"
-#include "protocol/chunk.hpp"
-#include "protocol/kernel.hpp"
-#include "protocol/teams.hpp"
-#include "protocol/workspace.hpp"
+#include "kernel/accumulator.hpp"
+#include "kernel/chunk.hpp"
+#include "kernel/kernel.hpp"
+#include "kernel/subgroups.hpp"
+#include "kernel/workspace.hpp"
 
 namespace peerheap::protocol {
 

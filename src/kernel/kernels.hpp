@@ -1,8 +1,8 @@
 #pragma once
 
-#include "protocol/barrier.hpp"
-#include "protocol/catalog.hpp"
-#include "protocol/local.hpp"
+#include "kernel/barrier.hpp"
+#include "kernel/local.hpp"
+#include "kernel/registry.hpp"
 
 namespace peerheap::protocol {
 

@@ -2,7 +2,7 @@
 // and checking it acquires them. One hop and one fence.
 #pragma once
 
-#include "protocol/step.hpp"
+#include "kernel/step.hpp"
 
 namespace peerheap::protocol {
 

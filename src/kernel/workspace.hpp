@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::protocol {
 

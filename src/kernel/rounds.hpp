@@ -9,7 +9,7 @@
 // why the slots can be reused between steps. No peer touches the user's arrays.
 #pragma once
 
-#include "protocol/flags.hpp"
+#include "kernel/flags.hpp"
 
 namespace peerheap::protocol {
 

@@ -9,10 +9,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernel/chunk.hpp"
 #include "peerheap/device/detail/copy.hpp"
 #include "peerheap/device/detail/wait.hpp"
 #include "peerheap/device/group.hpp"
-#include "protocol/chunk.hpp"
 
 namespace peerheap::protocol {
 

@@ -17,10 +17,10 @@
 // area. So the word is also looked at after each last read of one.
 #pragma once
 
-#include "protocol/kernel.hpp"
-#include "protocol/packet.hpp"
-#include "protocol/rare.hpp"
-#include "protocol/workspace.hpp"
+#include "kernel/error_path.hpp"
+#include "kernel/kernel.hpp"
+#include "kernel/packet.hpp"
+#include "kernel/workspace.hpp"
 
 namespace peerheap::protocol {
 

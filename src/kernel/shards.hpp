@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,9 +1,9 @@
 // A reduction of one packet from every rank, for the algorithms that push.
 #pragma once
 
-#include "protocol/accumulator.hpp"
-#include "protocol/packet.hpp"
-#include "protocol/step.hpp"
+#include "kernel/accumulator.hpp"
+#include "kernel/packet.hpp"
+#include "kernel/step.hpp"
 
 namespace peerheap::protocol {
 

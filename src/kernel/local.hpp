@@ -1,7 +1,7 @@
 // Kernels that wait for nobody, for the schedules that move their data by copies.
 #pragma once
 
-#include "protocol/reduce.hpp"
+#include "kernel/reduce.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,10 +1,10 @@
 // The parts of a step that hardly ever run. step.hpp says what they are for.
 #pragma once
 
-#include "protocol/kernel.hpp"
-#include "protocol/layout_code.hpp"
-#include "protocol/packet.hpp"
-#include "protocol/workspace.hpp"
+#include "kernel/kernel.hpp"
+#include "kernel/layout_code.hpp"
+#include "kernel/packet.hpp"
+#include "kernel/workspace.hpp"
 
 namespace peerheap::protocol {
 

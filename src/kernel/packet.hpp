@@ -4,7 +4,7 @@
 // whole. No data value is special. Seeing a flag vouches for that word and for nothing else.
 #pragma once
 
-#include "protocol/kernel.hpp"
+#include "kernel/kernel.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernel/step.hpp"
 #include "peerheap/reduce_op.hpp"
-#include "protocol/step.hpp"
 
 namespace peerheap::protocol {
 
