@@ -3,7 +3,7 @@
 #include <cstdio>
 
 #include "exec/cuda/gpu.hpp"
-#include "heap/guests.hpp"
+#include "memory/heap/external_allocations.hpp"
 #include "peerheap/errors.hpp"
 
 namespace {

@@ -6,7 +6,7 @@
 
 #include "base/data_types.hpp"
 #include "base/operations.hpp"
-#include "heap/place.hpp"
+#include "memory/heap/location.hpp"
 #include "peerheap/all_reduce.hpp"
 #include "peerheap/device/detail/state.hpp"
 

@@ -1,6 +1,6 @@
 // Memory that an outside allocator asks for, and the rendezvous that makes it symmetric.
 #include "conformance/harness.hpp"
-#include "heap/guests.hpp"
+#include "memory/heap/external_allocations.hpp"
 #include "ops/all_reduce_plan.hpp"
 #include "ops/context.hpp"
 

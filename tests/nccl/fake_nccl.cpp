@@ -17,8 +17,8 @@
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "bootstrap/join.hpp"
-#include "heap/offset_allocator.hpp"
 #include "memory/backend.hpp"
+#include "memory/heap/offset_allocator.hpp"
 #include "nccl/abi.hpp"
 
 namespace {

@@ -1,4 +1,4 @@
-#include "heap/guests.hpp"
+#include "memory/heap/external_allocations.hpp"
 
 #include <array>
 #include <vector>

@@ -12,8 +12,8 @@
 #include <optional>
 
 #include "bootstrap/team.hpp"
-#include "heap/place.hpp"
 #include "memory/backend.hpp"
+#include "memory/heap/location.hpp"
 
 namespace peerheap::heap {
 

@@ -1,4 +1,4 @@
-#include "heap/heap.hpp"
+#include "memory/heap/heap.hpp"
 
 #include <algorithm>
 #include <ranges>

@@ -1,11 +1,11 @@
-#include "heap/relocation.hpp"
+#include "memory/heap/relocation.hpp"
 
 #include <array>
 #include <map>
 #include <set>
 
 #include "base/text.hpp"
-#include "heap/guests.hpp"
+#include "memory/heap/external_allocations.hpp"
 
 namespace peerheap::heap {
 namespace {

@@ -18,10 +18,10 @@
 
 #include "bootstrap/team.hpp"
 #include "exec/executor.hpp"
-#include "heap/guests.hpp"
-#include "heap/offset_allocator.hpp"
-#include "heap/relocation.hpp"
 #include "memory/backend.hpp"
+#include "memory/heap/external_allocations.hpp"
+#include "memory/heap/offset_allocator.hpp"
+#include "memory/heap/relocation.hpp"
 #include "peerheap/buffer.hpp"
 
 namespace peerheap::heap {

@@ -1,4 +1,4 @@
-#include "heap/offset_allocator.hpp"
+#include "memory/heap/offset_allocator.hpp"
 
 namespace peerheap::heap {
 
