@@ -11,7 +11,7 @@
 #include "exec/host/host_executor.hpp"
 #include "kernel/workspace.hpp"
 #include "nccl/library.hpp"
-#include "ops/link_proof.hpp"
+#include "peer/link_probe.hpp"
 #include "peer/machine.hpp"
 
 namespace peerheap::ops {

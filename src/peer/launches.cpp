@@ -5,7 +5,7 @@
 
 #include "base/sizes.hpp"
 #include "exec/host/kernels.hpp"
-#include "protocol/catalog/matrices.hpp"
+#include "peer/kernels.hpp"
 
 namespace peerheap::peer {
 namespace {

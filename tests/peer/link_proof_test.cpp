@@ -1,5 +1,5 @@
 // What ranks conclude of their links at start-up, on a fake machine.
-#include "ops/link_proof.hpp"
+#include "peer/link_probe.hpp"
 
 #include <thread>
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernel/registry.hpp"
-#include "protocol/matrices.hpp"
+#include "peer/matrices.hpp"
 
 namespace peerheap::protocol {
 

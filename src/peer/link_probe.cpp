@@ -1,4 +1,4 @@
-#include "ops/link_proof.hpp"
+#include "peer/link_probe.hpp"
 
 #include <algorithm>
 #include <map>
