@@ -8,9 +8,9 @@
 #include "bootstrap/job.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "nccl/library.hpp"
-#include "ops/tuning.hpp"
 #include "peerheap/peerheap.hpp"
 #include "support/processor.hpp"
+#include "tuning/tuning_file.hpp"
 
 namespace peerheap::tool {
 namespace {

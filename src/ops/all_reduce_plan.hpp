@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "kernel/kernel_id.hpp"
-#include "ops/link.hpp"
 #include "peerheap/all_reduce.hpp"
+#include "tuning/cost_model.hpp"
 
 namespace peerheap {
 

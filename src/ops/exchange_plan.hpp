@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "kernel/rounds.hpp"
-#include "ops/link.hpp"
 #include "peerheap/algorithm.hpp"
+#include "tuning/cost_model.hpp"
 
 namespace peerheap::ops {
 

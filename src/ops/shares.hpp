@@ -5,7 +5,7 @@
 
 #include "base/sizes.hpp"
 #include "kernel/reduce_args.hpp"
-#include "ops/link.hpp"
+#include "tuning/cost_model.hpp"
 
 namespace peerheap::ops {
 

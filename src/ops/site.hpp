@@ -6,9 +6,9 @@
 #include "exec/cuda/gpu.hpp"
 #include "memory/backend.hpp"
 #include "ops/layout.hpp"
-#include "ops/link.hpp"
-#include "ops/tuning.hpp"
 #include "peerheap/options.hpp"
+#include "tuning/cost_model.hpp"
+#include "tuning/tuning_file.hpp"
 
 namespace peerheap::ops {
 

@@ -11,7 +11,7 @@
 #include "bootstrap/join.hpp"
 #include "bootstrap/team.hpp"
 #include "expect.hpp"
-#include "ops/tuning.hpp"
+#include "tuning/tuning_file.hpp"
 
 namespace peerheap::test {
 namespace {

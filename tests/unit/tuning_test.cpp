@@ -1,5 +1,5 @@
 // The tuning file.
-#include "ops/tuning.hpp"
+#include "tuning/tuning_file.hpp"
 
 #include <fstream>
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/sizes.hpp"
-#include "ops/tuning.hpp"
+#include "tuning/tuning_file.hpp"
 
 namespace peerheap::tool {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bench/measure.hpp"
-#include "ops/tuning.hpp"
+#include "tuning/tuning_file.hpp"
 
 namespace peerheap::tool {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ops/halo/grid.hpp"
-#include "ops/link.hpp"
+#include "tuning/cost_model.hpp"
 
 namespace peerheap::ops {
 

@@ -1,4 +1,4 @@
-#include "ops/link.hpp"
+#include "tuning/cost_model.hpp"
 
 #include <algorithm>
 #include <array>

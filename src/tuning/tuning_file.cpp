@@ -1,4 +1,4 @@
-#include "ops/tuning.hpp"
+#include "tuning/tuning_file.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
