@@ -9,8 +9,8 @@
 #include <cstdio>
 
 #include "heat/solver.hpp"
-#include "ops/context.hpp"
 #include "report.hpp"
+#include "runtime/context.hpp"
 #include "support/nccl.hpp"
 
 namespace {

@@ -8,9 +8,9 @@
 
 #include "base/sizes.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "ops/context.hpp"
 #include "peerheap/peerheap.hpp"
 #include "report.hpp"
+#include "runtime/context.hpp"
 #include "support/cuda_check.hpp"
 #include "support/stopwatch.hpp"
 

@@ -6,8 +6,8 @@
 
 #include "arguments.hpp"
 #include "base/os/process.hpp"
-#include "ops/context.hpp"
 #include "peerheap/communicator.hpp"
+#include "runtime/context.hpp"
 #include "unlocked.hpp"
 
 namespace peerheap::python {

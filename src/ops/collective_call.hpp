@@ -7,8 +7,8 @@
 #include "base/data_types.hpp"
 #include "base/profiler_range.hpp"
 #include "exec/schedule.hpp"
-#include "ops/call.hpp"
 #include "ops/invocation.hpp"
+#include "runtime/call.hpp"
 
 namespace peerheap::ops {
 

@@ -2,7 +2,7 @@
 
 #include "base/sizes.hpp"
 #include "exec/schedule.hpp"
-#include "ops/call.hpp"
+#include "runtime/call.hpp"
 
 namespace peerheap {
 

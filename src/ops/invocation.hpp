@@ -6,8 +6,8 @@
 #include "base/data_types.hpp"
 #include "base/names.hpp"
 #include "base/text.hpp"
-#include "ops/context.hpp"
 #include "peerheap/array_ref.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::ops {
 

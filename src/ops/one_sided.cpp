@@ -5,10 +5,10 @@
 #include "base/profiler_range.hpp"
 #include "base/sizes.hpp"
 #include "kernel/kernels.hpp"
-#include "ops/call.hpp"
 #include "ops/cluster/two_levels.hpp"
 #include "ops/invocation.hpp"
 #include "protocol/catalog/one_sided.hpp"
+#include "runtime/call.hpp"
 
 namespace peerheap {
 namespace {

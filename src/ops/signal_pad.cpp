@@ -1,9 +1,9 @@
 #include "ops/signal_pad.hpp"
 
 #include "base/profiler_range.hpp"
-#include "ops/call.hpp"
 #include "ops/invocation.hpp"
 #include "protocol/catalog/one_sided.hpp"
+#include "runtime/call.hpp"
 
 namespace peerheap::ops {
 

@@ -5,10 +5,10 @@
 
 #include "base/os/process.hpp"
 #include "exec/host/host_executor.hpp"
-#include "ops/context.hpp"
 #include "ops/halo/plan.hpp"
 #include "peer/disguised_driver.hpp"
 #include "peer/stand_in.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::test {
 namespace {

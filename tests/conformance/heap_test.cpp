@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "conformance/harness.hpp"
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::test {
 namespace {

@@ -5,7 +5,7 @@
 #include "conformance/find_in_nccl.hpp"
 #include "conformance/harness.hpp"
 #include "ops/all_reduce_plan.hpp"
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::test {
 namespace {

@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "conformance/harness.hpp"
-#include "ops/context.hpp"
 #include "ops/message/messenger.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::test {
 

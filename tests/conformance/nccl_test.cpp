@@ -2,7 +2,7 @@
 #include "conformance/find_in_nccl.hpp"
 #include "conformance/harness.hpp"
 #include "nccl/comm.hpp"
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::test {
 namespace {

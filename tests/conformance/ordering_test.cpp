@@ -5,7 +5,7 @@
 
 #include "conformance/harness.hpp"
 #include "kernel/packet.hpp"
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::test {
 namespace {

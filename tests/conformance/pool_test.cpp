@@ -2,7 +2,7 @@
 #include "conformance/harness.hpp"
 #include "memory/heap/external_allocations.hpp"
 #include "ops/all_reduce_plan.hpp"
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::test {
 namespace {

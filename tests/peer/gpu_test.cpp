@@ -7,11 +7,11 @@
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "expect.hpp"
-#include "ops/context.hpp"
 #include "peer/disguised_driver.hpp"
 #include "peer/fake_driver.hpp"
 #include "peer/real_gpus.hpp"
 #include "peerheap/peerheap.hpp"
+#include "runtime/context.hpp"
 #include "support/cuda_check.hpp"
 #include "support/processor.hpp"
 

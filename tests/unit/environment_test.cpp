@@ -6,8 +6,8 @@
 
 #include "bootstrap/job.hpp"
 #include "expect.hpp"
-#include "ops/site.hpp"
 #include "peerheap/peerheap.hpp"
+#include "runtime/topology.hpp"
 
 namespace peerheap::test {
 namespace {

@@ -4,8 +4,8 @@
 #include <future>
 
 #include "expect.hpp"
-#include "ops/context.hpp"
 #include "peerheap/peerheap.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::test {
 namespace {

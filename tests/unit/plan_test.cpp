@@ -2,7 +2,7 @@
 #include "base/sizes.hpp"
 #include "expect.hpp"
 #include "ops/all_reduce_plan.hpp"
-#include "ops/layout.hpp"
+#include "runtime/placement.hpp"
 
 namespace peerheap::ops {
 namespace {

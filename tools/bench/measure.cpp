@@ -6,8 +6,8 @@
 #include "base/text.hpp"
 #include "bench/race.hpp"
 #include "ops/all_reduce_plan.hpp"
-#include "ops/context.hpp"
 #include "peerheap/peerheap.hpp"
+#include "runtime/context.hpp"
 #include "support/stopwatch.hpp"
 
 namespace peerheap::tool {

@@ -1,10 +1,10 @@
 #include <algorithm>
 
 #include "bench/race.hpp"
-#include "ops/context.hpp"
 #include "ops/message/launch_plan.hpp"
 #include "ops/message/messenger.hpp"
 #include "peerheap/messages.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::tool {
 namespace {

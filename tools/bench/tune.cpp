@@ -7,7 +7,7 @@
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "bench/switch_points.hpp"
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::tool {
 namespace {

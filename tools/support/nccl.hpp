@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "ops/call.hpp"
 #include "peerheap/communicator.hpp"
+#include "runtime/call.hpp"
 #include "support/stopwatch.hpp"
 
 namespace peerheap::support {

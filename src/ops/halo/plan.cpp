@@ -4,8 +4,8 @@
 
 #include "base/profiler_range.hpp"
 #include "base/sizes.hpp"
-#include "ops/call.hpp"
 #include "protocol/catalog/halo.hpp"
+#include "runtime/call.hpp"
 
 namespace peerheap::detail {
 namespace {

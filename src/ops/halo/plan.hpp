@@ -4,9 +4,9 @@
 #include <optional>
 #include <span>
 
-#include "ops/context.hpp"
 #include "ops/halo/tables.hpp"
 #include "ops/invocation.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::detail {
 

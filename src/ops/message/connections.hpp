@@ -15,8 +15,8 @@
 #include "bootstrap/team.hpp"
 #include "exec/executor.hpp"
 #include "memory/backend.hpp"
-#include "ops/site.hpp"
 #include "protocol/message/args.hpp"
+#include "runtime/topology.hpp"
 
 namespace peerheap::ops {
 

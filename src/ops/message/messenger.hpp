@@ -7,11 +7,11 @@
 #include <span>
 #include <vector>
 
-#include "ops/context.hpp"
 #include "ops/message/connections.hpp"
 #include "ops/message/delivery.hpp"
 #include "ops/message/escorts.hpp"
 #include "ops/message/outstanding.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::ops {
 

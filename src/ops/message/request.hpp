@@ -1,8 +1,8 @@
 #pragma once
 
 #include "exec/chain.hpp"
-#include "ops/context.hpp"
 #include "ops/message/delivery.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::detail {
 

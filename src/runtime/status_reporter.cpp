@@ -1,8 +1,8 @@
-#include "ops/inquiry.hpp"
+#include "runtime/status_reporter.hpp"
 
 #include "base/text.hpp"
 #include "kernel/message_call.hpp"
-#include "ops/call.hpp"
+#include "runtime/call.hpp"
 
 namespace peerheap::ops {
 namespace {

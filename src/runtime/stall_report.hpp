@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "ops/inquiry.hpp"
+#include "runtime/status_reporter.hpp"
 
 namespace peerheap::ops {
 

@@ -4,9 +4,9 @@
 #include <mutex>
 
 #include "bootstrap/team.hpp"
-#include "ops/cluster/cluster.hpp"
-#include "ops/journal.hpp"
 #include "peerheap/device/detail/state.hpp"
+#include "runtime/flight_recorder.hpp"
+#include "runtime/internode/cluster.hpp"
 
 namespace peerheap::ops {
 

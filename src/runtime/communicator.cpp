@@ -5,7 +5,7 @@
 #include "base/os/process.hpp"
 #include "base/profiler_range.hpp"
 #include "base/text.hpp"
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap {
 namespace {

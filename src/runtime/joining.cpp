@@ -1,10 +1,10 @@
-#include "ops/cluster/gathering.hpp"
+#include "runtime/joining.hpp"
 
 #include "base/text.hpp"
 #include "bootstrap/census.hpp"
 #include "bootstrap/join.hpp"
-#include "ops/context.hpp"
 #include "peerheap/version.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap::ops {
 namespace {

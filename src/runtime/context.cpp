@@ -1,4 +1,4 @@
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 #include <algorithm>
 #include <array>

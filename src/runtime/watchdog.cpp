@@ -1,11 +1,11 @@
-#include "ops/watchdog.hpp"
+#include "runtime/watchdog.hpp"
 
 #include <bit>
 
 #include "base/os/process.hpp"
 #include "base/text.hpp"
-#include "ops/call.hpp"
-#include "ops/exit.hpp"
+#include "runtime/call.hpp"
+#include "runtime/exit.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernel/registry.hpp"
-#include "protocol/crossing.hpp"
+#include "runtime/internode/transfer.hpp"
 
 namespace peerheap::protocol {
 

@@ -3,8 +3,8 @@
 #include <map>
 #include <mutex>
 
-#include "ops/cluster/lane.hpp"
-#include "ops/site.hpp"
+#include "runtime/internode/net_channel.hpp"
+#include "runtime/topology.hpp"
 
 namespace peerheap::ops {
 

@@ -4,7 +4,7 @@
 
 #include "base/text.hpp"
 #include "memory/nccl.hpp"
-#include "ops/context.hpp"
+#include "runtime/context.hpp"
 
 namespace peerheap {
 namespace {

@@ -1,4 +1,4 @@
-#include "ops/layout.hpp"
+#include "runtime/placement.hpp"
 
 #include <algorithm>
 

@@ -5,8 +5,8 @@
 #include "bootstrap/team.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "memory/backend.hpp"
-#include "ops/layout.hpp"
 #include "peerheap/options.hpp"
+#include "runtime/placement.hpp"
 #include "tuning/cost_model.hpp"
 #include "tuning/tuning_file.hpp"
 

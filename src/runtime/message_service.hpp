@@ -8,7 +8,7 @@
 #include "exec/executor.hpp"
 #include "kernel/kernel.hpp"
 #include "memory/backend.hpp"
-#include "ops/site.hpp"
+#include "runtime/topology.hpp"
 
 namespace peerheap::ops {
 

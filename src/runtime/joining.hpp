@@ -3,7 +3,7 @@
 
 #include "bootstrap/job.hpp"
 #include "nccl/comm.hpp"
-#include "ops/site.hpp"
+#include "runtime/topology.hpp"
 
 namespace peerheap::detail {
 class Context;

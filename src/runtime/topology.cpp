@@ -1,4 +1,4 @@
-#include "ops/site.hpp"
+#include "runtime/topology.hpp"
 
 #include <algorithm>
 #include <charconv>

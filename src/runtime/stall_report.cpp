@@ -1,4 +1,4 @@
-#include "ops/stall_report.hpp"
+#include "runtime/stall_report.hpp"
 
 #include <climits>
 

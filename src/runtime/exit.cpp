@@ -1,4 +1,4 @@
-#include "ops/exit.hpp"
+#include "runtime/exit.hpp"
 
 #include <algorithm>
 #include <array>

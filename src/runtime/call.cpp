@@ -1,4 +1,4 @@
-#include "ops/call.hpp"
+#include "runtime/call.hpp"
 
 #include "base/data_types.hpp"
 #include "base/sizes.hpp"

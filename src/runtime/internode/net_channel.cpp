@@ -1,7 +1,7 @@
-#include "ops/cluster/lane.hpp"
+#include "runtime/internode/net_channel.hpp"
 
 #include "base/text.hpp"
-#include "protocol/catalog/internode.hpp"
+#include "runtime/internode/kernels.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -1,4 +1,4 @@
-#include "ops/cluster/cluster.hpp"
+#include "runtime/internode/cluster.hpp"
 
 #include "base/sizes.hpp"
 #include "base/text.hpp"

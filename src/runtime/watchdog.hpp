@@ -7,10 +7,10 @@
 
 #include "base/os/shared_thread.hpp"
 #include "bootstrap/team.hpp"
-#include "ops/cluster/cluster.hpp"
-#include "ops/fault.hpp"
-#include "ops/site.hpp"
-#include "ops/stall_report.hpp"
+#include "runtime/fault.hpp"
+#include "runtime/internode/cluster.hpp"
+#include "runtime/stall_report.hpp"
+#include "runtime/topology.hpp"
 
 namespace peerheap::ops {
 

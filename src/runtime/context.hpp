@@ -10,14 +10,14 @@
 #include "exec/executor.hpp"
 #include "kernel/workspace.hpp"
 #include "memory/heap/heap.hpp"
-#include "ops/cluster/cluster.hpp"
-#include "ops/cluster/gathering.hpp"
-#include "ops/exit.hpp"
-#include "ops/inquiry.hpp"
-#include "ops/message_service.hpp"
-#include "ops/site.hpp"
-#include "ops/watchdog.hpp"
 #include "peerheap/communicator.hpp"
+#include "runtime/exit.hpp"
+#include "runtime/internode/cluster.hpp"
+#include "runtime/joining.hpp"
+#include "runtime/message_service.hpp"
+#include "runtime/status_reporter.hpp"
+#include "runtime/topology.hpp"
+#include "runtime/watchdog.hpp"
 
 namespace peerheap::detail {
 

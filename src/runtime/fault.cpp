@@ -1,9 +1,9 @@
-#include "ops/fault.hpp"
+#include "runtime/fault.hpp"
 
 #include <bit>
 
 #include "base/text.hpp"
-#include "ops/call.hpp"
+#include "runtime/call.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -7,15 +7,15 @@
 #include "exec/executor.hpp"
 #include "exec/schedule.hpp"
 #include "nccl/comm.hpp"
-#include "ops/call.hpp"
-#include "protocol/crossing.hpp"
+#include "runtime/call.hpp"
+#include "runtime/internode/transfer.hpp"
 
 namespace peerheap::ops {
 
 /// How much longer than the deadline a rank waits for its own machine, whose ranks may be waiting for another.
 inline constexpr std::chrono::milliseconds extra_patience_within_a_machine{1500};
 
-/// A NCCL communicator that carries data between machines, one crossing at a time: see protocol/crossing.hpp.
+/// A NCCL communicator that carries data between machines, one crossing at a time: see runtime/internode/transfer.hpp.
 class Lane {
  public:
   /// `progress` numbers the errors of a lane for collectives.

@@ -1,4 +1,4 @@
-#include "ops/journal.hpp"
+#include "runtime/flight_recorder.hpp"
 
 #include <algorithm>
 
