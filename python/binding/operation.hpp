@@ -5,7 +5,7 @@
 #include "array.hpp"
 #include "base/data_types.hpp"
 #include "dtype.hpp"
-#include "ops/collective_call.hpp"
+#include "ops/common/collective_call.hpp"
 #include "rank.hpp"
 
 namespace peerheap::python {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/all_reduce_plan.hpp"
-#include "ops/collective_call.hpp"
+#include "ops/common/collective_call.hpp"
 
 namespace peerheap::ops {
 

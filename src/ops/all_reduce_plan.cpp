@@ -4,7 +4,7 @@
 
 #include "base/sizes.hpp"
 #include "base/text.hpp"
-#include "ops/shares.hpp"
+#include "ops/common/shares.hpp"
 #include "peerheap/errors.hpp"
 #include "protocol/catalog/all_reduce.hpp"
 

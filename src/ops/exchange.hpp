@@ -1,7 +1,7 @@
 // The collectives that only copy, as the bindings, the benchmarks and the fused operations call them.
 #pragma once
 
-#include "ops/collective_call.hpp"
+#include "ops/common/collective_call.hpp"
 #include "peerheap/collectives.hpp"
 
 namespace peerheap::ops {

@@ -5,8 +5,8 @@
 #include "base/profiler_range.hpp"
 #include "base/sizes.hpp"
 #include "kernel/kernels.hpp"
-#include "ops/cluster/two_levels.hpp"
-#include "ops/invocation.hpp"
+#include "ops/common/hierarchical.hpp"
+#include "ops/common/invocation.hpp"
 #include "protocol/catalog/one_sided.hpp"
 #include "runtime/call.hpp"
 

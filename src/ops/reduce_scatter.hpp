@@ -1,7 +1,7 @@
 // Reduce-scatter, as the bindings, the benchmarks and the fused operations call it.
 #pragma once
 
-#include "ops/collective_call.hpp"
+#include "ops/common/collective_call.hpp"
 #include "peerheap/collectives.hpp"
 
 namespace peerheap::ops {

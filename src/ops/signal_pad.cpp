@@ -1,7 +1,7 @@
 #include "ops/signal_pad.hpp"
 
 #include "base/profiler_range.hpp"
-#include "ops/invocation.hpp"
+#include "ops/common/invocation.hpp"
 #include "protocol/catalog/one_sided.hpp"
 #include "runtime/call.hpp"
 

@@ -1,6 +1,6 @@
 #include "base/profiler_range.hpp"
 #include "exec/schedule.hpp"
-#include "ops/invocation.hpp"
+#include "ops/common/invocation.hpp"
 #include "peerheap/progress.hpp"
 #include "protocol/catalog/one_sided.hpp"
 

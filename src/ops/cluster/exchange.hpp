@@ -1,7 +1,7 @@
-// All-gather, broadcast and all-to-all between machines. ops/cluster/two_levels.hpp has the scheme.
+// All-gather, broadcast and all-to-all between machines. ops/common/hierarchical.hpp has the scheme.
 #pragma once
 
-#include "ops/cluster/two_levels.hpp"
+#include "ops/common/hierarchical.hpp"
 
 namespace peerheap::ops::across {
 

@@ -7,7 +7,7 @@
 
 #include <span>
 
-#include "ops/invocation.hpp"
+#include "ops/common/invocation.hpp"
 #include "ops/message/messenger.hpp"
 
 namespace peerheap::ops {

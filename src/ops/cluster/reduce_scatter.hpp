@@ -1,7 +1,7 @@
-// Reduce-scatter between machines. ops/cluster/two_levels.hpp has the scheme.
+// Reduce-scatter between machines. ops/common/hierarchical.hpp has the scheme.
 #pragma once
 
-#include "ops/cluster/two_levels.hpp"
+#include "ops/common/hierarchical.hpp"
 
 namespace peerheap::ops::across {
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <span>
 
+#include "ops/common/invocation.hpp"
 #include "ops/halo/tables.hpp"
-#include "ops/invocation.hpp"
 #include "runtime/context.hpp"
 
 namespace peerheap::detail {

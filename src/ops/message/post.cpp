@@ -5,7 +5,7 @@
 #include "base/data_types.hpp"
 #include "base/profiler_range.hpp"
 #include "ops/cluster/far_messages.hpp"
-#include "ops/invocation.hpp"
+#include "ops/common/invocation.hpp"
 #include "ops/message/request.hpp"
 
 namespace peerheap {

@@ -1,8 +1,8 @@
 #include "ops/overlap/progress.hpp"
 #include "ops/cluster/exchange.hpp"
+#include "ops/common/shards.hpp"
 #include "ops/message/request.hpp"
 #include "ops/overlap/relay.hpp"
-#include "ops/shards.hpp"
 
 namespace peerheap {
 

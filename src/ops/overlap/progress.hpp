@@ -1,7 +1,7 @@
 // The gather that tells of its progress, as the bindings call it.
 #pragma once
 
-#include "ops/collective_call.hpp"
+#include "ops/common/collective_call.hpp"
 #include "peerheap/progress.hpp"
 
 namespace peerheap::ops {

@@ -10,7 +10,7 @@
 #include <functional>
 #include <vector>
 
-#include "ops/collective_call.hpp"
+#include "ops/common/collective_call.hpp"
 
 namespace peerheap::ops {
 

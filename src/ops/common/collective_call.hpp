@@ -7,7 +7,7 @@
 #include "base/data_types.hpp"
 #include "base/profiler_range.hpp"
 #include "exec/schedule.hpp"
-#include "ops/invocation.hpp"
+#include "ops/common/invocation.hpp"
 #include "runtime/call.hpp"
 
 namespace peerheap::ops {

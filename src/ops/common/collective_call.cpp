@@ -1,4 +1,4 @@
-#include "ops/collective_call.hpp"
+#include "ops/common/collective_call.hpp"
 
 #include "bootstrap/bytes.hpp"
 #include "kernel/kernels.hpp"

@@ -1,4 +1,4 @@
-#include "ops/shards.hpp"
+#include "ops/common/shards.hpp"
 
 namespace peerheap::ops {
 

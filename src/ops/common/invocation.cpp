@@ -1,4 +1,4 @@
-#include "ops/invocation.hpp"
+#include "ops/common/invocation.hpp"
 
 #include "base/sizes.hpp"
 #include "exec/schedule.hpp"

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernel/shards.hpp"
-#include "ops/collective_call.hpp"
-#include "ops/exchange_plan.hpp"
+#include "ops/common/collective_call.hpp"
+#include "ops/common/exchange_plan.hpp"
 
 namespace peerheap::ops {
 

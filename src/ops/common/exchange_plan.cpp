@@ -1,4 +1,4 @@
-#include "ops/exchange_plan.hpp"
+#include "ops/common/exchange_plan.hpp"
 
 #include <algorithm>
 

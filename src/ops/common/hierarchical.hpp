@@ -11,8 +11,8 @@
 #pragma once
 
 #include "kernel/shards.hpp"
-#include "ops/cluster/packing.hpp"
-#include "ops/collective_call.hpp"
+#include "ops/common/collective_call.hpp"
+#include "ops/common/packing.hpp"
 
 namespace peerheap::ops::across {
 

@@ -1,4 +1,4 @@
-#include "ops/cluster/two_levels.hpp"
+#include "ops/common/hierarchical.hpp"
 
 #include <numeric>
 
