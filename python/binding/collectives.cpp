@@ -1,5 +1,5 @@
 #include "ops/all_reduce.hpp"
-#include "ops/exchange.hpp"
+#include "ops/exchange/exchange.hpp"
 #include "ops/reduce_scatter.hpp"
 
 #include "shards.hpp"

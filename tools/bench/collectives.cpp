@@ -3,7 +3,7 @@
 
 #include "bench/race.hpp"
 #include "ops/all_reduce.hpp"
-#include "ops/exchange.hpp"
+#include "ops/exchange/exchange.hpp"
 #include "ops/reduce_scatter.hpp"
 
 namespace peerheap::tool {

@@ -2,7 +2,7 @@
 
 #include <climits>
 
-#include "ops/exchange.hpp"
+#include "ops/exchange/exchange.hpp"
 #include "ops/overlap/relay.hpp"
 #include "ops/reduce_scatter.hpp"
 

@@ -1,6 +1,6 @@
 #include "ops/overlap/progress.hpp"
-#include "ops/cluster/exchange.hpp"
 #include "ops/common/shards.hpp"
+#include "ops/exchange/internode.hpp"
 #include "ops/message/request.hpp"
 #include "ops/overlap/relay.hpp"
 

@@ -1,8 +1,8 @@
-#include "ops/cluster/exchange.hpp"
+#include "ops/exchange/internode.hpp"
 
 #include <numeric>
 
-#include "ops/exchange.hpp"
+#include "ops/exchange/exchange.hpp"
 
 namespace peerheap::ops::across {
 namespace {

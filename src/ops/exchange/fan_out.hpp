@@ -5,7 +5,7 @@
 
 #include "kernel/rounds.hpp"
 #include "kernel/subgroups.hpp"
-#include "protocol/exchange/pattern.hpp"
+#include "ops/exchange/pattern.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,8 +1,8 @@
 // All-gather, broadcast and all-to-all: the collectives that only copy.
-#include "protocol/catalog/exchange.hpp"
-#include "ops/cluster/exchange.hpp"
+#include "ops/exchange/exchange.hpp"
 #include "ops/common/shards.hpp"
-#include "ops/exchange.hpp"
+#include "ops/exchange/internode.hpp"
+#include "ops/exchange/kernels.hpp"
 
 namespace peerheap {
 namespace ops {

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "kernel/registry.hpp"
-#include "protocol/exchange/bulk.hpp"
-#include "protocol/exchange/push.hpp"
-#include "protocol/exchange/splits.hpp"
-#include "protocol/exchange/spread.hpp"
+#include "ops/exchange/bulk.hpp"
+#include "ops/exchange/fan_out.hpp"
+#include "ops/exchange/push.hpp"
+#include "ops/exchange/splits.hpp"
 
 namespace peerheap::protocol {
 

@@ -6,7 +6,7 @@
 // overflow gives no place and raises no flag, so nothing is written past its end. The rest is as in bulk.hpp.
 #pragma once
 
-#include "protocol/exchange/bulk.hpp"
+#include "ops/exchange/bulk.hpp"
 
 namespace peerheap::protocol {
 

@@ -7,7 +7,7 @@
 #include "kernel/float16.hpp"
 #include "kernel/step.hpp"
 #include "kernel/subgroups.hpp"
-#include "protocol/exchange/pattern.hpp"
+#include "ops/exchange/pattern.hpp"
 
 namespace peerheap::protocol {
 
