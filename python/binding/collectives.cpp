@@ -1,6 +1,6 @@
 #include "ops/all_reduce.hpp"
 #include "ops/exchange/exchange.hpp"
-#include "ops/reduce_scatter.hpp"
+#include "ops/reduce_scatter/reduce_scatter.hpp"
 
 #include "shards.hpp"
 

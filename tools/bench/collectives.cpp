@@ -4,7 +4,7 @@
 #include "bench/race.hpp"
 #include "ops/all_reduce.hpp"
 #include "ops/exchange/exchange.hpp"
-#include "ops/reduce_scatter.hpp"
+#include "ops/reduce_scatter/reduce_scatter.hpp"
 
 namespace peerheap::tool {
 namespace {

@@ -1,8 +1,8 @@
 #include "ops/cluster/all_reduce.hpp"
 
 #include "ops/all_reduce.hpp"
-#include "ops/cluster/reduce_scatter.hpp"
 #include "ops/exchange/internode.hpp"
+#include "ops/reduce_scatter/internode.hpp"
 
 namespace peerheap::ops::across {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "ops/exchange/exchange.hpp"
 #include "ops/overlap/relay.hpp"
-#include "ops/reduce_scatter.hpp"
+#include "ops/reduce_scatter/reduce_scatter.hpp"
 
 namespace peerheap {
 namespace {

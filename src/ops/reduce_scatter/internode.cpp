@@ -1,6 +1,6 @@
-#include "ops/cluster/reduce_scatter.hpp"
+#include "ops/reduce_scatter/internode.hpp"
 
-#include "ops/reduce_scatter.hpp"
+#include "ops/reduce_scatter/reduce_scatter.hpp"
 
 namespace peerheap::ops::across {
 

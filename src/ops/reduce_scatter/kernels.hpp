@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernel/registry.hpp"
-#include "protocol/reduce_scatter.hpp"
+#include "ops/reduce_scatter/algorithms.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,8 +1,8 @@
-#include "protocol/catalog/reduce_scatter.hpp"
-#include "ops/cluster/reduce_scatter.hpp"
+#include "ops/reduce_scatter/reduce_scatter.hpp"
 #include "ops/common/shards.hpp"
 #include "ops/common/shares.hpp"
-#include "ops/reduce_scatter.hpp"
+#include "ops/reduce_scatter/internode.hpp"
+#include "ops/reduce_scatter/kernels.hpp"
 
 namespace peerheap {
 
