@@ -1,4 +1,4 @@
-#include "ops/all_reduce.hpp"
+#include "ops/all_reduce/all_reduce.hpp"
 #include "ops/exchange/exchange.hpp"
 #include "ops/reduce_scatter/reduce_scatter.hpp"
 

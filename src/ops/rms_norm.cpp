@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/all_reduce.hpp"
+#include "ops/all_reduce/all_reduce.hpp"
 #include "protocol/catalog/rms_norm.hpp"
 
 namespace peerheap {

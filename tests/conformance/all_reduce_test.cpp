@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "conformance/harness.hpp"
-#include "ops/all_reduce_plan.hpp"
+#include "ops/all_reduce/plan.hpp"
 
 namespace peerheap::test {
 namespace {

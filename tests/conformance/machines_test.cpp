@@ -4,7 +4,7 @@
 
 #include "conformance/find_in_nccl.hpp"
 #include "conformance/harness.hpp"
-#include "ops/all_reduce_plan.hpp"
+#include "ops/all_reduce/plan.hpp"
 #include "runtime/context.hpp"
 
 namespace peerheap::test {

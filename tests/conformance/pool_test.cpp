@@ -1,7 +1,7 @@
 // Memory that an outside allocator asks for, and the rendezvous that makes it symmetric.
 #include "conformance/harness.hpp"
 #include "memory/heap/external_allocations.hpp"
-#include "ops/all_reduce_plan.hpp"
+#include "ops/all_reduce/plan.hpp"
 #include "runtime/context.hpp"
 
 namespace peerheap::test {

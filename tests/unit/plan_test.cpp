@@ -1,7 +1,7 @@
 // The choice of algorithm, and the rules for ranks that share a GPU, on machines that exist only as numbers.
+#include "ops/all_reduce/plan.hpp"
 #include "base/sizes.hpp"
 #include "expect.hpp"
-#include "ops/all_reduce_plan.hpp"
 #include "runtime/placement.hpp"
 
 namespace peerheap::ops {

@@ -8,7 +8,7 @@
 #include "bench/switch_points.hpp"
 #include "environment.hpp"
 #include "expect.hpp"
-#include "ops/all_reduce_plan.hpp"
+#include "ops/all_reduce/plan.hpp"
 #include "peerheap/peerheap.hpp"
 
 namespace peerheap::test {

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "bench/race.hpp"
-#include "ops/all_reduce.hpp"
+#include "ops/all_reduce/all_reduce.hpp"
 #include "ops/exchange/exchange.hpp"
 #include "ops/reduce_scatter/reduce_scatter.hpp"
 

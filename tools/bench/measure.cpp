@@ -5,7 +5,7 @@
 
 #include "base/text.hpp"
 #include "bench/race.hpp"
-#include "ops/all_reduce_plan.hpp"
+#include "ops/all_reduce/plan.hpp"
 #include "peerheap/peerheap.hpp"
 #include "runtime/context.hpp"
 #include "support/stopwatch.hpp"

@@ -1,7 +1,7 @@
 // All-reduce and reduce, as the bindings, the benchmarks and the fused operations call them.
 #pragma once
 
-#include "ops/all_reduce_plan.hpp"
+#include "ops/all_reduce/plan.hpp"
 #include "ops/common/collective_call.hpp"
 
 namespace peerheap::ops {

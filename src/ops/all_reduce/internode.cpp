@@ -1,6 +1,6 @@
-#include "ops/cluster/all_reduce.hpp"
+#include "ops/all_reduce/internode.hpp"
 
-#include "ops/all_reduce.hpp"
+#include "ops/all_reduce/all_reduce.hpp"
 #include "ops/exchange/internode.hpp"
 #include "ops/reduce_scatter/internode.hpp"
 

@@ -1,7 +1,7 @@
 #include "kernel/reduce_args.hpp"
 
-#include "ops/all_reduce.hpp"
-#include "ops/cluster/all_reduce.hpp"
+#include "ops/all_reduce/all_reduce.hpp"
+#include "ops/all_reduce/internode.hpp"
 
 namespace peerheap {
 namespace {

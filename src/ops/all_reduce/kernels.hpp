@@ -1,9 +1,9 @@
 #pragma once
 
 #include "kernel/registry.hpp"
-#include "protocol/all_reduce_one_shot.hpp"
-#include "protocol/all_reduce_push.hpp"
-#include "protocol/all_reduce_two_shot.hpp"
+#include "ops/all_reduce/one_shot.hpp"
+#include "ops/all_reduce/push.hpp"
+#include "ops/all_reduce/two_shot.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,12 +1,12 @@
-#include "ops/all_reduce_plan.hpp"
+#include "ops/all_reduce/plan.hpp"
 
 #include <algorithm>
 
 #include "base/sizes.hpp"
 #include "base/text.hpp"
+#include "ops/all_reduce/kernels.hpp"
 #include "ops/common/shares.hpp"
 #include "peerheap/errors.hpp"
-#include "protocol/catalog/all_reduce.hpp"
 
 namespace peerheap::ops {
 namespace {
