@@ -1,7 +1,7 @@
 // The residual add and the RMSNorm for larger batches, after an all-reduce that has left its sums in the output.
 #pragma once
 
-#include "protocol/norm_tile.hpp"
+#include "ops/rms_norm/tile.hpp"
 
 namespace peerheap::protocol {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "ops/all_reduce/all_reduce.hpp"
-#include "protocol/catalog/rms_norm.hpp"
+#include "ops/rms_norm/kernels.hpp"
 
 namespace peerheap {
 namespace {

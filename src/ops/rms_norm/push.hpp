@@ -3,7 +3,7 @@
 
 #include "kernel/packet_sum.hpp"
 #include "kernel/subgroups.hpp"
-#include "protocol/norm_tile.hpp"
+#include "ops/rms_norm/tile.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "kernel/registry.hpp"
-#include "protocol/rms_norm.hpp"
-#include "protocol/rms_norm_push.hpp"
+#include "ops/rms_norm/norm.hpp"
+#include "ops/rms_norm/push.hpp"
 
 namespace peerheap::protocol {
 
