@@ -3,7 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "operation.hpp"
-#include "ops/signal_pad.hpp"
+#include "ops/one_sided/signal_pad.hpp"
 
 namespace peerheap::python {
 namespace {

@@ -1,6 +1,6 @@
 #include "ops/cluster/far_messages.hpp"
 
-#include "protocol/catalog/one_sided.hpp"
+#include "ops/one_sided/kernels.hpp"
 
 namespace peerheap::ops {
 namespace {

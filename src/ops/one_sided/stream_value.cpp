@@ -1,8 +1,8 @@
 #include "base/profiler_range.hpp"
 #include "exec/schedule.hpp"
 #include "ops/common/invocation.hpp"
+#include "ops/one_sided/kernels.hpp"
 #include "peerheap/progress.hpp"
-#include "protocol/catalog/one_sided.hpp"
 
 namespace peerheap {
 namespace {

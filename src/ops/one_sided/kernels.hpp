@@ -1,8 +1,8 @@
 #pragma once
 
 #include "kernel/registry.hpp"
-#include "protocol/one_sided.hpp"
-#include "protocol/signal_pad.hpp"
+#include "ops/one_sided/pad_kernel.hpp"
+#include "ops/one_sided/transfer_and_wait.hpp"
 
 namespace peerheap::protocol {
 

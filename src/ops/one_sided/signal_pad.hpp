@@ -3,8 +3,8 @@
 #include <span>
 
 #include "base/os/wait.hpp"
+#include "ops/one_sided/pad_kernel.hpp"
 #include "peerheap/communicator.hpp"
-#include "protocol/signal_pad.hpp"
 
 namespace peerheap::ops {
 

@@ -7,7 +7,7 @@
 #include "kernel/kernels.hpp"
 #include "ops/common/hierarchical.hpp"
 #include "ops/common/invocation.hpp"
-#include "protocol/catalog/one_sided.hpp"
+#include "ops/one_sided/kernels.hpp"
 #include "runtime/call.hpp"
 
 namespace peerheap {

@@ -1,8 +1,8 @@
-#include "ops/signal_pad.hpp"
+#include "ops/one_sided/signal_pad.hpp"
 
 #include "base/profiler_range.hpp"
 #include "ops/common/invocation.hpp"
-#include "protocol/catalog/one_sided.hpp"
+#include "ops/one_sided/kernels.hpp"
 #include "runtime/call.hpp"
 
 namespace peerheap::ops {
