@@ -11,7 +11,7 @@
 #include "dtype.hpp"
 #include "kernel/layout_code.hpp"
 #include "operation.hpp"
-#include "ops/message/post.hpp"
+#include "ops/p2p/post.hpp"
 #include "ticket.hpp"
 
 namespace peerheap::python {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/message/request.hpp"
+#include "ops/p2p/request.hpp"
 #include "peerheap/request.hpp"
 #include "rank.hpp"
 

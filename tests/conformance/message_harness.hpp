@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "conformance/harness.hpp"
-#include "ops/message/messenger.hpp"
+#include "ops/p2p/messenger.hpp"
 #include "runtime/context.hpp"
 
 namespace peerheap::test {

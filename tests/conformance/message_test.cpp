@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "conformance/message_harness.hpp"
-#include "ops/message/messenger.hpp"
+#include "ops/p2p/messenger.hpp"
 
 namespace peerheap::test {
 namespace {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "bench/race.hpp"
-#include "ops/message/launch_plan.hpp"
-#include "ops/message/messenger.hpp"
+#include "ops/p2p/launch_plan.hpp"
+#include "ops/p2p/messenger.hpp"
 #include "peerheap/messages.hpp"
 #include "runtime/context.hpp"
 

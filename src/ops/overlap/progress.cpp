@@ -1,8 +1,8 @@
 #include "ops/overlap/progress.hpp"
 #include "ops/common/shards.hpp"
 #include "ops/exchange/internode.hpp"
-#include "ops/message/request.hpp"
 #include "ops/overlap/relay.hpp"
+#include "ops/p2p/request.hpp"
 
 namespace peerheap {
 

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "kernel/registry.hpp"
+#include "ops/p2p/device/eager.hpp"
+
+namespace peerheap::protocol {
+
+using P2pKernels = KernelList<p2p::ProgressKernel, p2p::EagerKernel>;
+PEERHEAP_REGISTER_KERNELS(P2pKernels)
+
+}  // namespace peerheap::protocol

@@ -1,0 +1,120 @@
+#include "ops/p2p/launch_plan.hpp"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/sizes.hpp"
+#include "ops/p2p/kernels.hpp"
+
+namespace peerheap::ops {
+namespace {
+
+namespace p2p = protocol::p2p;
+using ProgressArgs = p2p::ProgressKernel::Args;
+
+// A late large message takes a launch, for its blocks. Any beyond these get one block, unless an escort has more.
+constexpr std::size_t most_further_launches = 4;
+
+std::uint64_t key_of(std::uint32_t tag, int peer, bool sends) {
+  return (std::uint64_t{tag} << 8) | (static_cast<std::uint64_t>(peer) << 1) | (sends ? 1 : 0);
+}
+
+}  // namespace
+
+std::size_t blocks_for_eager(std::size_t bytes, std::size_t most) {
+  return std::clamp<std::size_t>(divide_up(bytes, std::size_t{protocol::block_threads} * protocol::item_bytes), 1,
+                                 most);
+}
+
+exec::Launch progress_launch(const ProgressArgs& args, int blocks) {
+  return {protocol::P2pKernels::id<p2p::ProgressKernel>(),
+          &args,
+          sizeof(args),
+          exec::Ordering::stream,
+          blocks,
+          protocol::block_threads};
+}
+
+void LaunchPlan::post(std::span<const Descriptor> messages) {
+  for (const Descriptor& message : messages) {
+    const bool any = message.peer == p2p::any_peer;
+    for (int peer = any ? 0 : message.peer; peer < (any ? call_.at.comm.size : message.peer + 1); ++peer)
+      chain.keys.push_back(key_of(message.tag, peer, message.sends));
+  }
+  if (post_eagerly(messages)) return;
+
+  for (std::size_t first = 0; first < messages.size(); first += ProgressArgs::limit) {
+    const std::span part = messages.subspan(first, std::min<std::size_t>(ProgressArgs::limit, messages.size() - first));
+    ProgressArgs& args = launches_.emplace_back(ProgressArgs{call_});
+    args.first = static_cast<std::uint32_t>(first);
+    args.count = static_cast<std::uint32_t>(part.size());
+    std::ranges::copy(part, args.messages);
+    if (first + part.size() < messages.size()) {
+      args.role = p2p::Role::post;
+      args.escorted = false;
+      add_launches(args, 0);
+    } else if (const auto copied = std::ranges::find_if(messages, &Descriptor::by_engine); copied != messages.end()) {
+      args.by_engine = static_cast<std::int32_t>(copied - messages.begin());
+      add_copies(args, *copied);
+    } else {
+      const auto large = static_cast<std::size_t>(std::ranges::count_if(messages, &Descriptor::may_be_large));
+      add_launches(args, args.role == p2p::Role::post ? 0 : large);
+    }
+  }
+}
+
+void LaunchPlan::follow(std::size_t large) { add_launches(launches_.emplace_back(ProgressArgs{call_}), large); }
+
+bool LaunchPlan::post_eagerly(std::span<const Descriptor> messages) {
+  const auto most = static_cast<std::size_t>(blocks_);
+  if (messages.size() > std::min<std::size_t>(decltype(eager_)::limit, most)) return false;
+  for (const Descriptor& message : messages) {
+    if (message.may_be_large() || message.up_to || message.peer == p2p::any_peer || message.queue == p2p::shared_queue)
+      return false;
+  }
+  if (std::ranges::any_of(chain.keys, [&](auto key) { return std::ranges::count(chain.keys, key) > 1; })) return false;
+
+  static_cast<Call&>(eager_) = call_;
+  eager_.count = static_cast<std::uint32_t>(messages.size());
+  std::ranges::copy(messages, eager_.messages);
+  std::size_t blocks = 0;
+  for (const Descriptor& message : messages | std::views::reverse) {
+    const std::size_t own = blocks_for_eager(message.bytes, most / messages.size());
+    eager_.eager_blocks = (eager_.eager_blocks << 16) | own;
+    blocks += own;
+  }
+  const bool short_ones = std::ranges::max(messages, {}, &Descriptor::bytes).bytes <= 4 * kib;
+  chain.tasks.emplace_back(exec::Launch{protocol::P2pKernels::id<p2p::EagerKernel>(), &eager_, sizeof(eager_),
+                                        exec::Ordering::stream, static_cast<int>(blocks),
+                                        short_ones ? protocol::block_threads / 2 : protocol::block_threads});
+  return true;
+}
+
+void LaunchPlan::add_launches(const ProgressArgs& args, std::size_t large) {
+  exec::Launch launch = progress_launch(args, large != 0 ? blocks_ : 1);
+  if (args.role == p2p::Role::wait && blocks_ > 1)
+    launch.end_piece = launch.pieces = 1 + static_cast<std::uint32_t>(std::min(large, most_further_launches));
+  if (args.role == p2p::Role::post_in_graph && large != 0)
+    launch.pieces = 2;  // if it waits, the wait's launches follow
+  chain.tasks.emplace_back(launch);
+}
+
+void LaunchPlan::add_copies(const ProgressArgs& args, const Descriptor& message) {
+  const auto rows = p2p::Rows::of(call_.at, message.bytes);
+  const std::size_t segment_bytes = p2p::Rows::in_segment * rows.row_bytes();
+  const auto segments = static_cast<std::uint32_t>(divide_up(message.bytes, segment_bytes));
+  for (std::uint32_t segment = 0; segment <= segments; ++segment) {
+    exec::Launch launch = progress_launch(args, 1);
+    launch.pieces = 1 + segments;
+    launch.first_piece = segment;
+    launch.end_piece = segment + 1;
+    chain.tasks.emplace_back(launch);
+    if (segment == segments) break;
+    const protocol::Range part = protocol::share_of(message.bytes, segment_bytes, segment);
+    std::byte* own = message.data + part.begin;
+    std::byte* place = message.slots + rows.in_ring(segment * p2p::Rows::in_segment);
+    chain.tasks.emplace_back(exec::Copy{message.sends ? place : own, message.sends ? own : place, part.bytes});
+  }
+}
+
+}  // namespace peerheap::ops

@@ -1,0 +1,91 @@
+// Launches the kernels for a rank's messages within its machine, and follows those that are outstanding.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "ops/p2p/connections.hpp"
+#include "ops/p2p/outstanding.hpp"
+#include "ops/p2p/pollers.hpp"
+#include "ops/p2p/posted_batch.hpp"
+#include "runtime/context.hpp"
+
+namespace peerheap::ops {
+
+enum class Flow : std::uint8_t { in_stream, aside };
+
+/// For a request whose own launches wait for its peers.
+exec::Placement aside_for(std::span<const p2p::Descriptor> messages);
+
+/// Thread-safe.
+class Messenger final : public MessageService {
+ public:
+  /// `control_blocks` is where those start in each rank's workspace.
+  Messenger(bootstrap::Team& team, const Site& site, memory::Backend& backend, exec::Executor& executor,
+            const protocol::Handle& comm, std::uint32_t control_blocks);
+  Messenger(const Messenger&) = delete;
+  Messenger& operator=(const Messenger&) = delete;
+  ~Messenger() override;
+
+  static Messenger& of(const detail::Context& context) { return static_cast<Messenger&>(context.messages()); }
+
+  [[nodiscard]] Connections& connections() { return connections_; }
+  [[nodiscard]] const p2p::Endpoint& endpoint() const { return endpoint_; }
+
+  /// Connects to the messages' peers, and fills in their slots and queues. Throws InvalidArgument past `request_limit`.
+  void prepare(std::span<p2p::Descriptor> messages, Flow flow, const char* operation);
+
+  std::shared_ptr<Delivery> post(const char* operation, std::span<const p2p::Descriptor> messages, StreamRef stream,
+                                 Flow flow);
+
+  /// For Delivery. Without a stream, it holds none.
+  void wait(const char* operation, Delivery& delivery, std::optional<StreamRef> stream);
+  void nudge() { escorts_.nudge(); }
+
+  [[nodiscard]] bool has_finished(Unmatched unmatched) override;
+  [[nodiscard]] bool has_pending() const override;
+  [[nodiscard]] bool has_request_on(std::span<const std::byte> memory) override {
+    return outstanding_.overlaps(memory);
+  }
+  void stop() override { escorts_.stop(); }
+
+ private:
+  /// A post that is a branch of a graph.
+  struct Branch {
+    std::uint64_t capture;
+    std::shared_ptr<exec::Completion> post;
+  };
+
+  void capture_request(const char* operation, Delivery& delivery, StreamRef stream, std::uint64_t capture);
+  void follow_post(const char* operation, Delivery& delivery, StreamRef stream);
+  void join_branch(const char* operation, StreamRef stream, std::uint64_t capture);
+  [[nodiscard]] p2p::Call call_for(const Delivery& delivery, p2p::Role role) const;
+  void launch_finish(p2p::Role role);
+
+  bootstrap::Team& team_;
+  exec::Executor& executor_;
+  bool on_gpu_;
+  bool has_few_work_queues_;
+  std::shared_ptr<std::byte> state_;
+  std::shared_ptr<std::byte> host_words_;
+  p2p::HostWords& host_;
+  Connections connections_;
+  p2p::Endpoint endpoint_;
+  RecordPool records_;
+  Escorts escorts_;
+  std::shared_ptr<MessengerLink> link_ = std::make_shared<MessengerLink>();
+
+  Outstanding outstanding_;
+  std::atomic<const Delivery*> latest_ = nullptr;  // only to compare with
+
+  std::mutex branches_mutex_;
+  std::map<CUstream_st*, Branch> branches_;  // the last of each stream, until it is joined
+
+  std::mutex finish_mutex_;
+  bool closed_ = false;
+};
+
+}  // namespace peerheap::ops

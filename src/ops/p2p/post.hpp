@@ -1,0 +1,26 @@
+// Sends and receives as the library's faces hand them in.
+#pragma once
+
+#include "ops/p2p/messenger.hpp"
+#include "peerheap/messages.hpp"
+
+namespace peerheap::ops {
+
+struct Posting {
+  /// The element is that of the array's type, and the layout row-major.
+  explicit Posting(const Send& send);
+  explicit Posting(const Recv& recv);
+
+  ConstArrayRef data;
+  int peer;
+  int tag;
+  bool sends;
+  RecvOptions options;
+  std::uint8_t element;      // an index into `element_types`
+  std::uint32_t layout = 0;  // as in Call
+};
+
+/// `operation` is a literal.
+Request post(const char* operation, Communicator& comm, std::span<const Posting> postings, StreamRef stream, Flow flow);
+
+}  // namespace peerheap::ops
