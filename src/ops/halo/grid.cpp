@@ -5,7 +5,7 @@
 #include <numeric>
 #include <set>
 
-#include "protocol/halo/box.hpp"
+#include "ops/halo/device/box.hpp"
 
 namespace peerheap::ops {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/profiler_range.hpp"
 #include "base/sizes.hpp"
-#include "protocol/catalog/halo.hpp"
+#include "ops/halo/kernels.hpp"
 #include "runtime/call.hpp"
 
 namespace peerheap::detail {

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "ops/halo/border.hpp"
-#include "protocol/halo/args.hpp"
+#include "ops/halo/device/args.hpp"
+#include "ops/halo/remote_faces.hpp"
 
 namespace peerheap::ops {
 

@@ -1,9 +1,9 @@
-#include "ops/halo/border.hpp"
+#include "ops/halo/remote_faces.hpp"
 
 #include <map>
 
 #include "base/sizes.hpp"
-#include "protocol/halo/box.hpp"
+#include "ops/halo/device/box.hpp"
 
 namespace peerheap::ops {
 

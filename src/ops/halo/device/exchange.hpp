@@ -1,7 +1,7 @@
 // The halo exchange, whole or in two halves. round.hpp has the protocol.
 #pragma once
 
-#include "protocol/halo/round.hpp"
+#include "ops/halo/device/round.hpp"
 
 namespace peerheap::protocol {
 

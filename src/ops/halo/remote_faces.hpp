@@ -7,7 +7,7 @@
 
 #include "bootstrap/roster.hpp"
 #include "nccl/comm.hpp"
-#include "ops/halo/wiring.hpp"
+#include "ops/halo/buffer_layout.hpp"
 
 namespace peerheap::ops {
 

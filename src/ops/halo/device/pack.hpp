@@ -1,7 +1,7 @@
 // Lays the faces whose neighbours are on other machines side by side, for the network. It waits for nobody.
 #pragma once
 
-#include "protocol/halo/round.hpp"
+#include "ops/halo/device/round.hpp"
 
 namespace peerheap::protocol {
 

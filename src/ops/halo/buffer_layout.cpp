@@ -1,9 +1,9 @@
-#include "ops/halo/wiring.hpp"
+#include "ops/halo/buffer_layout.hpp"
 
 #include <algorithm>
 
 #include "base/sizes.hpp"
-#include "protocol/halo/round.hpp"
+#include "ops/halo/device/round.hpp"
 
 namespace peerheap::ops {
 namespace {

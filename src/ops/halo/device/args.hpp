@@ -2,9 +2,9 @@
 #pragma once
 
 #include "kernel/workspace.hpp"
+#include "ops/halo/device/box.hpp"
 #include "peerheap/data_type.hpp"
 #include "peerheap/limits.hpp"
-#include "protocol/halo/box.hpp"
 
 namespace peerheap::protocol {
 

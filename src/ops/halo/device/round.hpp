@@ -13,7 +13,7 @@
 
 #include "kernel/dense_packets.hpp"
 #include "kernel/step.hpp"
-#include "protocol/halo/args.hpp"
+#include "ops/halo/device/args.hpp"
 
 namespace peerheap::protocol {
 

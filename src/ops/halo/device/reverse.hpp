@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernel/accumulator.hpp"
-#include "protocol/halo/round.hpp"
+#include "ops/halo/device/round.hpp"
 
 namespace peerheap::protocol {
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "kernel/registry.hpp"
-#include "protocol/halo/exchange.hpp"
-#include "protocol/halo/pack.hpp"
-#include "protocol/halo/reverse.hpp"
+#include "ops/halo/device/exchange.hpp"
+#include "ops/halo/device/pack.hpp"
+#include "ops/halo/device/reverse.hpp"
 
 namespace peerheap::protocol {
 
