@@ -7,11 +7,10 @@ endif()
 add_library(peerheap-objects OBJECT)
 
 # Each list of kernels gets a source for each executor. They take longest, so they come first.
-file(GLOB_RECURSE kernel_lists CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernels.hpp protocol/catalog/*.hpp)
-list(FILTER kernel_lists EXCLUDE REGEX "^exec/")
+file(GLOB_RECURSE kernel_lists CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernels.hpp)
 function(compile_kernels executor extension)
   foreach(list ${kernel_lists})
-    string(REGEX REPLACE "(/kernels)?.hpp$" "" feature ${list})
+    get_filename_component(feature ${list} DIRECTORY)
     set(source ${CMAKE_CURRENT_BINARY_DIR}/kernels/${feature}.${extension})
     file(CONFIGURE OUTPUT ${source} CONTENT "#include \"exec/${executor}/compile.hpp\"\n\n#include \"${list}\"\n")
     set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

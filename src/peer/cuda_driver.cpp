@@ -3,7 +3,7 @@
 
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "exec/cuda/kernels.hpp"
+#include "exec/cuda/kernel_handles.hpp"
 #include "exec/cuda/retired.hpp"
 #include "exec/cuda/streams.hpp"
 #include "peer/launches.hpp"

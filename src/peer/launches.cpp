@@ -4,7 +4,7 @@
 #include <climits>
 
 #include "base/sizes.hpp"
-#include "exec/host/kernels.hpp"
+#include "exec/host/host_kernel.hpp"
 #include "peer/kernels.hpp"
 
 namespace peerheap::peer {

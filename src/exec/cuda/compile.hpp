@@ -1,7 +1,7 @@
 // Compiles for the GPU the lists of kernels that are included after it.
 #pragma once
 
-#include "exec/cuda/kernels.hpp"
+#include "exec/cuda/kernel_handles.hpp"
 
 #define PEERHEAP_REGISTER_KERNELS(List) static const bool List##_on_gpu = exec::register_for_gpu(List{});
 

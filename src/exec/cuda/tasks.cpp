@@ -5,7 +5,7 @@
 
 #include "base/text.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "exec/cuda/kernels.hpp"
+#include "exec/cuda/kernel_handles.hpp"
 #include "kernel/kernels.hpp"
 #include "peerheap/errors.hpp"
 

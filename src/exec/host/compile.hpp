@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "exec/host/kernels.hpp"
+#include "exec/host/host_kernel.hpp"
 
 #define PEERHEAP_REGISTER_KERNELS(List) static const bool List##_on_cpu = exec::register_for_cpu(List{});
 

@@ -10,7 +10,7 @@
 #include "exec/cuda/gpu.hpp"
 #include "exec/host/copy.hpp"
 #include "exec/host/cpu_queue.hpp"
-#include "exec/host/kernels.hpp"
+#include "exec/host/host_kernel.hpp"
 #include "exec/host/matmul.hpp"
 #include "exec/schedule.hpp"
 #include "peerheap/errors.hpp"

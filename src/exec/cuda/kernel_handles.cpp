@@ -1,4 +1,4 @@
-#include "exec/cuda/kernels.hpp"
+#include "exec/cuda/kernel_handles.hpp"
 
 #include <vector>
 
