@@ -3,6 +3,7 @@
 #include "base/data_types.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
+#include "kernel/layout_code.hpp"
 #include "kernel/message_call.hpp"
 
 namespace peerheap::ops {
