@@ -33,14 +33,15 @@ heat::Network through(const support::Nccl& nccl, const heat::Block& block, int r
 void run() {
   Communicator hosts = Communicator::from_env({.timeout = std::chrono::seconds(60), .memory = Memory::host});
   Communicator comm = Communicator::from_env({.timeout = std::chrono::seconds(10)});
-  const ops::Site& site = detail::context_of(comm).site();
-  const bool shared = site.gpu && site.neighbours.on_gpu > 1;
+  const runtime::Topology& topology = detail::context_of(comm).topology();
+  const bool shared = topology.gpu && topology.neighbours.on_gpu > 1;
   const auto processor = support::Processor::make(comm.gpu());
   const auto clock = support::make_cpu_processor();
   std::string note = "not run: it needs GPUs, and MPS if ranks share one";
   std::unique_ptr<support::Nccl> nccl;
-  if (site.gpu && (!shared || site.gpu->under_mps)) {
-    nccl = support::Nccl::open(hosts, *processor, {site.neighbours.on_gpu, shared ? site.block_budget : 0, 0}, note);
+  if (topology.gpu && (!shared || topology.gpu->under_mps)) {
+    nccl = support::Nccl::open(hosts, *processor, {topology.neighbours.on_gpu, shared ? topology.block_budget : 0, 0},
+                               note);
   }
 
   const heat::Block block(side, comm.rank(), comm.size(), 1);

@@ -61,7 +61,7 @@ class Overheads {
     std::ranges::sort(reduces);
     note("host time of an eager all-reduce of 1 KiB", reduces[10], "us");
     note("host time of the launch of an empty kernel", launches[10], "us");
-    const bool shared = detail::context_of(first).site().neighbours.on_gpu > 1;
+    const bool shared = detail::context_of(first).topology().neighbours.on_gpu > 1;
     if (hosts_.rank() == 0) print_report({processor->name(), first.size(), shared}, results_);
   }
 
@@ -84,7 +84,7 @@ class Overheads {
     std::vector<Communicator> made;
     const double time = slowest(
         [&] { made.push_back(Communicator::from_env({.timeout = std::chrono::seconds(10), .memory = Memory::cuda})); });
-    const double taken = (before - free_mib()) / detail::context_of(made.front()).site().neighbours.on_gpu;
+    const double taken = (before - free_mib()) / detail::context_of(made.front()).topology().neighbours.on_gpu;
     note(text("start-up of a ", name), time / 1e3, "ms");
     note(text("GPU memory a rank for a ", name), taken, "MiB");
     return std::move(made.front());

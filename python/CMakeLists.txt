@@ -22,7 +22,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/progress.cpp
   binding/shards.cpp
   binding/symmetric.cpp
-  binding/unlocked.cpp
+  binding/gil_release.cpp
   binding/view.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE peerheap-internal)

@@ -1,4 +1,4 @@
-"""Checks that each part of the library includes or imports only what lies below it. docs/architecture.md has the layers.
+"""Checks that each part of the library uses only what lies below it. docs/architecture.md has the layers.
 
 To show that each rule can fail, it is also run on sources that break it.
 """

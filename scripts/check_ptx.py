@@ -7,9 +7,11 @@ and fails between two GPUs. To show that each rule can fail, it is also run on a
 """
 
 import re
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 ORDERED = re.compile(r"\b(?:(?:ld|st)\.(?:relaxed|acquire|release|volatile)|atom|red|fence|membar)\.[\w.:]+")
 GLOBAL_ACCESS = re.compile(r"\b(?:ld|st|atom)\.(?:\w+\.)*global")
@@ -18,53 +20,83 @@ GLOBAL_ACCESS = re.compile(r"\b(?:ld|st|atom)\.(?:\w+\.)*global")
 # in every wait. Packets are the only 16-byte ordered accesses.
 PACKETS = ("st.relaxed.sys.global.v2.b64", "ld.relaxed.sys.global.v2.b64")
 CALLS = ("st.release.sys.global.v2.b64", "ld.acquire.sys.global.v2.b64")
+RELEASE = "st.release.sys.global.b64"
+ACQUIRE = "ld.acquire.sys.global.b64"
 FLAGS = "flags"
 WITHIN_GPU = "fence.acq_rel.gpu"  # for the private state of the engine that matches messages, and nothing else
 TABLE_LOADS = 12  # for one task of a halo plan, whose tables never change
+LOCAL = ()  # it shares no word with a peer, or only through the functions that it calls
+
+# By the start of a kernel's name. A kernel that none of these matches fails the check.
 NEEDS: dict[str, tuple[str, ...]] = {
-    "AllReducePush": PACKETS,
-    "AllReduceOneShot": (FLAGS,),
-    "AllReduceTwoShotStaged": (FLAGS,),
-    "AllReduceTwoShotI": (FLAGS, *CALLS),
-    "AllReduceRmsNormPush": PACKETS,
-    "ReduceScatterPush": PACKETS,
-    "13ReduceScatterI": (FLAGS, *CALLS),
-    "ExchangePush": PACKETS,
-    "8ExchangeE": (FLAGS, *CALLS),
-    "6SpreadI": (FLAGS, *CALLS),
-    "ExchangeBySplits": (FLAGS, *CALLS, *PACKETS),
-    "WaitValueIj": ("ld.acquire.sys.global.b32",),
-    "consume_chunks": ("ld.acquire.sys.global.b32",),
-    "SignalPad": ("ld.acquire.sys.global.b32", "st.release.sys.global.b32"),
-    "Barrier": CALLS,
-    "HaloBeginILNS2_4WireE0": PACKETS[:1],
-    "HaloBeginILNS2_4WireE1": ("st.release.sys.global.b64",),
-    "HaloExchangeILNS2_4WireE0": PACKETS,
-    "HaloExchangeILNS2_4WireE1": (FLAGS,),
-    "HaloReverseILNS2_4WireE0": PACKETS,
-    "HaloReverseILNS2_4WireE1": (FLAGS,),
-    "11EagerKernelE": PACKETS,
-    "3p2p9run_block": (*PACKETS, CALLS[0], "fence.acq_rel.sys"),
-    "6Leader10choose_job": (CALLS[1], "ld.acquire.sys.global.b64", WITHIN_GPU),
-    "6Helper5claim": ("ld.acquire.sys.global.b64",),
-    "6Depart": ("st.release.sys.global.b64",),
-    "6ArriveE": ("st.release.sys.global.b64", "ld.acquire.sys.global.b64"),
+    "AllReducePush<": PACKETS,
+    "AllReduceOneShot<": (FLAGS,),
+    "AllReduceTwoShotStaged<": (FLAGS,),
+    "AllReduceTwoShot<": (FLAGS, *CALLS),
+    "AllReduceRmsNormPush<": PACKETS,
+    "RmsNorm<": LOCAL,
+    "ReduceScatterPush<": PACKETS,
+    "ReduceScatter<": (FLAGS, *CALLS),
+    "ExchangePush<": PACKETS,
+    "Exchange>": (FLAGS, *CALLS),
+    "FanOut<": (FLAGS, *CALLS),
+    "ExchangeBySplits>": (FLAGS, *CALLS, *PACKETS),
+    "Transfer>": (RELEASE,),
+    "WaitSignal>": (ACQUIRE,),
+    "WaitValue<unsigned int>": ("ld.acquire.sys.global.b32",),
+    "WaitValue<unsigned long>": (ACQUIRE,),
+    "SignalPad>": ("ld.acquire.sys.global.b32", "st.release.sys.global.b32"),
+    "Barrier>": CALLS,
+    "CopySlabs>": LOCAL,
+    "ReduceSlabs<": LOCAL,
+    "Poison>": LOCAL,
+    "CopyMatrices<": LOCAL,
+    "SumMatrices<": LOCAL,
+    "HaloPack<": LOCAL,
+    "HaloBegin<(Wire)0": PACKETS[:1],
+    "HaloBegin<(Wire)1": (RELEASE,),
+    "HaloExchange<(Wire)0": PACKETS,
+    "HaloExchange<(Wire)1": (FLAGS,),
+    "HaloReverse<(Wire)0": PACKETS,
+    "HaloReverse<(Wire)1": (FLAGS,),
+    "EagerKernel>": PACKETS,
+    "ProgressKernel>": (ACQUIRE,),
+    "run_block<": (*PACKETS, CALLS[0], "fence.acq_rel.sys"),
+    "Leader::choose_job(": (CALLS[1], ACQUIRE, WITHIN_GPU),
+    "Helper::claim(": (ACQUIRE,),
+    "Prologue>": (RELEASE,),
+    "Epilogue>": (RELEASE, ACQUIRE),
+    # The tests' kernels, which use the device API.
+    "consume_chunks(": ("ld.acquire.sys.global.b32",),
     "ring_of_": (FLAGS,),
+    **dict.fromkeys(("run_audit(", "count_nans(", "census(", "load("), LOCAL),
 }
 
 
-def kernels(ptx: str) -> Iterator[tuple[str, str]]:
-    """With the functions that are not inlined."""
-    start = r"^(?:\.\w+ )?\.(?:entry|func) +(?:\([^)]*\) )?(\w+)[^;{]*\{"
-    for match in re.finditer(start + r".*?^\}", ptx, re.MULTILINE | re.DOTALL):
-        yield match[1], match[0]
+class Function(NamedTuple):
+    symbol: str
+    name: str  # without namespaces, and without the wrapper that the executor puts round a kernel
+    is_kernel: bool
+    body: str
+
+
+def functions(ptx: str) -> list[Function]:
+    """The kernels, and the functions that are not inlined."""
+    start = r"^(?:\.\w+ )?\.(entry|func) +(?:\([^)]*\) )?(\w+)[^;{]*\{"
+    found = list(re.finditer(start + r".*?^\}", ptx, re.MULTILINE | re.DOTALL))
+    names = subprocess.check_output(["c++filt"], input="\n".join(match[2] for match in found), text=True).splitlines()
+    noise = re.compile(r"^void |\b[a-z][a-z0-9_]*::|\(anonymous namespace\)::|run_on_gpu<")
+    return [
+        Function(match[2], noise.sub("", name), match[1] == "entry", match[0])
+        for match, name in zip(found, names, strict=True)
+    ]
 
 
 def has_flags(body: str) -> bool:
     """Whether there are more releases and acquires than the waits' failure paths account for."""
     reports = body.count("atom.relaxed.sys.global.exch")
     waits = len(re.findall(r"and\.b32\s+%r\d+, %r\d+, 1023;", body))
-    return body.count("st.release.sys.global.b64") > reports and body.count("ld.acquire.sys.global.b64") > 2 * waits
+    return body.count(RELEASE) > reports and body.count(ACQUIRE) > 2 * waits
 
 
 def faults(ptx: str) -> Iterator[str]:
@@ -76,15 +108,18 @@ def faults(ptx: str) -> Iterator[str]:
     if "ld.global.nc" in ptx:
         yield "ld.global.nc may read a peer's data from a stale cache"
 
-    for name, body in kernels(ptx):
-        for need in (need for part, needs in NEEDS.items() if part in name for need in needs):
+    for symbol, name, is_kernel, body in functions(ptx):
+        entries = [needs for start, needs in NEEDS.items() if name.startswith(start)]
+        if is_kernel and not entries:
+            yield f"{name} has no entry in NEEDS, which says what orders its accesses"
+        for need in (need for needs in entries for need in needs):
             if not (has_flags(body) if need == FLAGS else need in body):
                 yield f"{name} lacks {need}"
         early = GLOBAL_ACCESS.findall(body.partition("griddepcontrol.wait")[0])
         reads_its_table = "Halo" in name and set(early) == {"ld.global"} and len(early) <= TABLE_LOADS
-        if WITHIN_GPU in body and "3p2p" not in name:
+        if WITHIN_GPU in body and "3p2p" not in symbol:
             yield f"{name} has a fence that does not reach other GPUs"
-        if "run_on_gpu" in name and early and not reads_its_table:
+        if "run_on_gpu" in symbol and early and not reads_its_table:
             yield f"{name} touches memory before it has waited for the stream's earlier kernels"
 
 
@@ -98,15 +133,16 @@ BREAKAGES = {
     "a weak release": swap("st.release.sys.global.b64", "st.relaxed.sys.global.b64"),
     "a weak acquire": swap("ld.acquire.sys.global.b64", "ld.relaxed.sys.global.b64"),
     "a cached load": swap("ld.global.", "ld.global.nc."),
+    "a new kernel": lambda ptx: ptx + "\n.visible .entry unlisted()\n{\nret;\n}\n",
     "a missing wait": swap("griddepcontrol.wait", ""),
 }
 
 
 def main() -> int:
     ptx = "\n".join(Path(path).read_text() for path in sys.argv[1:])
-    names = [name for name, _ in kernels(ptx)]
+    names = [function.name for function in functions(ptx)]
     found = list(faults(ptx))
-    found += [f"there is no kernel {part}" for part in NEEDS if not any(part in name for name in names)]
+    found += [f"there is no kernel {start}" for start in NEEDS if not any(name.startswith(start) for name in names)]
     found += [f"the check misses {what}" for what, damage in BREAKAGES.items() if not any(faults(damage(ptx)))]
     print("\n".join(found) or f"{len(names)} kernels and functions have the right scopes and orders")
     return 1 if found else 0

@@ -51,7 +51,7 @@ endif()
 
 add_test_program(unit-test
   unit/bootstrap_test.cpp
-  unit/door_test.cpp
+  unit/input_fuzz_test.cpp
   unit/environment_test.cpp
   unit/float16_test.cpp
   unit/halo_test.cpp
@@ -59,7 +59,7 @@ add_test_program(unit-test
   unit/offset_allocator_test.cpp
   unit/plan_test.cpp
   unit/support_test.cpp
-  unit/team_test.cpp
+  unit/host_group_test.cpp
   unit/tuning_test.cpp)
 
 target_compile_definitions(unit-test PRIVATE PEERHEAP_RELEASED_FILES="${CMAKE_CURRENT_SOURCE_DIR}/unit/released")
@@ -70,7 +70,7 @@ if(peerheap_nccl_headers)
 endif()
 
 add_test_program(peer-test
-  peer/access_test.cpp peer/fake_driver.cpp peer/gather_test.cpp peer/gathers.cpp peer/link_proof_test.cpp)
+  peer/access_test.cpp peer/fake_driver.cpp peer/gather_test.cpp peer/gathers.cpp peer/link_probe_test.cpp)
 if(peerheap_has_cuda)
   target_sources(peer-test PRIVATE peer/gpu_test.cpp peer/real_gpus.cpp)
 endif()
@@ -80,7 +80,7 @@ add_dependencies(process-test fake-nccl peerheap-tool example-all-reduce example
 
 if(NOT PEERHEAP_SANITIZE)  # it replaces functions that the sanitizers do too
   add_executable(fault-test
-    faults/main.cpp faults/moves.cpp faults/player.cpp faults/shortage.cpp faults/table.cpp faults/trial.cpp)
+    faults/main.cpp faults/ops.cpp faults/worker.cpp faults/shortage.cpp faults/fixture.cpp faults/trial.cpp)
   target_include_directories(fault-test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(fault-test PRIVATE peerheap-support peerheap-internal)
   set_target_properties(fault-test PROPERTIES ENABLE_EXPORTS ON)
@@ -131,6 +131,9 @@ if(NOT PEERHEAP_SANITIZE)
   add_test(NAME models COMMAND ${PROJECT_SOURCE_DIR}/models/check.py)
   set_tests_properties(models PROPERTIES SKIP_RETURN_CODE 77)
   add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/run ${PROJECT_BINARY_DIR})
+  add_test(NAME package.exports
+    COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/package/exports.py $<TARGET_FILE:peerheap> $<TARGET_FILE:peerheap-internal>)
+  add_test(NAME package.architectures COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/package/architectures.cmake)
   if(PEERHEAP_PYTHON)
     add_test(NAME python COMMAND ${Python_EXECUTABLE} -m pytest -q -m "not gpu and not install")
     add_test(NAME python.install COMMAND ${Python_EXECUTABLE} -m pytest -q -m install)

@@ -37,10 +37,10 @@ std::string lack_of_gpus() {
 }
 
 void print_tuning(std::ostream& out) {
-  const auto path = ops::tuning_path();
+  const auto path = tuning::tuning_path();
   std::string warning;
   const auto gpu = lack_of_gpus().empty() ? std::optional(exec::describe_gpu(0).name) : std::nullopt;
-  const std::size_t cases = ops::load_tuning(gpu, warning).entries.size();
+  const std::size_t cases = tuning::load_tuning(gpu, warning).entries.size();
   if (warning.empty())
     warning =
         path && cases != 0 ? text(cases, " cases in ", path->string()) : "none; `peerheap tune` measures this machine";

@@ -27,9 +27,10 @@ std::size_t number(std::string_view word) {
 
 /// As near to a square as the number of ranks allows.
 heat::Block block_of(const Communicator& comm, std::size_t side) {
-  int across = 1;
-  for (int factor = 2; factor * factor <= comm.size(); ++factor) across = comm.size() % factor == 0 ? factor : across;
-  return {side, comm.rank(), comm.size() / across, across};
+  int internode = 1;
+  for (int factor = 2; factor * factor <= comm.size(); ++factor)
+    internode = comm.size() % factor == 0 ? factor : internode;
+  return {side, comm.rank(), comm.size() / internode, internode};
 }
 
 /// The whole plate, with this rank's block in it and zeros elsewhere.

@@ -52,11 +52,11 @@ class CpuSolver final : public Solver {
 Block::Block(std::size_t plate_side, int rank, int ranks_down, int ranks_across)
     : side(plate_side),
       down(ranks_down),
-      across(ranks_across),
-      first_row(cut(side, rank / across, down)),
-      first_column(cut(side, rank % across, across)),
-      rows(cut(side, (rank / across) + 1, down) - first_row),
-      columns(cut(side, (rank % across) + 1, across) - first_column) {}
+      internode(ranks_across),
+      first_row(cut(side, rank / internode, down)),
+      first_column(cut(side, rank % internode, internode)),
+      rows(cut(side, (rank / internode) + 1, down) - first_row),
+      columns(cut(side, (rank % internode) + 1, internode) - first_column) {}
 
 std::vector<float> Block::initial_field() const {
   const auto fraction = [&](std::size_t index) { return static_cast<double>(index) / static_cast<double>(side); };
@@ -75,7 +75,7 @@ Network Network::of(peerheap::Communicator& comm, const Block& block) {
   // The plate's border is left as it is.
   const auto halo =
       std::make_shared<Halo>(Halo(comm, {{.type = DataType::float32, .shape = {block.rows + 2, block.pitch()}}},
-                                  {{.ranks = block.down, .width = 1}, {.ranks = block.across, .width = 1}}));
+                                  {{.ranks = block.down, .width = 1}, {.ranks = block.internode, .width = 1}}));
   return {[halo](std::span<float> field, StreamRef stream) { halo->exchange(field, stream); },
           [&comm](const float* own, float* largest, StreamRef stream) {
             all_reduce(comm, {own, 1}, {largest, 1}, stream, {.op = ReduceOp::max});

@@ -30,7 +30,7 @@ struct Block {
 
   std::size_t side;
   int down;
-  int across;
+  int internode;
   std::size_t first_row;
   std::size_t first_column;
   std::size_t rows;

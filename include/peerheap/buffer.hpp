@@ -19,14 +19,14 @@ struct Allocation {
   std::size_t stride = 0;
   std::byte* own = nullptr;
   const void* table = nullptr;
-  int seat = 0;  // this rank's number among those of its machine
+  int local_rank = 0;  // this rank's number among those of its machine
   int ranks = 0;
   bool spans_machines = false;
-  std::array<std::int8_t, rank_limit> seats{};  // -1 for a rank on another machine
+  std::array<std::int8_t, rank_limit> local_ranks{};  // -1 for a rank on another machine
 };
 
 /// These throw InvalidArgument.
-int seat_of(const Allocation* allocation, int rank);
+int local_rank_of(const Allocation* allocation, int rank);
 void check_one_machine(const char* operation, bool spans_machines);
 void check_peer(const char* operation, int peer, int ranks);
 void check_slice(std::size_t offset, std::size_t count, std::size_t size);
@@ -64,7 +64,7 @@ class Buffer {
 
   /// The address at which this rank reaches `rank`'s copy. Throws InvalidArgument if there is no such rank, or it is on
   /// another machine.
-  [[nodiscard]] T* peer(int rank) const { return view_.peer(detail::seat_of(allocation_.get(), rank)); }
+  [[nodiscard]] T* peer(int rank) const { return view_.peer(detail::local_rank_of(allocation_.get(), rank)); }
 
   /// `peer(r)` for every rank, as an array in the buffer's own kind of memory, for kernels to read.
   /// Like `device_view`, it throws InvalidArgument if the ranks span machines.
@@ -83,7 +83,8 @@ class Buffer {
  private:
   friend class Communicator;
   Buffer(std::shared_ptr<const detail::Allocation> allocation, std::size_t count) noexcept
-      : allocation_(std::move(allocation)), view_(allocation_->first, allocation_->stride, allocation_->seat, count) {}
+      : allocation_(std::move(allocation)),
+        view_(allocation_->first, allocation_->stride, allocation_->local_rank, count) {}
 
   std::shared_ptr<const detail::Allocation> allocation_;
   device::BufferView<T> view_;

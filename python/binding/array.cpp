@@ -7,8 +7,8 @@
 #include "arguments.hpp"
 #include "base/sizes.hpp"
 #include "dtype.hpp"
+#include "gil_release.hpp"
 #include "helpers.hpp"
-#include "unlocked.hpp"
 #include "view.hpp"
 
 namespace peerheap::python {

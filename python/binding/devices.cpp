@@ -61,7 +61,7 @@ bool enable_for_pair(nb::handle device, nb::handle peer) {
   const int from = to_integer("enable_peer_access", "device", device);
   const int to = to_integer("enable_peer_access", "peer", peer);
   bool reached = false;
-  run_unlocked([&] { reached = enable_peer_access(from, to); });
+  run_without_gil([&] { reached = enable_peer_access(from, to); });
   return reached;
 }
 
@@ -70,7 +70,7 @@ bool enable_for_array(nb::handle device, nb::handle x) {
   const Array array({"enable_peer_access", {}, {}, true}, "peer", x, Use::address);
   const std::span<std::byte> range = array.extent();
   bool reached = false;
-  run_unlocked([&] { reached = enable_peer_access(from, range.data(), range.size()); });
+  run_without_gil([&] { reached = enable_peer_access(from, range.data(), range.size()); });
   return reached;
 }
 
@@ -83,7 +83,7 @@ void bind_devices(nb::module_& module) {
           "all_to_one_device",
           [](const Objects& inputs, const Objects& outputs, const StreamHandles& streams) {
             const Matrices all("all_to_one_device", inputs, outputs, streams);
-            run_unlocked([&] { all_to_one_device(all.from, all.to, all.streams); });
+            run_without_gil([&] { all_to_one_device(all.from, all.to, all.streams); });
           },
           "inputs"_a, "outputs"_a, "streams"_a)
       .def(
@@ -91,7 +91,7 @@ void bind_devices(nb::module_& module) {
           [](const Objects& inputs, nb::handle output, int cat_dim, const StreamHandles& streams) {
             const Matrices all("merge_pooled_embeddings", inputs, {output}, streams);
             const MatrixRef& whole = all.to.front();
-            run_unlocked([&] {
+            run_without_gil([&] {
               merge_pooled_embeddings(all.from, cat_dim == 0 ? whole.columns : whole.rows, whole, cat_dim, all.streams);
             });
           },
@@ -100,7 +100,7 @@ void bind_devices(nb::module_& module) {
           "sum_reduce_to_one",
           [](const Objects& inputs, nb::handle output, const StreamHandles& streams) {
             const Matrices all("sum_reduce_to_one", inputs, {output}, streams);
-            run_unlocked([&] { sum_reduce_to_one(all.from, all.to.front(), all.streams); });
+            run_without_gil([&] { sum_reduce_to_one(all.from, all.to.front(), all.streams); });
           },
           "inputs"_a, "output"_a, "streams"_a);
 }

@@ -4,8 +4,8 @@
 
 #include <optional>
 
+#include "gil_release.hpp"
 #include "helpers.hpp"
-#include "unlocked.hpp"
 
 namespace peerheap::python {
 namespace {
@@ -61,7 +61,7 @@ std::function<void(const Error&)> Failures::handler() const {
 
 nb::object Failures::next() const {
   std::optional<Failure> failure;
-  run_unlocked([&] {
+  run_without_gil([&] {
     std::unique_lock lock(queue_->mutex);
     queue_->handling = false;
     queue_->changed.wait(lock, [&] { return queue_->ended || !queue_->failures.empty(); });

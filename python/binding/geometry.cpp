@@ -11,8 +11,8 @@
 namespace peerheap::python {
 namespace {
 
-using protocol::layout_code;
-using protocol::LayoutKind;
+using kernel::layout_code;
+using kernel::LayoutKind;
 
 constexpr std::int64_t far = std::int64_t{1} << 48;
 
@@ -86,10 +86,10 @@ std::uint32_t Geometry::layout_or_shape() const {
     ++axes;
   }
   if (axes < 2) return 0;
-  if (axes == 2 && first[0] < 1U << protocol::layout_value_bits) return layout_code(LayoutKind::two_axes, first[0]);
+  if (axes == 2 && first[0] < 1U << kernel::layout_value_bits) return layout_code(LayoutKind::two_axes, first[0]);
   if (axes == 3 && std::ranges::max(first) < 1024)
     return layout_code(LayoutKind::three_axes, (first[0] << 10) | first[1]);
-  return layout_code(LayoutKind::other_shape, mixed >> (64 - protocol::layout_value_bits));
+  return layout_code(LayoutKind::other_shape, mixed >> (64 - kernel::layout_value_bits));
 }
 
 bool Geometry::same_order(const Geometry& other) const {

@@ -49,10 +49,10 @@ class Settings {
     };
     if (failures != nullptr) options.on_error = failures->handler();
     std::optional<Rank> rank;
-    run_unlocked([&] {
+    run_without_gil([&] {
       Communicator comm = join(options);
       const std::scoped_lock lock(warnings->mutex);
-      warnings->later = ops::default_handlers(comm.rank()).on_warning;
+      warnings->later = runtime::default_handlers(comm.rank()).on_warning;
       rank.emplace(std::move(comm));
     });
     return {std::move(rank).value(), warnings->all};  // NOLINT(bugprone-unchecked-optional-access)
@@ -83,15 +83,15 @@ void bind_joining(nb::module_& module) {
       .def_ro("launcher", &Job::launcher)
       .def_ro("rank", &Job::rank)
       .def_ro("size", &Job::size)
-      .def_ro("local_rank", &Job::seat)
+      .def_ro("local_rank", &Job::local_rank)
       .def_prop_ro("on_one_machine", [](const Job& job) { return job.layout == bootstrap::Layout::one_machine; });
   module.def(
       "timeout_seconds",
       [](nb::handle given) {
-        return std::chrono::duration<double>(ops::resolve_timeout(to_timeout(joining, given))).count();
+        return std::chrono::duration<double>(runtime::resolve_timeout(to_timeout(joining, given))).count();
       },
       "given"_a.none());
-  module.def("place", [] { return bootstrap::fingerprint(bootstrap::place_of_process(ops::host_id_of({}))); });
+  module.def("place", [] { return bootstrap::fingerprint(bootstrap::place_of_process(runtime::host_id_of({}))); });
   nb::class_<ThreadRanks>(module, "ThreadRanks")
       .def(
           "__init__",
@@ -146,9 +146,9 @@ std::optional<Rank> split(Rank& rank, nb::handle color, nb::handle key) {
 }
 
 Rank shrink(Rank& rank, nb::handle timeout) {
-  const auto patience = to_timeout("shrink", timeout);
+  const auto wait_limit = to_timeout("shrink", timeout);
   std::optional<Rank> child;
-  rank.use("shrink", [&](Communicator& comm) { child.emplace(comm.shrink(patience)); });
+  rank.use("shrink", [&](Communicator& comm) { child.emplace(comm.shrink(wait_limit)); });
   return std::move(child).value();  // NOLINT(bugprone-unchecked-optional-access)
 }
 
@@ -158,7 +158,7 @@ void Rank::close() {
   const auto comm = std::exchange(comm_, nullptr);
   // The call that a signal handler has interrupted goes on, and lets go last. A parent's calls never end in its child.
   if (!comm || inside_own_handler() || fork_generation_ != os::fork_generation()) return;
-  run_unlocked([&] {
+  run_without_gil([&] {
     if (!os::poll_unless_interrupted([&] { return comm.use_count() == 1; }))
       return detail::context_of(*comm).give_up("close");
     std::atomic_thread_fence(std::memory_order_acquire);

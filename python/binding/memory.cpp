@@ -18,7 +18,7 @@ using namespace nb::literals;
 
 View::Lies place_of_copy(const Communicator& comm, int owner) {
   if (!comm.gpu() || comm.memory() == Memory::pinned) return View::Lies::on_host;
-  const bool one_gpu = detail::context_of(comm).site().link == peerheap::Link::same_gpu;
+  const bool one_gpu = detail::context_of(comm).topology().link == peerheap::Link::same_gpu;
   return one_gpu || owner == comm.rank() ? View::Lies::on_own_gpu : View::Lies::on_another_gpu;
 }
 
@@ -70,7 +70,8 @@ struct Copies {
     in_window = place->address + (own - extent.data());
   }
 
-  /// By seat. A tensor keeps the address that PyTorch or NCCL knows, so that a kernel never reaches it through two.
+  /// By local rank. A tensor keeps the address that PyTorch or NCCL knows, so that a kernel never reaches it through
+  /// two.
   [[nodiscard]] std::byte* of(int wanted) const {
     return stride == 0 || wanted == rank ? own : in_window + ((wanted - rank) * stride);
   }
@@ -88,12 +89,12 @@ View peer(Rank& rank, nb::handle x, nb::handle wanted) {
   const auto comm = rank.open("peer");
   if (number < 0 || number >= comm->size())
     refuse("peer", "rank ", number, " is out of range for ", comm->size(), " ranks");
-  const bootstrap::Roster& roster = detail::context_of(*comm).roster();
-  if (!roster.is_near(number))
+  const bootstrap::RankMap& rank_map = detail::context_of(*comm).rank_map();
+  if (!rank_map.is_local(number))
     refuse("peer", "rank ", number, " is on another machine, whose memory only collectives and messages reach");
   const Copies copies("peer", *comm, array);
   dlpack::Tensor tensor = array.tensor();
-  tensor.data = copies.of(roster.seat_of(number));
+  tensor.data = copies.of(rank_map.local_rank_of(number));
   tensor.byte_offset = 0;
   return {tensor, copies.owner, place_of_copy(*comm, number)};
 }

@@ -12,7 +12,7 @@
 #include "kernel/layout_code.hpp"
 #include "operation.hpp"
 #include "ops/p2p/post.hpp"
-#include "ticket.hpp"
+#include "request.hpp"
 
 namespace peerheap::python {
 namespace {
@@ -23,28 +23,28 @@ using namespace nb::literals;
 using Arguments = std::tuple<bool, nb::handle, nb::handle, nb::handle, bool, nb::handle, bool>;
 
 /// The arrays of one call, and what the library needs to know of them.
-class Postings {
+class P2pOps {
  public:
-  Postings(const CallSite& site, bool numbered) : site_(site), numbered_(numbered) {}
+  P2pOps(const CallSite& site, bool numbered) : site_(site), numbered_(numbered) {}
 
   void add(const Arguments& arguments) {
     const auto& [sends, x, peer, tag, up_to, length, copy_engine] = arguments;
     const Array& array = arrays_.emplace_back(site_, name("x"), x, sends ? Use::read : Use::write);
-    ops::Posting posting(Recv{array.elements(),
-                              peer.is_none() && !sends ? any_source : to_integer(site_.operation, name("peer"), peer),
-                              to_integer(site_.operation, name("tag"), tag),
-                              {up_to, length.is_none() ? nullptr : word_of(length), copy_engine}});
-    posting.sends = sends;
-    posting.element = element_for(array.tensor().dtype);
-    posting.layout = up_to ? 0 : array.geometry().layout_or_shape();
+    ops::P2pOp op(Recv{array.elements(),
+                       peer.is_none() && !sends ? any_source : to_integer(site_.operation, name("peer"), peer),
+                       to_integer(site_.operation, name("tag"), tag),
+                       {up_to, length.is_none() ? nullptr : word_of(length), copy_engine}});
+    op.sends = sends;
+    op.element = element_for(array.tensor().dtype);
+    op.layout = up_to ? 0 : array.geometry().layout_or_shape();
     if (up_to && array.geometry().layout() != 0)
       refuse(site_.operation, name("x"), " must be row-major for a receive with up_to");
-    if (up_to && posting.element == 0 && item_bytes(array.tensor().dtype) != 1)
+    if (up_to && op.element == 0 && item_bytes(array.tensor().dtype) != 1)
       refuse(site_.operation, name("x"), " has a dtype whose elements a receive with up_to cannot count");
-    all.push_back(posting);
+    all.push_back(op);
   }
 
-  std::vector<ops::Posting> all;
+  std::vector<ops::P2pOp> all;
 
  private:
   const char* name(const char* argument) {
@@ -64,18 +64,18 @@ class Postings {
   std::deque<std::string> names_;
 };
 
-Ticket post(Rank& rank, const std::string& name, const std::vector<Arguments>& messages, Stream stream) {
+PyRequest post(Rank& rank, const std::string& name, const std::vector<Arguments>& messages, Stream stream) {
   constexpr std::array names{"send", "recv", "isend", "irecv", "batch"};
   const char* operation = names.at(static_cast<std::size_t>(std::ranges::find(names, name) - names.begin()));
-  Postings postings({operation, rank.gpu(), stream}, name == "batch");
-  for (const Arguments& message : messages) postings.add(message);
-  const ops::Flow flow = name == "send" || name == "recv" ? ops::Flow::in_stream : ops::Flow::aside;
+  P2pOps p2p_ops({operation, rank.gpu(), stream}, name == "batch");
+  for (const Arguments& message : messages) p2p_ops.add(message);
+  const ops::Flow flow = name == "send" || name == "recv" ? ops::Flow::in_stream : ops::Flow::async;
   Request request;
   rank.use(
       operation,
-      [&](Communicator& comm) { request = ops::post(operation, comm, postings.all, to_stream(stream), flow); },
+      [&](Communicator& comm) { request = ops::post(operation, comm, p2p_ops.all, to_stream(stream), flow); },
       Interrupted::fails);
-  return Ticket(request);
+  return PyRequest(request);
 }
 
 /// Each stage of a pipeline tells the next what step it begins, in an empty message that only its own matches.
@@ -86,11 +86,11 @@ void open_step(Rank& rank, int tag, std::uint64_t microbatches, std::uint64_t ch
   rank.use(
       operation,
       [&](Communicator& comm) {
-        std::vector<ops::Posting> postings;
-        if (comm.rank() + 1 < comm.size()) postings.emplace_back(Send{{}, comm.rank() + 1, tag});
-        if (comm.rank() > 0) postings.emplace_back(Recv{{}, comm.rank() - 1, tag});
-        for (ops::Posting& posting : postings) posting.layout = layout_code(protocol::LayoutKind::schedule, step);
-        ops::post(operation, comm, postings, to_stream(stream), ops::Flow::in_stream);
+        std::vector<ops::P2pOp> p2p_ops;
+        if (comm.rank() + 1 < comm.size()) p2p_ops.emplace_back(Send{{}, comm.rank() + 1, tag});
+        if (comm.rank() > 0) p2p_ops.emplace_back(Recv{{}, comm.rank() - 1, tag});
+        for (ops::P2pOp& op : p2p_ops) op.layout = layout_code(kernel::LayoutKind::schedule, step);
+        ops::post(operation, comm, p2p_ops, to_stream(stream), ops::Flow::in_stream);
       },
       Interrupted::fails);
 }
@@ -98,16 +98,16 @@ void open_step(Rank& rank, int tag, std::uint64_t microbatches, std::uint64_t ch
 }  // namespace
 
 void bind_messages(nb::module_& module, RankClass& rank) {
-  nb::class_<Ticket>(module, "Request")
+  nb::class_<PyRequest>(module, "Request")
       .def(
           "wait",
-          [](const Ticket& self, Rank& owner, Stream stream) {
+          [](const PyRequest& self, Rank& owner, Stream stream) {
             self.use(owner, "wait", [&](const Request& request) { request.wait(to_stream(stream)); });
           },
           "rank"_a, "stream"_a.none())
       .def(
           "done",
-          [](const Ticket& self, Rank& owner) {
+          [](const PyRequest& self, Rank& owner) {
             bool done = false;
             self.use(owner, "done", [&](const Request& request) { done = request.done(); });
             return done;
@@ -115,7 +115,7 @@ void bind_messages(nb::module_& module, RankClass& rank) {
           "rank"_a)
       .def(
           "length",
-          [](const Ticket& self, Rank& owner, nb::handle index) {
+          [](const PyRequest& self, Rank& owner, nb::handle index) {
             const auto which = to_integer<std::size_t>("length", "index", index);
             std::size_t length = 0;
             self.use(owner, "length", [&](const Request& request) { length = request.length(which); });
@@ -124,14 +124,14 @@ void bind_messages(nb::module_& module, RankClass& rank) {
           "rank"_a, "index"_a.none())
       .def(
           "source",
-          [](const Ticket& self, Rank& owner, nb::handle index) {
+          [](const PyRequest& self, Rank& owner, nb::handle index) {
             const auto which = to_integer<std::size_t>("source", "index", index);
             int source = 0;
             self.use(owner, "source", [&](const Request& request) { source = request.source(which); });
             return source;
           },
           "rank"_a, "index"_a.none())
-      .def_prop_ro("over", &Ticket::over);
+      .def_prop_ro("over", &PyRequest::over);
   rank.def("open_step", &open_step, "tag"_a, "microbatches"_a, "chunks"_a, "forward_only"_a, "stream"_a.none())
       .def("post", &post, "operation"_a, "messages"_a, "stream"_a.none())
       .def(

@@ -17,12 +17,13 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
                .make_error = fetch("peerheap._errors", "make")};
   nb::set_leak_warnings(false);  // objects that are alive at exit are no fault
   module.def("version", &peerheap::version);
-  module.def("leave_when_python_ends", [] { Py_AtExit(&peerheap::ops::abandon_open_ranks); });
-  module.def("skip_finishing_at_exit", &peerheap::ops::skip_finishing_at_exit);
+  module.def("leave_when_python_ends", [] { Py_AtExit(&peerheap::runtime::abandon_open_ranks); });
+  module.def("skip_finishing_at_exit", &peerheap::runtime::skip_finishing_at_exit);
   module.def(
       "fail_at_exit",
       [](const nb::bytes& message) {
-        peerheap::ops::fail_at_exit({peerheap::bootstrap::Failure::Kind::other, message.c_str()}, /*is_death=*/false);
+        peerheap::runtime::fail_at_exit({peerheap::bootstrap::Failure::Kind::other, message.c_str()},
+                                        /*is_death=*/false);
       },
       nb::arg("message"));
   module.def(

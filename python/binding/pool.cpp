@@ -10,7 +10,7 @@ namespace {
 
 using namespace peerheap;
 
-constexpr os::Duration patience{20};
+constexpr os::Duration wait_limit{20};
 
 /// Null is all that PyTorch can be told, and it reports that as being out of memory.
 void* allocate(const memory::Kind& kind, std::size_t bytes, bool zeroed = false) noexcept {
@@ -55,7 +55,7 @@ void peerheap_let_go(void* owner) { delete static_cast<std::shared_ptr<const voi
 /// PyTorch calls this only where it could call cudaFree, so it is safe to free what is retired.
 void peerheap_release(void* block, std::size_t /*bytes*/, int gpu, void* /*stream*/) {
   heap::release_block(block);
-  if (gpu >= 0) exec::free_retired(patience);
+  if (gpu >= 0) exec::free_deferred(wait_limit);
 }
 }
 #pragma GCC visibility pop

@@ -1,7 +1,7 @@
 // Words that streams write and wait for, and the gather that reports its progress through them.
 #include "ops/overlap/progress.hpp"
+#include "request.hpp"
 #include "shards.hpp"
-#include "ticket.hpp"
 #include "view.hpp"
 
 namespace peerheap::python {
@@ -62,8 +62,8 @@ void set_words(Rank& rank, nb::handle words, nb::handle offset, nb::handle value
                          });
 }
 
-Ticket gather_with_progress(Rank& rank, nb::handle x, nb::handle out, nb::handle progress, nb::handle chunk_rows,
-                            Stream stream) {
+PyRequest gather_with_progress(Rank& rank, nb::handle x, nb::handle out, nb::handle progress, nb::handle chunk_rows,
+                               Stream stream) {
   const Operation call("all_gather_with_progress", rank, stream);
   const Array input = call.array("x", x, Use::read);
   const Array output = call.array("out", out, Use::write);
@@ -84,7 +84,7 @@ Ticket gather_with_progress(Rank& rank, nb::handle x, nb::handle out, nb::handle
         request = ops::all_gather_with_progress(collective, from, to, flags, chunk);
       },
       input.elements(), output.elements());
-  return Ticket(request);
+  return PyRequest(request);
 }
 
 }  // namespace

@@ -6,9 +6,9 @@
 
 #include "arguments.hpp"
 #include "base/os/process.hpp"
+#include "gil_release.hpp"
 #include "peerheap/communicator.hpp"
 #include "runtime/context.hpp"
-#include "unlocked.hpp"
 
 namespace peerheap::python {
 
@@ -35,10 +35,10 @@ class Rank {
   template <class Work>
   void use(const char* operation, const Work& work, Interrupted interrupted = Interrupted::as_the_library_decides) {
     const auto comm = open(operation);
-    run_unlocked([&] { work(*comm); }, in_handler_,
-                 [&] {
-                   if (interrupted == Interrupted::fails) detail::context_of(*comm).give_up(operation);
-                 });
+    run_without_gil([&] { work(*comm); }, in_handler_,
+                    [&] {
+                      if (interrupted == Interrupted::fails) detail::context_of(*comm).give_up(operation);
+                    });
   }
 
   /// Gives what `check` makes of the arguments of a collective of the hosts. If it refuses them, so do the other ranks.

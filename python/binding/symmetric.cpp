@@ -19,9 +19,9 @@ std::pair<std::vector<std::uintptr_t>, std::uintptr_t> share_block(Rank& rank, s
     detail::Context& context = detail::context_of(comm);
     const auto* start = reinterpret_cast<const void*>(data);
     context.rendezvous(start, bytes);
-    const heap::Place place = context.heap()
-                                  .find("rendezvous", "the tensor", start, bytes, owner.get())
-                                  .value();  // NOLINT(bugprone-unchecked-optional-access)
+    const heap::Location place = context.heap()
+                                     .find("rendezvous", "the tensor", start, bytes, owner.get())
+                                     .value();  // NOLINT(bugprone-unchecked-optional-access)
     for (int peer = 0; peer < comm.size(); ++peer) {
       const std::ptrdiff_t distance = (peer - comm.rank()) * static_cast<std::ptrdiff_t>(place.stride);
       copies.push_back(distance == 0 ? data : reinterpret_cast<std::uintptr_t>(place.address + distance));
@@ -33,8 +33,8 @@ std::pair<std::vector<std::uintptr_t>, std::uintptr_t> share_block(Rank& rank, s
 void signal_pad(Rank& rank, std::uint8_t action, std::uintptr_t pad, std::size_t pad_bytes, int peer, int channel,
                 std::int64_t timeout_ms, Stream stream) {
   const std::span words(reinterpret_cast<std::uint32_t*>(pad), pad_bytes / sizeof(std::uint32_t));
-  Operation(ops::pad_action_name(action), rank, stream)
-      .run(&ops::signal_pad, static_cast<protocol::PadAction>(action), words, peer, channel, os::Duration(timeout_ms));
+  Operation(runtime::pad_action_name(action), rank, stream)
+      .run(&ops::signal_pad, static_cast<kernel::PadAction>(action), words, peer, channel, os::Duration(timeout_ms));
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ def _polls(seconds: float) -> Iterator[None]:
     yield
 
 
-class _Meeting:
+class _RendezvousRound:
     def __init__(self, store: Store, prefix: str, rank: int, size: int, seconds: float) -> None:
         self._store, self._prefix, self._rank, self._size, self._seconds = store, prefix, rank, size, seconds
 
@@ -76,7 +76,7 @@ class Rounds:
 
     def through(self, store: Store, rank: int, size: int, seconds: float) -> Callable[[bytes], list[bytes]]:
         def all_gather(mine: bytes) -> list[bytes]:
-            meeting = _Meeting(store, f"{self._prefix}/{self._done}", rank, size, seconds)
+            meeting = _RendezvousRound(store, f"{self._prefix}/{self._done}", rank, size, seconds)
             entry = f"{secrets.token_hex(16)}:{mine.hex()}"
             entries = meeting.follow(entry) if rank else meeting.lead(entry)
             self._done += 1

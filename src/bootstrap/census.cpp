@@ -18,17 +18,17 @@ bool count_callers(const os::SocketAddress& address, int size, os::Clock::time_p
   return true;
 }
 
-bool ask_rank_0(const os::SocketAddress& address, os::Duration patience) {
+bool ask_rank_0(const os::SocketAddress& address, os::Duration wait_limit) {
   std::optional<os::Socket> socket;
   os::Io answer = os::Io::again;
-  auto deadline = os::Clock::now() + patience;
+  auto deadline = os::Clock::now() + wait_limit;
   os::poll_unless_interrupted([&] {
     if (std::string bytes; socket) {
       os::Fd unwanted;
       answer = socket->receive(bytes, unwanted);
     } else {
       socket = os::Socket::connect(address);
-      if (socket) deadline = os::Clock::now() + (2 * patience);  // rank 0's comes first, unless it is stopped
+      if (socket) deadline = os::Clock::now() + (2 * wait_limit);  // rank 0's comes first, unless it is stopped
     }
     return answer != os::Io::again || os::Clock::now() >= deadline;
   });
@@ -37,9 +37,10 @@ bool ask_rank_0(const os::SocketAddress& address, os::Duration patience) {
 
 }  // namespace
 
-bool all_ranks_are_here(const Job& job, os::Duration patience) {
+bool all_ranks_are_here(const Job& job, os::Duration wait_limit) {
   const os::SocketAddress address = address_of({job.id + " census"}, 0);
-  return job.rank == 0 ? count_callers(address, job.size, os::Clock::now() + patience) : ask_rank_0(address, patience);
+  return job.rank == 0 ? count_callers(address, job.size, os::Clock::now() + wait_limit)
+                       : ask_rank_0(address, wait_limit);
 }
 
 }  // namespace peerheap::bootstrap

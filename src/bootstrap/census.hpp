@@ -5,8 +5,8 @@
 
 namespace peerheap::bootstrap {
 
-/// Whether all of the job's ranks turn up on this machine within `patience` of each other, for a launcher that does not
-/// say. Rank 0 decides, and counts only ranks that wait for its answer, so all get the same one.
-bool all_ranks_are_here(const Job& job, os::Duration patience);
+/// Whether all of the job's ranks turn up on this machine within `wait_limit` of each other, for a launcher that does
+/// not say. Rank 0 decides, and counts only ranks that wait for its answer, so all get the same one.
+bool all_ranks_are_here(const Job& job, os::Duration wait_limit);
 
 }  // namespace peerheap::bootstrap

@@ -159,7 +159,7 @@ Job job_from_environment() {
   refuse_ambiguity(inner, others);
 
   Job job = rank_and_size_of(inner);
-  auto seat = number_in(inner.launcher->local_rank, -1);  // scripts write -1 for none
+  auto local_rank = number_in(inner.launcher->local_rank, -1);  // scripts write -1 for none
   job.global_id = settings_of(inner.launcher->ids);
   job.id = settings_of(inner.launcher->local_ids);
   // An outer `peerheap launch` may have started several jobs under its one name.
@@ -180,11 +180,11 @@ Job job_from_environment() {
     if (inner.launcher->kind != Kind::generic || outer.size() != job.size) continue;
     job.global_id += ' ' + settings_of(outer.launcher->ids);
     if (job.layout == Layout::unknown) job.layout = outer.layout(job.size);
-    if (!seat && !inner.contradicts(outer)) seat = number_in(outer.launcher->local_rank, -1);
+    if (!local_rank && !inner.contradicts(outer)) local_rank = number_in(outer.launcher->local_rank, -1);
   }
   if (job.layout == Layout::unknown && (job.size == 1 || is_loopback(os::env("MASTER_ADDR").value_or(""))))
     job.layout = Layout::one_machine;
-  job.seat = seat >= 0 ? seat.value_or(0) : job.rank;
+  job.local_rank = local_rank >= 0 ? local_rank.value_or(0) : job.rank;
   job.id += ' ' + job.global_id;
   return job;
 }

@@ -43,7 +43,7 @@ Job job_from_all_gather(int rank, int size, const AllGather& all_gather, const s
       throw InvalidArgument(text("from_all_gather: part ", peer, " of the result is not what rank ", peer, " sent"));
     }
     if (machine != here) job.layout = Layout::several_machines;
-    if (machine == here && peer < rank) ++job.seat;
+    if (machine == here && peer < rank) ++job.local_rank;
     const auto token = in.get<std::string>();
     if (peer == 0) job.id = token;
   }

@@ -18,7 +18,7 @@ struct Job {
   int size = 1;
   std::string launcher{};  // for people to read; empty if there is none
   Layout layout = Layout::one_machine;
-  int seat = 0;             // this rank's number on its machine, as far as the launcher says
+  int local_rank = 0;       // this rank's number on its machine, as far as the launcher says
   std::string global_id{};  // the part of `id` that is the same on all machines
   std::string socket_directory = os::env("PEERHEAP_SOCKET_DIR").value_or("");
   std::vector<int> names{};  // of the ranks, for errors, if this is one machine's part of a job

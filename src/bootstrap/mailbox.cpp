@@ -2,19 +2,19 @@
 
 namespace peerheap::bootstrap {
 
-void Mailbox::open(std::uint64_t team) {
+void Mailbox::open(std::uint64_t host_group) {
   const std::scoped_lock lock(mutex_);
-  inboxes_[team].disconnected = disconnected_;
+  inboxes_[host_group].disconnected = disconnected_;
 }
 
-void Mailbox::close(std::uint64_t team) {
+void Mailbox::close(std::uint64_t host_group) {
   const std::scoped_lock lock(mutex_);
-  inboxes_.erase(team);
+  inboxes_.erase(host_group);
 }
 
 void Mailbox::deliver(int sender, Message message) {
   const std::scoped_lock lock(mutex_);
-  const auto found = inboxes_.find(message.team);
+  const auto found = inboxes_.find(message.host_group);
   if (found == inboxes_.end()) return;
   Inbox& inbox = found->second;
   const Message::Kind kind = message.kind;
@@ -29,7 +29,7 @@ void Mailbox::deliver(int sender, Message message) {
       inbox.data.emplace(key, std::move(message));
     }
   }
-  const auto& listener = kind == Message::Kind::request ? inbox.on_request : inbox.on_news;
+  const auto& listener = kind == Message::Kind::request ? inbox.on_request : inbox.on_peer_status;
   if (listener && kind != Message::Kind::data) listener();
   changed_.notify_all();
 }
@@ -37,9 +37,9 @@ void Mailbox::deliver(int sender, Message message) {
 void Mailbox::disconnect(int sender) {
   const std::scoped_lock lock(mutex_);
   disconnected_ |= only(sender);
-  for (auto& [team, inbox] : inboxes_) {
+  for (auto& [host_group, inbox] : inboxes_) {
     inbox.disconnected = disconnected_;
-    if (inbox.on_news) inbox.on_news();
+    if (inbox.on_peer_status) inbox.on_peer_status();
   }
   changed_.notify_all();
 }

@@ -21,7 +21,7 @@ constexpr RankSet only(int rank) { return RankSet{1} << rank; }
 constexpr RankSet first_ranks(int count) { return count == 0 ? 0 : ~RankSet{0} >> (64 - count); }
 constexpr bool contains(RankSet set, int rank) { return (set & only(rank)) != 0; }
 
-/// What has come in for one team. Senders are numbered as in the whole job.
+/// What has come in for one host group. Senders are numbered as in the whole job.
 struct Inbox {
   std::map<std::pair<std::uint64_t, int>, Message> data;  // by round and sender
   std::vector<std::pair<int, Failure>> failures;          // with their senders, as they came
@@ -33,33 +33,34 @@ struct Inbox {
 
   // Called under the mailbox's lock: for a request, and for anything else but data.
   std::function<void()> on_request;
-  std::function<void()> on_news;
+  std::function<void()> on_peer_status;
 };
 
-/// What one rank has received, for all its teams. Messages for a team that is not open are dropped. Thread-safe.
+/// What one rank has received, for all its host groups. Messages for a host group that is not open are dropped.
+/// Thread-safe.
 class Mailbox {
  public:
-  Mailbox() { open(world_team); }
+  Mailbox() { open(world_group); }
 
-  void open(std::uint64_t team);
-  void close(std::uint64_t team);
+  void open(std::uint64_t host_group);
+  void close(std::uint64_t host_group);
 
   /// Throws Error if the message is malformed.
   void deliver(int sender, Message message);
   void disconnect(int sender);
 
-  /// Calls `use` with the team's inbox, under the lock.
+  /// Calls `use` with the host group's inbox, under the lock.
   template <class Use>
-  auto with(std::uint64_t team, Use use) {
+  auto with(std::uint64_t host_group, Use use) {
     const std::scoped_lock lock(mutex_);
-    return use(inboxes_.at(team));
+    return use(inboxes_.at(host_group));
   }
 
-  /// Calls `look` with the team's inbox, under the lock, until it returns true or the deadline passes.
+  /// Calls `look` with the host group's inbox, under the lock, until it returns true or the deadline passes.
   template <class Look>
-  bool wait(std::uint64_t team, os::Clock::time_point deadline, Look look) {
+  bool wait(std::uint64_t host_group, os::Clock::time_point deadline, Look look) {
     std::unique_lock lock(mutex_);
-    return changed_.wait_until(lock, deadline, [&] { return look(inboxes_.at(team)); });
+    return changed_.wait_until(lock, deadline, [&] { return look(inboxes_.at(host_group)); });
   }
 
  private:

@@ -10,26 +10,26 @@
 
 namespace peerheap::bootstrap {
 
-/// The team that holds all ranks of a job.
-inline constexpr std::uint64_t world_team = 0;
+/// The host group that holds all ranks of a job.
+inline constexpr std::uint64_t world_group = 0;
 
 struct Message {
   enum class Kind : std::uint8_t {
     data,      ///< a rank's part of one round of an exchange
     request,   ///< asks for one rank's part alone, which comes back as the data of the same round
-    failure,   ///< the team has failed; the body is a Failure
-    goodbye,   ///< the sender has left the team in good order
+    failure,   ///< the host group has failed; the body is a Failure
+    goodbye,   ///< the sender has left the host group in good order
     question,  ///< asks what the rank is waiting for
     answer,    ///< to the question of that round; the body is a RankWaits
   };
 
   Kind kind = Kind::data;
-  std::uint64_t team = world_team;
+  std::uint64_t host_group = world_group;
   std::uint64_t round = 0;
   std::string body{};
   std::shared_ptr<const os::Fd> fd{};  // travels beside the bytes
 
-  [[nodiscard]] std::string encode() const { return pack(kind, team, round, body); }
+  [[nodiscard]] std::string encode() const { return pack(kind, host_group, round, body); }
 
   static Message decode(std::string_view bytes) {
     Reader in(bytes);

@@ -1,6 +1,6 @@
 // How the survivors agree on who they are.
 #include "base/text.hpp"
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 
 namespace peerheap::bootstrap {
 namespace {
@@ -20,7 +20,7 @@ struct Count {
 
 }  // namespace
 
-std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
+std::unique_ptr<HostGroup> HostGroup::shrink(os::Duration timeout) {
   if (left_) {
     throw InvalidArgument(
         text("shrink: rank ", rank_,
@@ -32,7 +32,7 @@ std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
   try {
     auto child =
         form_child(first_round, [&] { return count_survivors(first_round, timeout); }, Failure::Kind::peer_lost);
-    const News now = news();
+    const PeerStatus now = peer_status();
     RankSet dropped = first_ranks(size()) & ~now.left & ~now.dead;
     for (const int survivor : child->parents_names_) dropped &= ~only(survivor);
     if (dropped != 0 && !now.failure) {
@@ -47,14 +47,15 @@ std::unique_ptr<Team> Team::shrink(os::Duration timeout) {
     // would go on alone.
     leave();
     transport_->mailbox().deliver(
-        member(rank_), {.kind = Message::Kind::failure, .team = address_->id(), .body = Failure::current().encode()});
+        member(rank_),
+        {.kind = Message::Kind::failure, .host_group = address_->id(), .body = Failure::current().encode()});
     throw;
   }
 }
 
 // Each round, a rank tells those that it still counts whom it counts, and drops whoever is silent or was dropped by
 // another. It stops when all that it counts have named the same set, so every member of the result has chosen it.
-std::vector<int> Team::count_survivors(std::uint64_t first_round, os::Duration timeout) {
+std::vector<int> HostGroup::count_survivors(std::uint64_t first_round, os::Duration timeout) {
   RankSet counted = first_ranks(size());
   const auto too_late = [&](int peer) {
     return Timeout(text("rank ", rank_, " came too late for shrink, and rank ", peer, " went on without it"), rank_,
@@ -64,17 +65,19 @@ std::vector<int> Team::count_survivors(std::uint64_t first_round, os::Duration t
   const auto tell = [&](RankSet listeners, Count count) {
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank_ || !contains(listeners, peer)) continue;
-      transport_->send(member(peer), {.team = address_->id(), .round = number + 1, .body = count.encode()},
+      transport_->send(member(peer), {.host_group = address_->id(), .round = number + 1, .body = count.encode()},
                        os::Clock::now());
     }
   };
 
   for (;; ++number) {
     // A rank that began just before this one's deadline may itself wait a whole timeout for a silent one.
-    const os::Duration patience = number == first_round ? timeout : 2 * timeout;
-    const Round round = exchange(
-        "shrink", {.team = address_->id(), .round = number, .body = Count{counted, false}.encode()}, counted, patience,
-        [](const Round& so_far) { return (so_far.missing & ~(so_far.news.dead | so_far.news.left)) == 0; });
+    const os::Duration wait_limit = number == first_round ? timeout : 2 * timeout;
+    const Round round =
+        exchange("shrink", {.host_group = address_->id(), .round = number, .body = Count{counted, false}.encode()},
+                 counted, wait_limit, [](const Round& so_far) {
+                   return (so_far.missing & ~(so_far.peer_status.dead | so_far.peer_status.left)) == 0;
+                 });
     if (round.missing != 0 && os::interrupted()) interruption("shrink").raise();
     RankSet next = counted & ~round.missing;
     RankSet settled = 0;

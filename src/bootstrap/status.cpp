@@ -119,12 +119,12 @@ void StatusEntry::unobserved(const std::function<void()>& change) {
   change();
 }
 
-std::vector<ProcessStatus> ask_for_status(os::Duration patience) {
+std::vector<ProcessStatus> ask_for_status(os::Duration wait_limit) {
   std::vector<os::Socket> sockets;
   for (const std::string& name : os::Socket::abstract_names(status_prefix())) {
     if (auto socket = os::Socket::connect({"", name})) sockets.push_back(std::move(*socket));
   }
-  const auto deadline = os::Clock::now() + patience;
+  const auto deadline = os::Clock::now() + wait_limit;
   std::vector<ProcessStatus> processes;
   for (const os::Socket& socket : sockets) {
     ProcessStatus process{socket.peer_process(), false, {}};

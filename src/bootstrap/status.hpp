@@ -57,7 +57,7 @@ struct ProcessStatus {
   std::vector<RankStatus> ranks;
 };
 
-/// Asks all of this user's processes in this network namespace, and waits for `patience` in all.
-std::vector<ProcessStatus> ask_for_status(os::Duration patience);
+/// Asks all of this user's processes in this network namespace, and waits for `wait_limit` in all.
+std::vector<ProcessStatus> ask_for_status(os::Duration wait_limit);
 
 }  // namespace peerheap::bootstrap

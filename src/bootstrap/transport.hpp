@@ -1,4 +1,4 @@
-// Carries messages between the hosts of one job's ranks. All of a rank's teams share it.
+// Carries messages between the hosts of one job's ranks. All of a rank's host groups share it.
 #pragma once
 
 #include <atomic>

@@ -1,4 +1,4 @@
-// Who waits for whom among a team's ranks. Pure logic, on what they have told each other.
+// Who waits for whom among a host group's ranks. Pure logic, on what they have told each other.
 #pragma once
 
 #include <functional>

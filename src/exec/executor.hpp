@@ -11,7 +11,7 @@
 
 namespace peerheap::exec {
 
-struct Chain;
+struct TaskSequence;
 class Schedule;
 class Completion;
 
@@ -31,16 +31,16 @@ class Executor {
   virtual void launch(const char* operation, const Launch& launch, StreamRef stream) = 0;
 
   /// See chain.hpp. On the CPU, one that is to go in the stream and has none runs at once.
-  virtual std::shared_ptr<Completion> launch(const char* operation, const Chain& chain, StreamRef stream) = 0;
+  virtual std::shared_ptr<Completion> launch(const char* operation, const TaskSequence& sequence, StreamRef stream) = 0;
 
-  /// See schedule.hpp. Gives a Completion if the schedule is joined later. Only collectives may have side tracks or
-  /// matmuls.
+  /// See schedule.hpp. Gives a Completion if the schedule is joined later. Only collectives may have side stream slots
+  /// or matmuls.
   virtual std::shared_ptr<Completion> launch(const char* operation, Schedule schedule, StreamRef stream) = 0;
 
   static constexpr std::size_t background_streams = 3;
 
-  /// Runs a kernel on one of those, once a chain has ended if one is given. Nothing is queued behind it to tell of its
-  /// end, and it does not count for `idle`.
+  /// Runs a kernel on one of those, once a task sequence has ended if one is given. Nothing is queued behind it to tell
+  /// of its end, and it does not count for `idle`.
   virtual void launch_in_background(const Launch& launch, std::size_t stream,
                                     const std::shared_ptr<Completion>& after) = 0;
   [[nodiscard]] virtual bool background_idle() noexcept = 0;

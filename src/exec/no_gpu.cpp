@@ -1,8 +1,8 @@
 // The answers of a build that was made without CUDA.
 #include <unistd.h>
 
+#include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "exec/cuda/retired.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {
@@ -16,13 +16,13 @@ Gpu open_gpu(std::optional<int> /*wanted*/, int /*rank*/) { throw Error(why_no_g
 bool loads_kernels_lazily() { return false; }
 bool is_gpu_memory(const void* /*address*/) { return false; }
 void notice_driver() {}
-bool falls_idle(int /*gpu*/, os::Duration /*patience*/) { return true; }
-void free_retired(os::Duration /*patience*/) {}
+bool falls_idle(int /*gpu*/, os::Duration /*wait limit*/) { return true; }
+void free_deferred(os::Duration /*wait limit*/) {}
 
 void run_on_gpu_thread(int /*gpu*/, const std::function<void()>& /*work*/) { throw Error(why_no_gpu()); }
 void run_on_own_stream(int /*gpu*/, const std::function<void(CUstream_st*)>& /*work*/) { throw Error(why_no_gpu()); }
 std::shared_ptr<std::byte> allocate_pinned(int /*gpu*/, std::size_t /*bytes*/) { throw Error(why_no_gpu()); }
-std::shared_ptr<std::byte> retire_when_dropped(int /*gpu*/, std::shared_ptr<std::byte> memory) { return memory; }
+std::shared_ptr<std::byte> defer_free_when_dropped(int /*gpu*/, std::shared_ptr<std::byte> memory) { return memory; }
 bool is_being_captured(CUstream_st* /*stream*/) noexcept { return false; }
 void clear_on_gpu(int /*gpu*/, void* /*destination*/, std::size_t /*bytes*/) { throw Error(why_no_gpu()); }
 bool read_if_on_gpu(int /*gpu*/, void* /*destination*/, const void* /*source*/, std::size_t /*bytes*/) { return false; }

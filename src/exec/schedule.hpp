@@ -13,9 +13,10 @@
 
 namespace peerheap::exec {
 
-/// A track's tasks run in order. The first is the caller's stream; the others start where that was before the call.
-enum class Track : std::uint8_t { own, side, second_side };
-inline constexpr std::size_t track_count = 3;
+/// A stream slot's tasks run in order. The first is the caller's stream; the others start where that was before the
+/// call.
+enum class StreamSlot : std::uint8_t { own, side, second_side };
+inline constexpr std::size_t stream_slot_count = 3;
 
 class Schedule {
  public:
@@ -25,13 +26,13 @@ class Schedule {
 
   struct Entry {
     Task task;
-    Track track;
-    std::vector<Mark> after;  // on other tracks
+    StreamSlot stream_slot;
+    std::vector<Mark> after;  // on other stream slots
     bool awaited = false;
   };
 
   enum class Join : std::uint8_t {
-    in_stream,  ///< the stream's later work waits for all tracks
+    in_stream,  ///< the stream's later work waits for all stream slots
     later,      ///< it waits for its own, which only the first tasks may be on, and a Completion stands for the rest
   };
 
@@ -44,14 +45,14 @@ class Schedule {
   ~Schedule() = default;
 
   /// A launch's arguments are copied, and its own ordering does not count.
-  Mark add(Task task, Track track = Track::own, std::initializer_list<Mark> after = {}) {
+  Mark add(Task task, StreamSlot stream_slot = StreamSlot::own, std::initializer_list<Mark> after = {}) {
     if (auto* launch = std::get_if<Launch>(&task)) {
       const auto* args = static_cast<const std::byte*>(launch->args);
       launch->args = arguments_.emplace_back(args, args + launch->args_bytes).data();
     }
-    Entry entry{std::move(task), track, {}};
+    Entry entry{std::move(task), stream_slot, {}};
     for (const Mark mark : after) {
-      if (mark == none || entries_[mark].track == track) continue;
+      if (mark == none || entries_[mark].stream_slot == stream_slot) continue;
       entries_[mark].awaited = true;
       entry.after.push_back(mark);
     }

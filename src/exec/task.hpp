@@ -19,7 +19,7 @@ enum class Ordering : std::uint8_t {
 };
 
 struct Launch {
-  protocol::KernelId kernel;
+  kernel::KernelId kernel;
   const void* args;
   std::size_t args_bytes;
   Ordering ordering;
@@ -71,10 +71,10 @@ struct Matmul {
 
 /// A call of another library's, which enqueues on the stream that it is given. On the CPU it gets none, and runs to its
 /// end. It must not throw.
-struct Foreign {
+struct ExternalCall {
   std::function<void(CUstream_st*)> enqueue;
 };
 
-using Task = std::variant<Launch, Copy, Write, Fill, Matmul, Foreign>;
+using Task = std::variant<Launch, Copy, Write, Fill, Matmul, ExternalCall>;
 
 }  // namespace peerheap::exec

@@ -9,20 +9,20 @@
 #include "kernel/float16.hpp"
 #include "peerheap/reduce_op.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// The forms that each reducing kernel is compiled in. A small call is so short that its instructions count, and those
 /// for absent ranks would be most of them. The last form takes any operation and any number of ranks.
-enum class Form : std::uint8_t { sum_of_2, sum_of_4, sum_of_8, any };
+enum class Specialization : std::uint8_t { sum_of_2, sum_of_4, sum_of_8, any };
 
-template <class T, Form form>
+template <class T, Specialization specialization>
 struct Reduction {
   using Element = T;
-  static constexpr bool sum_only = form != Form::any;
+  static constexpr bool sum_only = specialization != Specialization::any;
 
   /// How many ranks' data a thread loads at once, and whether there may be more ranks than that.
-  static constexpr int batch = form == Form::any ? 4 : 2 << static_cast<int>(form);
-  static constexpr bool many = form == Form::any;
+  static constexpr int batch = specialization == Specialization::any ? 4 : 2 << static_cast<int>(specialization);
+  static constexpr bool many = specialization == Specialization::any;
 };
 
 template <class Wide>
@@ -127,4 +127,4 @@ class Accumulator {
   ReduceOp op_;
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -4,7 +4,7 @@
 
 #include "kernel/step.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 struct Barrier {
   using Args = Collective;
@@ -18,4 +18,4 @@ struct Barrier {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -7,7 +7,7 @@
 
 #include "peerheap/device/detail/config.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <std::size_t size>
 struct alignas(size) Chunk {
@@ -64,4 +64,4 @@ struct alignas(size) Chunk {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

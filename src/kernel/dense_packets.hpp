@@ -8,7 +8,7 @@
 #include "kernel/float16.hpp"
 #include "kernel/kernel.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// What a thread moves at a time.
 using Item = Chunk<16>;
@@ -60,4 +60,4 @@ class DensePackets {
   Word flag_;
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -6,7 +6,7 @@
 #include "kernel/packet.hpp"
 #include "kernel/workspace.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// Waits for the rest of a call that differs, so that an error can show all of it. Returns true if they still match.
 PEERHEAP_COLD bool compare_whole_call(const Collective& collective, int peer, WordPair step_and_sequence) {
@@ -40,13 +40,13 @@ PEERHEAP_COLD void clear_inbox(const Workspace& workspace, Lanes lanes, std::uin
 }
 
 PEERHEAP_HOST_DEVICE void wait_for_other_blocks(const Progress& progress, int blocks, Word step) {
-  constexpr Word patience_ns = 1'000'000'000;
+  constexpr Word wait_limit_ns = 1'000'000'000;
   device::detail::Backoff backoff;
   PEERHEAP_NO_UNROLL
   for (int block = 0; block < blocks;) {
     if (load<Order::cpu_only>(&progress.step_and_sequence[block].first) != step) {
       ++block;
-    } else if (backoff.pause() && backoff.waited_ns() > patience_ns) {
+    } else if (backoff.pause() && backoff.waited_ns() > wait_limit_ns) {
       break;
     }
   }
@@ -74,4 +74,4 @@ PEERHEAP_COLD bool give_up(G group, Grid grid, const Collective& collective, Wor
   return true;
 }
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

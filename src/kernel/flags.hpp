@@ -6,7 +6,7 @@
 
 #include "kernel/step.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <Group G>
 class Flags {
@@ -51,4 +51,4 @@ class Flags {
   Word count_;
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -9,7 +9,7 @@
 #include "peerheap/device/detail/config.hpp"
 #include "peerheap/device/detail/ptx.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <class To, class From>
 PEERHEAP_HOST_DEVICE To same_bits(const From& from) {
@@ -66,4 +66,4 @@ PEERHEAP_HOST_DEVICE std::uint32_t narrow_pair(float low, float high) {
 #endif
 }
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

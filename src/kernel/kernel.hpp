@@ -14,7 +14,7 @@
 #include "peerheap/device/detail/wait.hpp"
 #include "peerheap/device/group.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 using device::Group;
 using device::detail::copy;
@@ -119,4 +119,4 @@ PEERHEAP_HOST_DEVICE void fill_with_nan(Lanes lanes, std::byte* data, std::size_
   for (std::size_t i = (pairs * sizeof(WordPair)) + lane; i < bytes; i += step) data[i] = std::byte{0xFF};
 }
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// A kernel's code for each executor. They fill it in when the library is loaded.
 struct CompiledKernel {
@@ -15,4 +15,4 @@ using KernelId = const CompiledKernel*;
 template <class Kernel>
 inline constinit CompiledKernel compiled{};
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -4,9 +4,9 @@
 #include "kernel/local.hpp"
 #include "kernel/registry.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
-using CommonKernels = Join<KernelList<Barrier, CopySlabs, Poison>, InGeneralForm<ReduceSlabs>>;
+using CommonKernels = Join<KernelList<Barrier, CopySlabs, Poison>, Unspecialized<ReduceSlabs>>;
 PEERHEAP_REGISTER_KERNELS(CommonKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -5,7 +5,7 @@
 
 #include "peerheap/device/detail/state.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 enum class LayoutKind : std::uint8_t {
   flat,
@@ -35,4 +35,4 @@ PEERHEAP_HOST_DEVICE bool calls_match(const device::detail::PackedCall& a, const
          layouts_match(static_cast<std::uint32_t>(a.word[1] >> 41), static_cast<std::uint32_t>(b.word[1] >> 41));
 }
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

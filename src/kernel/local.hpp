@@ -3,7 +3,7 @@
 
 #include "kernel/reduce.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// Equally long runs of bytes, each at a pitch from the last, and a way to share them out among blocks.
 struct Slabs {
@@ -89,4 +89,4 @@ struct Poison {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -3,7 +3,7 @@
 
 #include "kernel/kernel.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 /// In the third word of the PackedCall.
 inline constexpr Word up_to_flag = 1;
@@ -22,4 +22,4 @@ struct MessageWait {
   [[nodiscard]] Word number() const { return word >> 40; }
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

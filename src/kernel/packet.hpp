@@ -6,7 +6,7 @@
 
 #include "kernel/kernel.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 inline constexpr std::size_t packet_payload = 8;
 
@@ -37,4 +37,4 @@ class PacketFlag {
 
 PEERHEAP_HOST_DEVICE Word payload(WordPair packet) { return (packet.second << 32) | (packet.first & 0xFFFFFFFF); }
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

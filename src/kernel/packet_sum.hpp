@@ -5,7 +5,7 @@
 #include "kernel/packet.hpp"
 #include "kernel/step.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 PEERHEAP_HOST_DEVICE bool is_peer(const Handle& comm, int rank) { return rank < comm.size && rank != comm.rank; }
 
@@ -57,4 +57,4 @@ PEERHEAP_HOST_DEVICE bool receive_sum(Step<G>& step, std::uint32_t first_slot, W
   return true;
 }
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

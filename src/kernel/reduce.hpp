@@ -7,7 +7,7 @@
 #include "kernel/subgroups.hpp"
 #include "kernel/workspace.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// Evenly spaced addresses, one for each rank, except that this rank's may lie elsewhere.
 template <class Byte>
@@ -147,4 +147,4 @@ struct Reducer {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

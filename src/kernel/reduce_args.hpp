@@ -3,7 +3,7 @@
 #include "kernel/step.hpp"
 #include "peerheap/reduce_op.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// The most bytes in one block's share, so that offsets within it fit 32 bits.
 inline constexpr std::size_t share_limit = std::size_t{1} << 30;
@@ -51,4 +51,4 @@ struct AllReduceArgs {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -13,7 +13,7 @@
 #define PEERHEAP_REGISTER_KERNELS(List)
 #endif
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <class... Listed>
 struct KernelList {
@@ -34,10 +34,11 @@ struct KernelList {
   static KernelId reducing_id(DataType type, ReduceOp op, int ranks) {
     return visit_reducible(type, [&]<class T>() {
       KernelId special = nullptr;
-      if (ranks <= 8) special = id_or_null<Kernel<Reduction<T, Form::sum_of_8>>>();
-      if (ranks <= 4) special = id_or_null<Kernel<Reduction<T, Form::sum_of_4>>>();
-      if (ranks <= 2) special = id_or_null<Kernel<Reduction<T, Form::sum_of_2>>>();
-      return op == ReduceOp::sum && special != nullptr ? special : id_or_null<Kernel<Reduction<T, Form::any>>>();
+      if (ranks <= 8) special = id_or_null<Kernel<Reduction<T, Specialization::sum_of_8>>>();
+      if (ranks <= 4) special = id_or_null<Kernel<Reduction<T, Specialization::sum_of_4>>>();
+      if (ranks <= 2) special = id_or_null<Kernel<Reduction<T, Specialization::sum_of_2>>>();
+      return op == ReduceOp::sum && special != nullptr ? special
+                                                       : id_or_null<Kernel<Reduction<T, Specialization::any>>>();
     });
   }
 
@@ -64,14 +65,15 @@ struct ForEachType<List, detail::DataTypeList<Rows...>> {
 };
 
 template <template <class> class... Kernel>
-struct Forms {
+struct Specializations {
   template <class T>
-  using General = KernelList<Kernel<Reduction<T, Form::any>>...>;
+  using General = KernelList<Kernel<Reduction<T, Specialization::any>>...>;
 
   template <class T>
-  using All = Join<KernelList<Kernel<Reduction<T, Form::sum_of_2>>..., Kernel<Reduction<T, Form::sum_of_4>>...,
-                              Kernel<Reduction<T, Form::sum_of_8>>...>,
-                   General<T>>;
+  using All = Join<
+      KernelList<Kernel<Reduction<T, Specialization::sum_of_2>>..., Kernel<Reduction<T, Specialization::sum_of_4>>...,
+                 Kernel<Reduction<T, Specialization::sum_of_8>>...>,
+      General<T>>;
 
   template <class T>
   using AllForModels = std::conditional_t<is_model_type(data_type_of<T>), All<T>, KernelList<>>;
@@ -82,13 +84,13 @@ struct Forms {
 
 /// For every type, in the one form that takes any operation and any number of ranks.
 template <template <class> class... Kernel>
-using InGeneralForm = typename ForEachType<Forms<Kernel...>::template General>::Kernels;
+using Unspecialized = typename ForEachType<Specializations<Kernel...>::template General>::Kernels;
 
 /// The same, and for the types of models also in the forms for sums of few ranks. Each form adds to the build's time.
 template <template <class> class... Kernel>
-using ForAllTypes = typename ForEachType<Forms<Kernel...>::template Usual>::Kernels;
+using ForAllTypes = typename ForEachType<Specializations<Kernel...>::template Usual>::Kernels;
 
 template <template <class> class... Kernel>
-using ForModelTypes = typename ForEachType<Forms<Kernel...>::template AllForModels>::Kernels;
+using ForModelTypes = typename ForEachType<Specializations<Kernel...>::template AllForModels>::Kernels;
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -11,7 +11,7 @@
 
 #include "kernel/flags.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// Keeps blocks off each other's cache lines.
 inline constexpr std::size_t share_grain = 128;
@@ -69,4 +69,4 @@ struct Rounds {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

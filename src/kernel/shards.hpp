@@ -2,7 +2,7 @@
 
 #include "kernel/kernel.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// Where each rank's shard starts in the whole array, and where the last one ends.
 struct Shards {
@@ -11,4 +11,4 @@ struct Shards {
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::size_t bytes(int rank) const { return start[rank + 1] - start[rank]; }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

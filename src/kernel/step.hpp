@@ -22,7 +22,7 @@
 #include "kernel/packet.hpp"
 #include "kernel/workspace.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <Group G>
 class Step {
@@ -196,4 +196,4 @@ class Step {
   bool ok_;
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -4,9 +4,10 @@
 #include "kernel/kernel.hpp"
 #include "kernel/workspace.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
-/// One thread's part when some threads are cut into teams of whole warps: the jobs `first`, `first + step` and so on.
+/// One thread's part when some threads are cut into subgroups of whole warps: the jobs `first`, `first + step` and so
+/// on.
 struct Assignment {
   Lanes lanes;
   int first;
@@ -14,11 +15,11 @@ struct Assignment {
 
   PEERHEAP_HOST_DEVICE static Assignment of(Lanes all, int jobs) {
     const int warps = all.size / warp_size;
-    const int teams = jobs < warps ? jobs : warps;
-    if (teams <= 1) return {all, 0, 1};
-    const int team_size = warps / teams * warp_size;
-    const int team = all.lane / team_size;
-    return {{all.lane - (team * team_size), team_size}, team < teams ? team : jobs, teams};
+    const int subgroups = jobs < warps ? jobs : warps;
+    if (subgroups <= 1) return {all, 0, 1};
+    const int subgroup_size = warps / subgroups * warp_size;
+    const int subgroup = all.lane / subgroup_size;
+    return {{all.lane - (subgroup * subgroup_size), subgroup_size}, subgroup < subgroups ? subgroup : jobs, subgroups};
   }
 };
 
@@ -42,4 +43,4 @@ PEERHEAP_HOST_DEVICE Lanes data_lanes(const G& group, Grid grid) {
   return {group.lane() < in_block ? (grid.block * in_block) + group.lane() : -1, grid.blocks * in_block};
 }
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -5,7 +5,7 @@
 
 #include "kernel/kernel.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// How far a rank's collectives have got. A step is one launch; a collective in pieces takes several.
 struct Progress {
@@ -75,4 +75,4 @@ struct Collective {
   std::size_t nan_bytes;  // how much of the output to fill if the call fails: all of it, or none for integers
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -8,7 +8,7 @@
 #include <span>
 
 #include "base/os/fd.hpp"
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "peerheap/options.hpp"
 
 struct ncclWindow_vidmem;  // NOLINT(readability-identifier-naming)
@@ -37,7 +37,7 @@ struct Window {
 };
 
 /// One rank's memory, before it is shared.
-struct Offer {
+struct ExportedHandle {
   std::shared_ptr<const os::Fd> fd;
   std::size_t bytes;
   std::shared_ptr<std::byte> data{};  // if it is mapped
@@ -62,15 +62,16 @@ class Backend {
   }
 
   /// Memory for `share`. Throws OutOfMemory.
-  [[nodiscard]] virtual Offer make_offer(std::size_t bytes);
+  [[nodiscard]] virtual ExportedHandle export_new(std::size_t bytes);
 
   /// Maps what all ranks offer. Collective. Fails on all ranks or none.
-  virtual Window share(bootstrap::Team& team, const char* operation, const std::function<Offer()>& offer);
+  virtual Window share(bootstrap::HostGroup& host_group, const char* operation,
+                       const std::function<ExportedHandle()>& exported);
 
  protected:
   /// Makes `mine`. Throws Mismatch unless all ranks' have one size.
-  static std::vector<bootstrap::Part> exchange(bootstrap::Team& team, const char* operation,
-                                               const std::function<Offer()>& offer, Offer& mine);
+  static std::vector<bootstrap::Part> exchange(bootstrap::HostGroup& host_group, const char* operation,
+                                               const std::function<ExportedHandle()>& exported, ExportedHandle& mine);
 };
 
 struct Kind {
@@ -87,6 +88,6 @@ std::unique_ptr<Backend> make_pinned_backend(int gpu);
 std::unique_ptr<Backend> make_cuda_backend(int gpu);
 
 /// Backend::share for new memory.
-Window make_window(bootstrap::Team& team, const char* operation, Backend& backend, std::size_t least_bytes);
+Window make_window(bootstrap::HostGroup& host_group, const char* operation, Backend& backend, std::size_t least_bytes);
 
 }  // namespace peerheap::memory

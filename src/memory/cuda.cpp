@@ -4,8 +4,8 @@
 
 #include "base/os/process.hpp"
 #include "base/text.hpp"
+#include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/driver.hpp"
-#include "exec/cuda/retired.hpp"
 #include "memory/backend.hpp"
 
 namespace peerheap::memory {
@@ -14,7 +14,8 @@ namespace {
 using exec::check;
 using exec::driver;
 
-/// The handles behind this process's offers, by descriptor. One that is imported has lost the mark for network cards.
+/// The handles behind this process's exported handles, by descriptor. One that is imported has lost the mark for
+/// network cards.
 struct Originals {
   std::mutex mutex;
   std::map<int, CUmemGenericAllocationHandle> handles;
@@ -94,7 +95,7 @@ class CudaBackend final : public Backend {
     return std::move(fd);
   }
 
-  Offer make_offer(std::size_t bytes) override {
+  ExportedHandle export_new(std::size_t bytes) override {
     auto [fd, handle] = create_and_export(bytes);
     auto& originals = os::per_process<Originals>();
     const auto forget = [&originals, kept = handle](const os::Fd* dropped) {
@@ -103,7 +104,7 @@ class CudaBackend final : public Backend {
       const std::scoped_lock lock(originals.mutex);
       originals.handles.erase(dropped->get());
     };
-    Offer offer{{new os::Fd(std::move(fd)), forget}, bytes};
+    ExportedHandle offer{{new os::Fd(std::move(fd)), forget}, bytes};
     const std::scoped_lock lock(originals.mutex);
     originals.handles[offer.fd->get()] = handle;
     return offer;
@@ -115,7 +116,7 @@ class CudaBackend final : public Backend {
     const auto mapping = std::make_shared<Mapping>(bytes, fds.size());
     for (const int fd : fds) mapping->append(fd);
     allow(mapping->first(), bytes * fds.size());
-    return exec::retire_when_dropped(gpu_, {mapping, reinterpret_cast<std::byte*>(mapping->first())});
+    return exec::defer_free_when_dropped(gpu_, {mapping, reinterpret_cast<std::byte*>(mapping->first())});
   }
 
   void remap(std::byte* first, std::span<const int> fds, std::size_t bytes) override {

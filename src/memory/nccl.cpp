@@ -5,8 +5,8 @@
 
 #include "base/sizes.hpp"
 #include "base/text.hpp"
+#include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "exec/cuda/retired.hpp"
 #include "exec/host/cpu_queue.hpp"
 
 namespace peerheap::memory {
@@ -59,14 +59,14 @@ NcclBackend::NcclBackend(std::optional<int> gpu, std::shared_ptr<nccl::Comm> com
       registry_(comm ? std::make_shared<Registry>(std::move(comm)) : nullptr) {}
 
 std::shared_ptr<std::byte> NcclBackend::outlasting_work(std::shared_ptr<std::byte> memory) const {
-  if (gpu_) return exec::retire_when_dropped(*gpu_, std::move(memory));
+  if (gpu_) return exec::defer_free_when_dropped(*gpu_, std::move(memory));
   std::byte* data = memory.get();
   return {data, [held = std::move(memory)](std::byte* /*data*/) mutable {
             detail::CpuQueue::free_after_queued_work([last = std::move(held)] {});
           }};
 }
 
-Offer NcclBackend::make_offer(std::size_t bytes) {
+ExportedHandle NcclBackend::export_new(std::size_t bytes) {
   void* data = nullptr;
   with_gpu_current(gpu_, [&] {
     if (const int result = library().ncclMemAlloc(&data, bytes); result != nccl::success)
@@ -77,25 +77,25 @@ Offer NcclBackend::make_offer(std::size_t bytes) {
   return {nullptr, bytes, registry_ ? std::move(memory) : outlasting_work(std::move(memory))};
 }
 
-void NcclBackend::call(bootstrap::Team& team, const char* operation, const char* what,
+void NcclBackend::call(bootstrap::HostGroup& host_group, const char* operation, const char* what,
                        std::function<int(ncclComm*, CUstream_st*)> function) {
   std::exception_ptr refusal;
-  team.fail_on_error([&] {
+  host_group.fail_on_error([&] {
     try {
-      registry_->comm->call(what, nccl::Patience::of(team, operation).once_met(), std::move(function));
+      registry_->comm->call(what, nccl::WaitPolicy::of(host_group, operation).once_met(), std::move(function));
     } catch (const InvalidArgument&) {
       refusal = std::current_exception();
     }
   });
-  team.together(operation, [&] {
+  host_group.together(operation, [&] {
     if (refusal) std::rethrow_exception(refusal);
   });
 }
 
-void NcclBackend::deregister_dropped(bootstrap::Team& team, const char* operation) {
+void NcclBackend::deregister_dropped(bootstrap::HostGroup& host_group, const char* operation) {
   auto& windows = registry_->windows;
   if (windows.empty()) return;
-  const auto parts = team.agree(operation, [&] {
+  const auto parts = host_group.agree(operation, [&] {
     bootstrap::Part mine;
     // Unmapping can wait for the GPU's kernels, and one of those for a rank that is in here.
     const bool quiet = !gpu_ || exec::falls_idle(*gpu_, os::Duration(2));
@@ -111,20 +111,22 @@ void NcclBackend::deregister_dropped(bootstrap::Team& team, const char* operatio
   });
 }
 
-Window NcclBackend::share(bootstrap::Team& team, const char* operation, const std::function<Offer()>& offer) {
-  deregister_dropped(team, operation);
-  Offer mine{};
-  exchange(team, operation, offer, mine);
+Window NcclBackend::share(bootstrap::HostGroup& host_group, const char* operation,
+                          const std::function<ExportedHandle()>& exported) {
+  deregister_dropped(host_group, operation);
+  ExportedHandle mine{};
+  exchange(host_group, operation, exported, mine);
   const auto registration = std::make_shared<ncclWindow_vidmem*>();
-  call(team, operation, "cannot register a window", [mine, registration](ncclComm* comm, CUstream_st* /*stream*/) {
-    return library().ncclCommWindowRegister(comm, mine.data.get(), mine.bytes, registration.get(),
-                                            nccl::symmetric_window);
-  });
+  call(host_group, operation, "cannot register a window",
+       [mine, registration](ncclComm* comm, CUstream_st* /*stream*/) {
+         return library().ncclCommWindowRegister(comm, mine.data.get(), mine.bytes, registration.get(),
+                                                 nccl::symmetric_window);
+       });
 
   Window window{nullptr, 0, mine.bytes, mine.data.get(), *registration};
   std::byte* first = nullptr;
   // What registers without mappings has another kind of handle, which only the communicator's end gets rid of.
-  team.together(operation, [&] { find_peers(window, first); });
+  host_group.together(operation, [&] { find_peers(window, first); });
   const auto users = std::make_shared<std::shared_ptr<Registry>>(registry_);
   registry_->windows.push_back({window.registration, mine.data, users});
   window.first = outlasting_work({users, first});
@@ -141,7 +143,7 @@ void NcclBackend::find_peers(Window& window, std::byte*& first) const {
     } else if (!exec::read_if_on_gpu(*gpu_, &layout, window.registration, sizeof(layout))) {
       refuse_unmapped();
     }
-    // With too few ranks in NCCL's team of those that map each other, the last rank's place is not its rank.
+    // With too few ranks in NCCL's host group of those that map each other, the last rank's place is not its rank.
     if (layout.place != comm.rank() || layout.rank != comm.rank() || layout.first == nullptr) refuse_unmapped();
     first = layout.first;
     window.stride = std::size_t{layout.stride_in_4_gib} << 32;
@@ -159,10 +161,10 @@ void NcclBackend::find_peers(Window& window, std::byte*& first) const {
   }
 }
 
-void NcclBackend::make_device_comm(bootstrap::Team& team, const char* operation, const void* requirements, void* result,
-                                   std::size_t bytes) {
+void NcclBackend::make_device_comm(bootstrap::HostGroup& host_group, const char* operation, const void* requirements,
+                                   void* result, std::size_t bytes) {
   const auto made = std::make_shared<std::vector<std::byte>>(bytes);
-  call(team, operation, "cannot make a device communicator", [=](ncclComm* comm, CUstream_st* /*stream*/) {
+  call(host_group, operation, "cannot make a device communicator", [=](ncclComm* comm, CUstream_st* /*stream*/) {
     return library().ncclDevCommCreate(comm, requirements, made->data());
   });
   std::memcpy(result, made->data(), bytes);

@@ -15,7 +15,7 @@ namespace peerheap::memory {
 
 class NcclBackend final : public Backend {
  public:
-  /// `comm` has the ranks of the team that will `share`.
+  /// `comm` has the ranks of the host group that will `share`.
   NcclBackend(std::optional<int> gpu, std::shared_ptr<nccl::Comm> comm);
 
   [[nodiscard]] std::size_t granularity() const override { return plain_->granularity(); }
@@ -24,20 +24,21 @@ class NcclBackend final : public Backend {
     return plain_->map(fds, bytes);
   }
 
-  [[nodiscard]] Offer make_offer(std::size_t bytes) override;
-  Window share(bootstrap::Team& team, const char* operation, const std::function<Offer()>& offer) override;
+  [[nodiscard]] ExportedHandle export_new(std::size_t bytes) override;
+  Window share(bootstrap::HostGroup& host_group, const char* operation,
+               const std::function<ExportedHandle()>& exported) override;
 
   /// Fills `result`, which has `bytes`, as ncclDevCommCreate does. Collective, like `share`.
-  void make_device_comm(bootstrap::Team& team, const char* operation, const void* requirements, void* result,
+  void make_device_comm(bootstrap::HostGroup& host_group, const char* operation, const void* requirements, void* result,
                         std::size_t bytes);
 
  private:
   struct Registry;
 
-  /// Runs a collective call of NCCL's. A refusal is thrown on all ranks; any other error fails the team.
-  void call(bootstrap::Team& team, const char* operation, const char* what,
+  /// Runs a collective call of NCCL's. A refusal is thrown on all ranks; any other error fails the host group.
+  void call(bootstrap::HostGroup& host_group, const char* operation, const char* what,
             std::function<int(ncclComm*, CUstream_st*)> function);
-  void deregister_dropped(bootstrap::Team& team, const char* operation);
+  void deregister_dropped(bootstrap::HostGroup& host_group, const char* operation);
   void find_peers(Window& window, std::byte*& first) const;
 
   /// The same memory, with an owner that lets go only once queued work has done with it.

@@ -1,6 +1,6 @@
 // Shared host memory that every GPU reaches over PCIe, for GPUs without working peer access.
+#include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/driver.hpp"
-#include "exec/cuda/retired.hpp"
 #include "memory/host.hpp"
 
 namespace peerheap::memory {
@@ -15,7 +15,7 @@ class PinnedBackend final : public HostBackend {
   }
 
   std::shared_ptr<std::byte> map(std::span<const int> fds, std::size_t bytes) override {
-    return exec::retire_when_dropped(gpu_, HostBackend::map(fds, bytes));
+    return exec::defer_free_when_dropped(gpu_, HostBackend::map(fds, bytes));
   }
 
   void remap(std::byte* first, std::span<const int> fds, std::size_t bytes) override {

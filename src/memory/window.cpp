@@ -21,42 +21,43 @@ std::unique_ptr<Backend> make_backend(const Kind& kind) {
   return kind.memory == Memory::cuda ? make_cuda_backend(*kind.gpu) : make_pinned_backend(*kind.gpu);
 }
 
-Offer Backend::make_offer(std::size_t bytes) { return {std::make_shared<const os::Fd>(create(bytes)), bytes}; }
+ExportedHandle Backend::export_new(std::size_t bytes) { return {std::make_shared<const os::Fd>(create(bytes)), bytes}; }
 
-std::vector<bootstrap::Part> Backend::exchange(bootstrap::Team& team, const char* operation,
-                                               const std::function<Offer()>& offer, Offer& mine) {
-  auto parts = team.agree(operation, [&] {
-    mine = offer();
+std::vector<bootstrap::Part> Backend::exchange(bootstrap::HostGroup& host_group, const char* operation,
+                                               const std::function<ExportedHandle()>& exported, ExportedHandle& mine) {
+  auto parts = host_group.agree(operation, [&] {
+    mine = exported();
     return bootstrap::Part{bootstrap::pack(mine.bytes), mine.fd};
   });
   for (int peer = 0; const auto& part : parts) {
     if (const auto theirs = bootstrap::Reader(part.bytes).get<std::size_t>(); theirs != mine.bytes) {
-      throw Mismatch(text(operation, ": rank ", team.name(), "'s block of memory has ", mine.bytes, " bytes, and rank ",
-                          team.name(peer), "'s has ", theirs),
-                     team.name(peer), operation);
+      throw Mismatch(text(operation, ": rank ", host_group.name(), "'s block of memory has ", mine.bytes,
+                          " bytes, and rank ", host_group.name(peer), "'s has ", theirs),
+                     host_group.name(peer), operation);
     }
     ++peer;
   }
   return parts;
 }
 
-Window Backend::share(bootstrap::Team& team, const char* operation, const std::function<Offer()>& offer) {
-  Offer mine{};
-  const auto parts = exchange(team, operation, offer, mine);
+Window Backend::share(bootstrap::HostGroup& host_group, const char* operation,
+                      const std::function<ExportedHandle()>& exported) {
+  ExportedHandle mine{};
+  const auto parts = exchange(host_group, operation, exported, mine);
   std::vector<int> fds(parts.size());
   std::ranges::transform(parts, fds.begin(), [](const auto& part) { return part.fd ? part.fd->get() : -1; });
   Window window{nullptr, mine.bytes, mine.bytes};
-  team.together(operation, [&] {
+  host_group.together(operation, [&] {
     if (std::ranges::count(fds, -1) != 0) os::throw_system_error("cannot receive a peer's memory", EMFILE);
     window.first = map(fds, window.bytes);
   });
-  window.own = mine.data ? mine.data.get() : window.of(team.rank());
+  window.own = mine.data ? mine.data.get() : window.of(host_group.rank());
   return window;
 }
 
-Window make_window(bootstrap::Team& team, const char* operation, Backend& backend, std::size_t least_bytes) {
-  return backend.share(team, operation,
-                       [&] { return backend.make_offer(round_up(least_bytes, backend.granularity())); });
+Window make_window(bootstrap::HostGroup& host_group, const char* operation, Backend& backend, std::size_t least_bytes) {
+  return backend.share(host_group, operation,
+                       [&] { return backend.export_new(round_up(least_bytes, backend.granularity())); });
 }
 
 }  // namespace peerheap::memory

@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "base/text.hpp"
+#include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "exec/cuda/retired.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::nccl {
@@ -67,13 +67,13 @@ Id Comm::make_id() {
 }
 
 std::shared_ptr<Comm> Comm::join(const Meeting& meeting, int rank, int size, std::optional<int> gpu, Purpose purpose,
-                                 const Patience& patience) {
+                                 const WaitPolicy& policy) {
   const MeetingAddress address(meeting.address);
   const Id id = meeting.id ? *meeting.id : ask_for_id();
   const std::string what =
       meeting.id ? "the ranks cannot meet" : text("the ranks cannot meet at ", meeting.address, " (see PEERHEAP_ROOT)");
   const auto made = std::make_shared<std::shared_ptr<Comm>>();
-  (meeting.id ? patience.once_met() : patience).run(gpu, [=](CUstream_st* /*stream*/) {
+  (meeting.id ? policy.once_met() : policy).run(gpu, [=](CUstream_st* /*stream*/) {
     Config config = config_for(purpose);
     ncclComm* handle = nullptr;
     const int result = library().ncclCommInitRankConfig(&handle, size, id, rank, &config);
@@ -83,25 +83,27 @@ std::shared_ptr<Comm> Comm::join(const Meeting& meeting, int rank, int size, std
   return *made;
 }
 
-std::shared_ptr<Comm> Comm::join(bootstrap::Team& team, const char* operation, std::optional<int> gpu,
+std::shared_ptr<Comm> Comm::join(bootstrap::HostGroup& host_group, const char* operation, std::optional<int> gpu,
                                  Purpose purpose) {
   Id id;
-  const auto parts = team.agree(operation, [&] {
+  const auto parts = host_group.agree(operation, [&] {
     (void)library();
-    if (team.rank() == 0) id = make_id();
+    if (host_group.rank() == 0) id = make_id();
     return bootstrap::Part{{id.bytes.begin(), id.bytes.end()}};
   });
   parts.front().bytes.copy(id.bytes.data(), id.bytes.size());
   std::shared_ptr<Comm> comm;
-  team.fail_on_error([&] { comm = join({id}, team.rank(), team.size(), gpu, purpose, Patience::of(team, operation)); });
+  host_group.fail_on_error([&] {
+    comm = join({id}, host_group.rank(), host_group.size(), gpu, purpose, WaitPolicy::of(host_group, operation));
+  });
   return comm;
 }
 
 std::shared_ptr<Comm> Comm::borrow(ncclComm* handle) { return std::make_shared<Comm>(handle, std::nullopt); }
 
-std::shared_ptr<Comm> Comm::split(std::optional<int> color, int key, Purpose purpose, const Patience& patience) {
+std::shared_ptr<Comm> Comm::split(std::optional<int> color, int key, Purpose purpose, const WaitPolicy& policy) {
   const auto made = std::make_shared<std::shared_ptr<Comm>>();
-  call("cannot split a communicator", patience.once_met(), [=](ncclComm* parent, CUstream_st* /*stream*/) {
+  call("cannot split a communicator", policy.once_met(), [=](ncclComm* parent, CUstream_st* /*stream*/) {
     Config config = config_for(purpose);
     ncclComm* child = nullptr;
     const int result = settled(library().ncclCommSplit(parent, color.value_or(no_color), key, &child, &config), parent);
@@ -129,7 +131,7 @@ Comm::~Comm() {  // NOLINT(bugprone-exception-escape): only if the host is out o
     run_in_background(gpu, [=] { flushes ? library().ncclCommDestroy(handle) : library().ncclCommAbort(handle); });
   };
   // NCCL frees GPU memory then, which must wait for a quiet moment. One for windows goes with the last of those.
-  gpu_&& flushes ? (void)exec::retire_when_dropped(*gpu_, {static_cast<std::byte*>(nullptr), end}) : end(nullptr);
+  gpu_&& flushes ? (void)exec::defer_free_when_dropped(*gpu_, {static_cast<std::byte*>(nullptr), end}) : end(nullptr);
 }
 
 std::optional<int> Comm::use(const std::function<int(ncclComm*)>& function) {
@@ -148,15 +150,15 @@ void Comm::note(int result) {
   if (result != success && !error_ && !stopped_) error_ = library().describe(result);
 }
 
-void Comm::call(const char* what, const Patience& patience, std::function<int(ncclComm*, CUstream_st*)> function) {
+void Comm::call(const char* what, const WaitPolicy& policy, std::function<int(ncclComm*, CUstream_st*)> function) {
   const auto lost = [&](const std::string& why) {
-    return PeerLost(text("rank ", patience.rank, " was in ", patience.operation, " when NCCL failed (", why,
+    return PeerLost(text("rank ", policy.rank, " was in ", policy.operation, " when NCCL failed (", why,
                          "); another rank may have died, left or failed"),
-                    -1, patience.operation);
+                    -1, policy.operation);
   };
-  Patience watchful = patience;
+  WaitPolicy watchful = policy;
   watchful.look_around = [&] {
-    patience.look_around();
+    policy.look_around();
     if (const auto why = error()) throw lost(*why);
   };
   const auto refusal = std::make_shared<std::optional<std::string>>();
@@ -183,10 +185,10 @@ std::shared_ptr<std::byte> Comm::host_bytes(std::size_t bytes) const {
   return {plain, plain->data()};
 }
 
-std::vector<std::string> Comm::all_gather(const std::string& mine, const Patience& patience) {
+std::vector<std::string> Comm::all_gather(const std::string& mine, const WaitPolicy& policy) {
   constexpr std::size_t room = slot_bytes - sizeof(std::size_t);
   // NCCL connects in the first one, which follows the making of our own communicators at once.
-  const Patience chosen = purpose_ && !slots_ ? patience.once_met() : patience;
+  const WaitPolicy chosen = purpose_ && !slots_ ? policy.once_met() : policy;
   if (!slots_) slots_ = host_bytes(slot_bytes * static_cast<std::size_t>(size_));
   const auto slot = [this](int rank) { return slots_.get() + (slot_bytes * static_cast<std::size_t>(rank)); };
   std::vector<std::string> all(static_cast<std::size_t>(size_));
@@ -207,7 +209,7 @@ std::vector<std::string> Comm::all_gather(const std::string& mine, const Patienc
   return all;
 }
 
-void Comm::connect(std::span<const int> peers, const Patience& patience) {
+void Comm::connect(std::span<const int> peers, const WaitPolicy& policy) {
   constexpr std::size_t word = 16;
   const auto words = host_bytes((peers.size() + 1) * word);
   std::vector<Transfer> both_ways;
@@ -215,7 +217,7 @@ void Comm::connect(std::span<const int> peers, const Patience& patience) {
     both_ways.push_back({peer, words.get(), word, true});
     both_ways.push_back({peer, next += word, word, false});
   }
-  call("cannot connect", patience.once_met(),
+  call("cannot connect", policy.once_met(),
        [this, words, both_ways](ncclComm* /*handle*/, CUstream_st* stream) { return group(both_ways, stream); });
 }
 

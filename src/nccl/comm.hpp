@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "nccl/library.hpp"
-#include "nccl/patience.hpp"
+#include "nccl/wait_policy.hpp"
 
 namespace peerheap::nccl {
 
@@ -36,20 +36,20 @@ class Comm : public std::enable_shared_from_this<Comm> {
 
   static Id make_id();
 
-  /// Collective, as are all calls that take a Patience. They throw InvalidArgument for what NCCL refuses; after
+  /// Collective, as are all calls that take a WaitPolicy. They throw InvalidArgument for what NCCL refuses; after
   /// any other error the Comm is stopped. The ranks must have just met for `split`, `connect` and to share an id.
   static std::shared_ptr<Comm> join(const Meeting& meeting, int rank, int size, std::optional<int> gpu, Purpose purpose,
-                                    const Patience& patience);
+                                    const WaitPolicy& policy);
 
-  /// For the ranks of a team, which fails if they do not meet.
-  static std::shared_ptr<Comm> join(bootstrap::Team& team, const char* operation, std::optional<int> gpu,
+  /// For the ranks of a host group, which fails if they do not meet.
+  static std::shared_ptr<Comm> join(bootstrap::HostGroup& host_group, const char* operation, std::optional<int> gpu,
                                     Purpose purpose);
 
   /// A communicator of the user's, which is never stopped or destroyed.
   static std::shared_ptr<Comm> borrow(ncclComm* handle);
 
   /// Null without a colour.
-  std::shared_ptr<Comm> split(std::optional<int> color, int key, Purpose purpose, const Patience& patience);
+  std::shared_ptr<Comm> split(std::optional<int> color, int key, Purpose purpose, const WaitPolicy& policy);
 
   Comm(ncclComm* handle, std::optional<Purpose> purpose);
   Comm(const Comm&) = delete;
@@ -70,13 +70,13 @@ class Comm : public std::enable_shared_from_this<Comm> {
   }
 
   /// Each rank's bytes, which may differ in length.
-  std::vector<std::string> all_gather(const std::string& mine, const Patience& patience);
+  std::vector<std::string> all_gather(const std::string& mine, const WaitPolicy& policy);
 
   /// Makes the connections now, which NCCL would else do in the first transfer, with the host waiting for the peer.
-  void connect(std::span<const int> peers, const Patience& patience);
+  void connect(std::span<const int> peers, const WaitPolicy& policy);
 
   /// Any other call that waits for peers. It returns NCCL's result, and must own all that it uses.
-  void call(const char* what, const Patience& patience, std::function<int(ncclComm*, CUstream_st*)> function);
+  void call(const char* what, const WaitPolicy& policy, std::function<int(ncclComm*, CUstream_st*)> function);
 
   /// Enqueues them as one group. Returns false if NCCL refused, or the Comm is stopped.
   bool transfer(std::span<const Transfer> transfers, CUstream_st* stream) noexcept;

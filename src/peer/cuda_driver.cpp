@@ -1,10 +1,10 @@
 #include <array>
 #include <climits>
 
+#include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "exec/cuda/kernel_handles.hpp"
-#include "exec/cuda/retired.hpp"
 #include "exec/cuda/streams.hpp"
 #include "peer/launches.hpp"
 
@@ -155,7 +155,7 @@ class CudaDriver final : public Driver {
     void* data = nullptr;
     check(on_host ? cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped) : cudaMalloc(&data, bytes),
           "cannot allocate a buffer for data on its way");
-    return exec::retire_when_dropped(for_gpu, {static_cast<std::byte*>(data), on_host ? &cudaFreeHost : &cudaFree});
+    return exec::defer_free_when_dropped(for_gpu, {static_cast<std::byte*>(data), on_host ? &cudaFreeHost : &cudaFree});
   }
 
   std::unique_ptr<memory::Backend> shared_memory(int gpu) override { return memory::make_cuda_backend(gpu); }

@@ -169,17 +169,17 @@ void Gatherer::add_up(const Call& call, Sum sum, const std::vector<int>& sources
   check_capture(call, {sources.begin(), sources.end()});
   std::unique_lock lock(mutex_, std::defer_lock);
   if (call.target != cpu_device) lock.lock();
-  const auto is_near = [&](int source) {
+  const auto is_local = [&](int source) {
     return source == call.target ||
            (source != cpu_device && call.target != cpu_device && access_.link_works(call.target, source));
   };
   const exec::Copy shape{nullptr, nullptr, sum.row_bytes, sum.rows};
-  const auto far = static_cast<std::size_t>(std::ranges::count_if(sources, std::not_fn(is_near)));
+  const auto far = static_cast<std::size_t>(std::ranges::count_if(sources, std::not_fn(is_local)));
   // Has the addends that are far away copied into `room`, and read from there.
   const auto bring_into = [&](std::byte* room) {
     std::vector<Delivery> deliveries;
     for (std::size_t i = 0; i < sources.size(); ++i) {
-      if (is_near(sources[i])) continue;
+      if (is_local(sources[i])) continue;
       const auto [data, pitch] = std::exchange(sum.addends[i], {room, packed_pitch(shape)});
       deliveries.push_back({{room, data, sum.row_bytes, sum.rows, packed_pitch(shape), pitch}, sources[i]});
       room += packed_bytes(shape);
@@ -194,12 +194,12 @@ void Gatherer::add_up(const Call& call, Sum sum, const std::vector<int>& sources
   }
   std::set<int> far_gpus;
   std::ranges::copy_if(sources, std::inserter(far_gpus, far_gpus.end()),
-                       [&](int source) { return source != cpu_device && !is_near(source); });
+                       [&](int source) { return source != cpu_device && !is_local(source); });
   Trip trip(*this, call, far_gpus);
   trip.plan_to_read(call.target, sum.output, extent(sum.rows, sum.row_bytes, sum.pitch));
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const auto [data, pitch] = sum.addends[i];
-    if (is_near(sources[i])) trip.plan_to_read(sources[i], data, extent(sum.rows, sum.row_bytes, pitch));
+    if (is_local(sources[i])) trip.plan_to_read(sources[i], data, extent(sum.rows, sum.row_bytes, pitch));
   }
   for (const Delivery& delivery : bring_into(far != 0 ? trip.scratch(call.target, far * packed_bytes(shape)) : nullptr))
     trip.plan(delivery);

@@ -3,9 +3,9 @@
 #include "kernel/registry.hpp"
 #include "peer/matrices.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
-using MatrixKernels = Join<KernelList<CopyMatrices<few_copies>, CopyMatrices<many_copies>>, InGeneralForm<SumMatrices>>;
+using MatrixKernels = Join<KernelList<CopyMatrices<few_copies>, CopyMatrices<many_copies>>, Unspecialized<SumMatrices>>;
 PEERHEAP_REGISTER_KERNELS(MatrixKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

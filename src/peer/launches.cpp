@@ -10,9 +10,9 @@
 namespace peerheap::peer {
 namespace {
 
-using protocol::MatrixKernels;
+using kernel::MatrixKernels;
 
-protocol::MatrixCopy entry_for(exec::Copy copy) {
+kernel::MatrixCopy entry_for(exec::Copy copy) {
   if (copy.slabs == 1 || (copy.destination_pitch == copy.bytes && copy.source_pitch == copy.bytes))
     copy = {copy.destination, copy.source, copy.bytes * copy.slabs};
   const std::uintptr_t all = reinterpret_cast<std::uintptr_t>(copy.destination) |
@@ -33,12 +33,12 @@ protocol::MatrixCopy entry_for(exec::Copy copy) {
 /// Takes as many from the front as fit one launch, and returns the rest.
 template <std::uint32_t capacity>
 std::span<const exec::Copy> launch_some(std::span<const exec::Copy> copies, const Launcher& launch) {
-  using Kernel = protocol::CopyMatrices<capacity>;
+  using Kernel = kernel::CopyMatrices<capacity>;
   typename Kernel::Args args{};
   std::size_t tiles = 0;
   for (; !copies.empty() && args.count < capacity; copies = copies.subspan(1)) {
-    protocol::MatrixCopy entry = entry_for(copies.front());
-    const std::size_t more = divide_up(entry.width * entry.rows, protocol::tile_units);
+    kernel::MatrixCopy entry = entry_for(copies.front());
+    const std::size_t more = divide_up(entry.width * entry.rows, kernel::tile_units);
     if (more == 0) continue;
     if (tiles + more > INT_MAX) break;  // one array has too few bytes for that
     entry.first_tile = static_cast<std::uint32_t>(tiles);
@@ -47,7 +47,7 @@ std::span<const exec::Copy> launch_some(std::span<const exec::Copy> copies, cons
   }
   if (tiles != 0)
     launch({MatrixKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::stream, static_cast<int>(tiles),
-            protocol::block_threads});
+            kernel::block_threads});
   return copies;
 }
 
@@ -55,8 +55,8 @@ std::span<const exec::Copy> launch_some(std::span<const exec::Copy> copies, cons
 
 void launch_copies(std::span<const exec::Copy> copies, const Launcher& launch) {
   while (!copies.empty()) {
-    copies = copies.size() <= protocol::few_copies ? launch_some<protocol::few_copies>(copies, launch)
-                                                   : launch_some<protocol::many_copies>(copies, launch);
+    copies = copies.size() <= kernel::few_copies ? launch_some<kernel::few_copies>(copies, launch)
+                                                 : launch_some<kernel::many_copies>(copies, launch);
   }
 }
 
@@ -64,14 +64,14 @@ void launch_sum(const Sum& sum, const Launcher& launch) {
   const bool dense = sum.pitch == sum.row_bytes && std::ranges::all_of(sum.addends, [&](const auto& addend) {
                        return addend.second == sum.row_bytes;
                      });
-  protocol::SumMatricesArgs args{sum.output,           sum.pitch, dense ? sum.row_bytes * sum.rows : sum.row_bytes,
-                                 dense ? 1 : sum.rows, 0,         {}};
-  const std::size_t tiles = divide_up(divide_up(args.row_bytes, 16) * args.rows, protocol::tile_units);
+  kernel::SumMatricesArgs args{sum.output,           sum.pitch, dense ? sum.row_bytes * sum.rows : sum.row_bytes,
+                               dense ? 1 : sum.rows, 0,         {}};
+  const std::size_t tiles = divide_up(divide_up(args.row_bytes, 16) * args.rows, kernel::tile_units);
   for (std::size_t i = 0; i < sum.addends.size() && tiles != 0; ++i) {
     args.addends[args.count++] = {sum.addends[i].first, sum.addends[i].second};
-    if ((i + 1) % (protocol::addend_limit - 1) != 0 && i + 1 != sum.addends.size()) continue;
-    launch({MatrixKernels::reducing_id<protocol::SumMatrices>(sum.type, ReduceOp::sum, rank_limit), &args, sizeof(args),
-            exec::Ordering::stream, static_cast<int>(tiles), protocol::block_threads});
+    if ((i + 1) % (kernel::addend_limit - 1) != 0 && i + 1 != sum.addends.size()) continue;
+    launch({MatrixKernels::reducing_id<kernel::SumMatrices>(sum.type, ReduceOp::sum, rank_limit), &args, sizeof(args),
+            exec::Ordering::stream, static_cast<int>(tiles), kernel::block_threads});
     args.addends[0] = {sum.output, sum.pitch};
     args.count = 1;
   }

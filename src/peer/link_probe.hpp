@@ -4,12 +4,12 @@
 #include <string>
 
 #include "base/link.hpp"
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "peer/driver.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::peer {
 
-struct LinkProof {
+struct LinkProbe {
   Link slowest;
   std::string fault{};   // why that is `pinned`
   std::string remedy{};  // and what would avoid it
@@ -18,9 +18,9 @@ struct LinkProof {
 // These are collective, and give the same on all ranks. `gpu` is this rank's, as its driver numbers it.
 
 /// By what CUDA says, for links that have been proved before.
-LinkProof rate_links(bootstrap::Team& team, const char* operation, peer::Driver& driver, int gpu);
+LinkProbe rate_links(bootstrap::HostGroup& host_group, const char* operation, peer::Driver& driver, int gpu);
 
 /// Each rank also writes a word to every other and reads it back, on memory that is shared as a workspace would be.
-LinkProof prove_links(bootstrap::Team& team, const char* operation, peer::Driver& driver, int gpu);
+LinkProbe probe_links(bootstrap::HostGroup& host_group, const char* operation, peer::Driver& driver, int gpu);
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::peer

@@ -5,7 +5,7 @@
 #include "kernel/accumulator.hpp"
 #include "kernel/kernel.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// The units of a tile, for each of a GPU's threads.
 inline constexpr std::uint32_t units_in_flight = 4;
@@ -151,4 +151,4 @@ struct SumMatrices {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -6,7 +6,7 @@
 #include "kernel/layout_code.hpp"
 #include "kernel/message_call.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 namespace {
 
 static_assert(byte_limit == std::size_t{1} << Call::offset_bits);
@@ -17,12 +17,12 @@ std::string describe_array(std::uint64_t identity) {
 }
 
 std::string describe_layout(std::uint64_t code, std::uint64_t count) {
-  using protocol::LayoutKind;
-  const std::uint64_t value = code % (1U << protocol::layout_value_bits);
+  using kernel::LayoutKind;
+  const std::uint64_t value = code % (1U << kernel::layout_value_bits);
   const auto shape = [&](std::uint64_t rows, const auto&... lengths) {
     return text(" in shape (", text(lengths, ", ")..., count / std::max<std::uint64_t>(rows, 1), ')');
   };
-  switch (static_cast<LayoutKind>(code >> protocol::layout_value_bits)) {
+  switch (static_cast<LayoutKind>(code >> kernel::layout_value_bits)) {
     case LayoutKind::two_axes: return shape(value, value);
     case LayoutKind::three_axes: return shape((value >> 10) * (value % 1024), value >> 10, value % 1024);
     case LayoutKind::other_shape: return text(" in the shape with the fingerprint ", value);
@@ -45,7 +45,7 @@ const char* pad_action_name(std::size_t action) {
   return std::array{"put_signal", "wait_signal", "barrier"}.at(action);
 }
 
-bool Call::is_from_any() const { return operation == Operation::recv && (input & protocol::p2p::any_peer_flag) != 0; }
+bool Call::is_from_any() const { return operation == Operation::recv && (input & kernel::p2p::any_peer_flag) != 0; }
 
 std::string Call::describe(int peer) const {
   const ElementType& dtype = element_types.at(element);
@@ -53,7 +53,7 @@ std::string Call::describe(int peer) const {
   switch (operation) {
     case Operation::send:
     case Operation::recv: {
-      return text(to_string(operation), (input & protocol::p2p::up_to_flag) != 0 ? "(up to " : "(", count / dtype.bytes,
+      return text(to_string(operation), (input & kernel::p2p::up_to_flag) != 0 ? "(up to " : "(", count / dtype.bytes,
                   ' ', dtype_name, describe_layout(layout, count / dtype.bytes),
                   operation == Operation::send ? " to " : " from ", is_from_any() ? "any rank" : text("rank ", peer),
                   ", tag ", output, ')');
@@ -94,4 +94,4 @@ std::string Call::describe(int peer) const {
   }
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -10,14 +10,14 @@
 #include "peerheap/all_reduce.hpp"
 #include "peerheap/device/detail/state.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 using device::detail::PackedCall;
 
 /// Such as "collective 3" or "message 3".
 std::string name_step(Operation operation, std::uint64_t sequence);
 
-/// For a protocol::PadAction, which a signal pad's Call has as `input`. Its `output` is the timeout in nanoseconds.
+/// For a kernel::PadAction, which a signal pad's Call has as `input`. Its `output` is the timeout in nanoseconds.
 const char* pad_action_name(std::size_t action);
 
 /// All that the ranks of a collective must agree on. It is PackedCall with names. For a message, `output` is the tag,
@@ -36,7 +36,7 @@ struct Call {
   std::uint64_t output = 0;
 
   /// A number that is the same on all ranks for the same symmetric bytes. It ends in the offset, and is never 0.
-  static std::uint64_t identify(const heap::Place& place) {
+  static std::uint64_t identify(const heap::Location& place) {
     return ((((place.buffer - 1) % buffer_numbers) + 1) << offset_bits) | place.offset;
   }
 
@@ -59,4 +59,4 @@ struct Call {
 
 static_assert(std::endian::native == std::endian::little && sizeof(Call) == sizeof(PackedCall));
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

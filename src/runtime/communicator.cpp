@@ -10,7 +10,7 @@
 namespace peerheap {
 namespace {
 
-using bootstrap::Team;
+using bootstrap::HostGroup;
 using detail::Context;
 
 struct Counts {
@@ -21,24 +21,24 @@ struct Counts {
 std::unique_ptr<Context> open(std::shared_ptr<bootstrap::Transport> transport, int rank, int size,
                               const CommunicatorOptions& options) {
   const ops::ProfilerRange range("init");
-  return std::make_unique<Context>(ops::gather_on_one_machine(std::move(transport), rank, size, options), "init");
+  return std::make_unique<Context>(runtime::join_on_one_machine(std::move(transport), rank, size, options), "init");
 }
 
 std::unique_ptr<Context> open(
     const bootstrap::Job& job, const AllGather& all_gather, const CommunicatorOptions& options,
     const std::function<void()>& on_joined = [] {}) {
   const ops::ProfilerRange range("init");
-  return std::make_unique<Context>(ops::gather_processes(job, all_gather, options, on_joined), "init");
+  return std::make_unique<Context>(runtime::join_processes(job, all_gather, options, on_joined), "init");
 }
 
 /// Takes a context out of use. Gives nothing if there is none, or if it is a forked parent's, which must be left alone.
 std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
-  if (context) *context->lifeline() = nullptr;
+  if (context) *context->context_ref() = nullptr;
   if (context && !context->belongs_to_this_process()) {
     static std::atomic<void*> inherited;
     inherited = context.release();
   }
-  if (context && context->site().gpu) --os::per_process<Counts>().open_on_gpus;
+  if (context && context->topology().gpu) --os::per_process<Counts>().open_on_gpus;
   return std::move(context);
 }
 
@@ -48,7 +48,7 @@ void leave_without_waiting(std::unique_ptr<Context> context) noexcept {
   const bool needs_no_peer = context->executor().idle() && !context->messages().has_pending();
   if (needs_no_peer && os::poll_for(os::Duration(100), [&] { return context->has_ended(); })) return;
   // What the user's handler refers to may not outlive the communicator.
-  context->watchdog().replace_handlers(ops::default_handlers(context->roster().rank()));
+  context->watchdog().replace_handlers(runtime::default_handlers(context->rank_map().rank()));
   Context* lingering = context.release();
   const auto finish = [lingering] {
     os::poll_until([&] { return lingering->has_ended(); });
@@ -95,25 +95,25 @@ Communicator Communicator::from_env(const CommunicatorOptions& options) {
 Communicator Communicator::from_all_gather(int rank, int size, const AllGather& all_gather,
                                            const CommunicatorOptions& options) {
   return Communicator(
-      open(bootstrap::job_from_all_gather(rank, size, all_gather, ops::host_id_of(options)), all_gather, options));
+      open(bootstrap::job_from_all_gather(rank, size, all_gather, runtime::host_id_of(options)), all_gather, options));
 }
 
 Communicator Communicator::from_threads(const ThreadRanks& ranks, int rank, const CommunicatorOptions& options) {
   if (!ranks.hub_) throw InvalidArgument("from_threads: the ThreadRanks have been moved from");
   bootstrap::check_rank_and_size("from_threads", rank, ranks.hub_->size());
-  (void)ops::resolve_timeout(options.timeout);  // a rank can join only once
+  (void)runtime::resolve_timeout(options.timeout);  // a rank can join only once
   return Communicator(open(ranks.hub_->join(rank), rank, ranks.hub_->size(), options));
 }
 
 Communicator::Communicator(std::unique_ptr<Context> context) noexcept
     : context_(std::move(context)),
-      rank_(context_->roster().rank()),
-      size_(context_->roster().size()),
-      machines_(context_->roster().machines()),
-      memory_(context_->site().options.memory) {
+      rank_(context_->rank_map().rank()),
+      size_(context_->rank_map().size()),
+      machines_(context_->rank_map().machines()),
+      memory_(context_->topology().options.memory) {
   for (int rank = 0; rank < size_; ++rank)
-    machine_of_[static_cast<std::size_t>(rank)] = static_cast<std::int8_t>(context_->roster().machine_of(rank));
-  if (const auto& gpu = context_->site().gpu) {
+    machine_of_[static_cast<std::size_t>(rank)] = static_cast<std::int8_t>(context_->rank_map().machine_of(rank));
+  if (const auto& gpu = context_->topology().gpu) {
     gpu_ = gpu->ordinal;
     ++os::per_process<Counts>().open_on_gpus;
   }
@@ -145,11 +145,11 @@ void Communicator::close() {
     return leave_without_waiting(std::move(context));
   }
   const auto failure = context->watchdog().take_unthrown();
-  const bool only_rank_here = context->site().neighbours.in_process == 1;
+  const bool only_rank_here = context->topology().neighbours.in_process == 1;
   const bool uses_nccl = machines_ > 1 || memory_ == Memory::nccl;
   context.reset();
-  // Other ranks of this process may have kernels that wait, or be capturing: see exec/cuda/retired.hpp.
-  if (gpu_ && (only_rank_here || os::per_process<Counts>().open_on_gpus == 0)) exec::free_retired(os::Duration(20));
+  // Other ranks of this process may have kernels that wait, or be capturing: see exec/cuda/deferred_free.hpp.
+  if (gpu_ && (only_rank_here || os::per_process<Counts>().open_on_gpus == 0)) exec::free_deferred(os::Duration(20));
   if (uses_nccl) nccl::wait_for_background();
   if (failure) failure->raise();
 }
@@ -181,7 +181,7 @@ void Communicator::synchronize(StreamRef stream) {
 void Communicator::synchronize() {
   const ops::ProfilerRange range("synchronize");
   Context& context = detail::context_of(*this);
-  os::poll_unless_interrupted([&] { return context.messages().has_finished(ops::Unmatched::awaited); });
+  os::poll_unless_interrupted([&] { return context.messages().has_finished(runtime::Unmatched::awaited); });
   context.watchdog().conclude();
   context.watchdog().check();
 }
@@ -189,8 +189,8 @@ void Communicator::synchronize() {
 std::optional<Communicator> Communicator::split(std::optional<int> color, int key) {
   const ops::ProfilerRange range("split");
   Context& context = healthy(*this);
-  return context.with_team([&](Team& team) -> std::optional<Communicator> {
-    auto child = ops::gather_by_colour(context, team, color, key);
+  return context.with_host_group([&](HostGroup& host_group) -> std::optional<Communicator> {
+    auto child = runtime::split_by_color(context, host_group, color, key);
     if (!child) return std::nullopt;
     return Communicator(std::make_unique<Context>(std::move(*child), "split"));
   });
@@ -205,15 +205,16 @@ Communicator Communicator::shrink(std::optional<std::chrono::milliseconds> timeo
         "from_all_gather or by restarting the job",
         -1, "shrink");
   }
-  return context.with_team([&](Team& team) {
-    auto survivors = team.shrink(ops::resolve_timeout(timeout.value_or(team.timeout())));
+  return context.with_host_group([&](HostGroup& host_group) {
+    auto survivors = host_group.shrink(runtime::resolve_timeout(timeout.value_or(host_group.timeout())));
     context.watchdog().count_as_thrown();
     auto windows = context.heap().all_windows();
     // NCCL owns the mappings of its windows, and threads have the same addresses as a rank that they drop.
-    const bool can_move = memory_ != Memory::nccl && context.site().neighbours.in_process == 1;
-    heap::relocate(windows, team, *survivors, can_move ? &context.backend() : nullptr, context.executor(),
-                   &ops::any_request_on);
-    auto child = std::make_unique<Context>(ops::Gathering{std::move(survivors), context.site()}, "shrink");
+    const bool can_move = memory_ != Memory::nccl && context.topology().neighbours.in_process == 1;
+    heap::relocate(windows, host_group, *survivors, can_move ? &context.backend() : nullptr, context.executor(),
+                   &runtime::any_request_on);
+    auto child =
+        std::make_unique<Context>(runtime::BootstrapResult{std::move(survivors), context.topology()}, "shrink");
     child->heap().inherit(std::move(windows));
     return Communicator(std::move(child));
   });

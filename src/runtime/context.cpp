@@ -16,60 +16,65 @@ namespace peerheap::detail {
 
 using bootstrap::Part;
 
-Context::Context(ops::Gathering gathering, const char* operation)
-    : team_(std::move(gathering.team)),
-      site_(std::move(gathering.site)),
-      hosts_(std::move(gathering.hosts)),
+Context::Context(runtime::BootstrapResult init_operation, const char* operation)
+    : host_group_(std::move(init_operation.host_group)),
+      topology_(std::move(init_operation.topology)),
+      hosts_(std::move(init_operation.hosts)),
       fork_generation_(os::fork_generation()) {
-  if (site_.gpu) on_all_machines(operation, "", [&] { site_.find_links(*team_, operation); });
-  if (site_.options.memory == Memory::nccl) {
+  if (topology_.gpu) on_all_machines(operation, "", [&] { topology_.find_links(*host_group_, operation); });
+  if (topology_.options.memory == Memory::nccl) {
     constexpr auto purpose = nccl::Comm::Purpose::windows;
     if (hosts_) {
-      team_->fail_on_error([&] {
-        windows_ = hosts_->split(roster().machine(), team_->rank(), purpose, nccl::Patience::of(*team_, operation));
+      host_group_->fail_on_error([&] {
+        windows_ = hosts_->split(rank_map().machine(), host_group_->rank(), purpose,
+                                 nccl::WaitPolicy::of(*host_group_, operation));
       });
     } else {
-      windows_ = nccl::Comm::join(*team_, operation, site_.ordinal(), purpose);
+      windows_ = nccl::Comm::join(*host_group_, operation, topology_.ordinal(), purpose);
     }
   }
   on_all_machines(operation, "", [&] { open_on_machine(operation); });
-  if (hosts_) cluster_ = std::make_unique<ops::Cluster>(hosts_, *team_, operation, site_, *executor_, workspace_);
-  team_->together(operation, [this] { start_watchdog(); });
-  team_->finish_setting_up();
-  team_->detect_mixed_collectives([this] { return !executor_->has_graphs() && executor_->idle(); });
-  ops::close_at_exit(*this, site_.gpu.has_value());
+  if (hosts_)
+    cluster_ = std::make_unique<runtime::Cluster>(hosts_, *host_group_, operation, topology_, *executor_, workspace_);
+  host_group_->together(operation, [this] { start_watchdog(); });
+  host_group_->finish_setting_up();
+  host_group_->detect_mixed_collectives([this] { return !executor_->has_graphs() && executor_->idle(); });
+  runtime::close_at_exit(*this, topology_.gpu.has_value());
 }
 
 Context::~Context() {
   watchdog_->pass_on_unthrown();
-  ops::forget_at_exit(*this);
+  runtime::forget_at_exit(*this);
 }
 
 void Context::finish() {
   if (CpuQueue::inside_task()) return;
   // On the CPU, what is under way and in no queue is another thread's own call, which may never end.
-  const auto queued = site_.gpu ? nullptr : executor_->mark_all_streams();
-  const auto give_up_at = os::Clock::now() + (2 * team_->timeout());  // a stream may be held by work that is not ours
+  const auto queued = topology_.gpu ? nullptr : executor_->mark_all_streams();
+  const auto give_up_at =
+      os::Clock::now() + (2 * host_group_->timeout());  // a stream may be held by work that is not ours
   bool over = false;
   const auto is_over_or_late = [&] {
     over = has_ended() || (queued && queued->passed() && !executor_->idle());
     return over || os::Clock::now() > give_up_at;
   };
   if (os::poll_unless_interrupted(is_over_or_late) && !over) {
-    team_->fail({bootstrap::Failure::Kind::timeout,
-                 text("rank ", team_->name(), " exited with operations that its streams had not got to after ",
-                      seconds(2 * team_->timeout())),
-                 team_->name()});
+    host_group_->fail(
+        {bootstrap::Failure::Kind::timeout,
+         text("rank ", host_group_->name(), " exited with operations that its streams had not got to after ",
+              seconds(2 * host_group_->timeout())),
+         host_group_->name()});
   }
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only if the host is out of memory
 bool Context::has_ended() noexcept {
   try {
-    return messages_->has_finished(ops::Unmatched::cancelled);
+    return messages_->has_finished(runtime::Unmatched::cancelled);
   } catch (const std::exception& error) {
-    team_->fail({bootstrap::Failure::Kind::other,
-                 text("rank ", team_->name(), " could not finish its messages: ", error.what()), team_->name()});
+    host_group_->fail({bootstrap::Failure::Kind::other,
+                       text("rank ", host_group_->name(), " could not finish its messages: ", error.what()),
+                       host_group_->name()});
     return executor_->idle() && executor_->background_idle();
   }
 }
@@ -81,44 +86,47 @@ void Context::abandon() noexcept {
 }
 
 bool Context::has_request_on(std::span<const std::byte> memory) {
-  return !team_->news().failure && messages_->has_request_on(memory);
+  return !host_group_->peer_status().failure && messages_->has_request_on(memory);
 }
 
 void Context::open_on_machine(const char* operation) {
-  const auto processes = team_->agree(operation, [] { return Part{os::process_token()}; });
+  const auto processes = host_group_->agree(operation, [] { return Part{os::process_token()}; });
   holds_whole_process_ =
-      std::ranges::count(processes, os::process_token(), &Part::bytes) == site_.neighbours.in_process;
+      std::ranges::count(processes, os::process_token(), &Part::bytes) == topology_.neighbours.in_process;
 
-  team_->together(operation, [this] { prepare(); });
-  window_ = memory::make_window(*team_, operation, *backend_, control_blocks() + control_bytes());
-  team_->together(operation, [this] {
+  host_group_->together(operation, [this] { prepare(); });
+  window_ = memory::make_window(*host_group_, operation, *backend_, control_blocks() + control_bytes());
+  host_group_->together(operation, [this] {
     lay_out_workspace();
-    heap_ = std::make_unique<heap::Heap>(*team_, site_.memory_kind(), *backend_, *executor_,
-                                         [this](os::Duration patience) { tidy(patience); });
-    messages_ = ops::MessageService::make(*team_, site_, *backend_, *executor_, workspace_.comm, control_blocks());
+    heap_ = std::make_unique<heap::Heap>(*host_group_, topology_.memory_kind(), *backend_, *executor_,
+                                         [this](os::Duration wait_limit) { tidy(wait_limit); });
+    messages_ = runtime::MessageService::make(*host_group_, topology_, *backend_, *executor_, workspace_.comm,
+                                              control_blocks());
   });
 }
 
 void Context::start_watchdog() {
-  inquiry_ = std::make_unique<ops::Inquiry>(*team_, *workspace_.comm.status, cluster());
-  ops::Advice advice;
-  if (site_.gpu) advice.on_receive = ops::advice_on_work_queues(exec::chosen_work_queues(), site_.gpu->under_mps);
-  if (site_.gpu && site_.neighbours.in_context > 1)
-    advice.on_matmul =
+  reporter_ = std::make_unique<runtime::StatusReporter>(*host_group_, *workspace_.comm.status, cluster());
+  runtime::TimeoutHint hint;
+  if (topology_.gpu)
+    hint.on_receive = runtime::hint_on_work_queues(exec::chosen_work_queues(), topology_.gpu->under_mps);
+  if (topology_.gpu && topology_.neighbours.in_context > 1)
+    hint.on_matmul =
         "; threads on one GPU need five work queues each for this, and if their shapes differ, must all capture a "
         "new call in a graph before any runs it";
-  if (site_.gpu && site_.gpu->capability >= 90 && site_.neighbours.on_gpu > 1 &&
-      (site_.gpu->under_mps || site_.neighbours.in_context > 1))
-    advice.blocks_that_leave_room = ops::blocks_that_leave_room(site_.gpu->multiprocessors, site_.neighbours.on_gpu);
-  watchdog_ = std::make_unique<ops::Watchdog>(*team_, *workspace_.comm.status, *inquiry_, site_, advice,
-                                              ops::Watchdog::Nccl{cluster(), windows()});
+  if (topology_.gpu && topology_.gpu->capability >= 90 && topology_.neighbours.on_gpu > 1 &&
+      (topology_.gpu->under_mps || topology_.neighbours.in_context > 1))
+    hint.blocks_that_leave_room =
+        runtime::blocks_that_leave_room(topology_.gpu->multiprocessors, topology_.neighbours.on_gpu);
+  watchdog_ = std::make_unique<runtime::Watchdog>(*host_group_, *workspace_.comm.status, *reporter_, topology_, hint,
+                                                  runtime::Watchdog::Nccl{cluster(), windows()});
 }
 
 std::vector<Part> Context::agree(const char* operation, const std::function<std::string()>& step) {
-  if (!hosts_) return team_->agree(operation, [&] { return Part{step()}; });
-  return ops::agree_across(*hosts_, *team_, operation, [&] {
+  if (!hosts_) return host_group_->agree(operation, [&] { return Part{step()}; });
+  return runtime::agree_across(*hosts_, *host_group_, operation, [&] {
     std::string mine;
-    team_->together(operation, [&] { mine = step(); });
+    host_group_->together(operation, [&] { mine = step(); });
     return mine;
   });
 }
@@ -126,16 +134,16 @@ std::vector<Part> Context::agree(const char* operation, const std::function<std:
 void Context::on_all_machines(const char* operation, const std::string& request,
                               const std::function<void()>& collective) {
   if (!hosts_) return collective();
-  const auto parts = ops::agree_across(*hosts_, *team_, operation, [&] {
+  const auto parts = runtime::agree_across(*hosts_, *host_group_, operation, [&] {
     collective();
     return request;
   });
   const auto other = std::ranges::find_if(parts, [&](const Part& part) { return part.bytes != request; });
   if (other == parts.end()) return;
   const auto peer = static_cast<int>(other - parts.begin());
-  throw Mismatch(
-      text("rank ", team_->name(), " called ", operation, " for ", request, ", and rank ", peer, " for ", other->bytes),
-      peer, operation);
+  throw Mismatch(text("rank ", host_group_->name(), " called ", operation, " for ", request, ", and rank ", peer,
+                      " for ", other->bytes),
+                 peer, operation);
 }
 
 Context& Context::usable(Context* context) {
@@ -153,7 +161,7 @@ std::shared_ptr<const Allocation> Context::allocate(const char* operation, std::
   const ops::ProfilerRange range(operation);
   watchdog_->check();
   std::shared_ptr<const Allocation> allocation;
-  with_team([&](bootstrap::Team& /*team*/) {
+  with_host_group([&](bootstrap::HostGroup& /*host group*/) {
     on_all_machines(operation, request, [&] {
       check_links(operation);
       allocation = heap_->allocate(operation, count, element_bytes, request);
@@ -165,7 +173,7 @@ std::shared_ptr<const Allocation> Context::allocate(const char* operation, std::
 void Context::rendezvous(const void* data, std::size_t bytes) {
   const ops::ProfilerRange range("rendezvous");
   watchdog_->check();
-  with_team([&](bootstrap::Team& /*team*/) {
+  with_host_group([&](bootstrap::HostGroup& /*host group*/) {
     on_all_machines("rendezvous", text(bytes, " bytes"), [&] {
       check_links("rendezvous");
       heap_->rendezvous(data, bytes);
@@ -177,19 +185,20 @@ void Context::refuse_on_all_ranks(const char* operation, const InvalidArgument& 
   watchdog_->check();
   std::string_view reason = refusal.what();
   if (const std::string prefix = text(operation, ": "); reason.starts_with(prefix)) reason.remove_prefix(prefix.size());
-  with_team([&](bootstrap::Team& /*team*/) {
+  with_host_group([&](bootstrap::HostGroup& /*host group*/) {
     agree(operation, [&]() -> std::string { throw InvalidArgument(std::string(reason)); });
   });
 }
 
 void Context::give_up(const char* operation) {
-  team_->fail(team_->interruption(operation));
+  host_group_->fail(host_group_->interruption(operation));
   watchdog_->count_as_thrown();
 }
 
 void Context::fail(const char* operation, const char* reason) {
-  team_->fail({bootstrap::Failure::Kind::other,
-               text("rank ", team_->name(), " could not queue ", operation, ": ", reason), team_->name(), operation});
+  host_group_->fail({bootstrap::Failure::Kind::other,
+                     text("rank ", host_group_->name(), " could not queue ", operation, ": ", reason),
+                     host_group_->name(), operation});
   watchdog_->count_as_thrown();
 }
 
@@ -200,56 +209,57 @@ std::shared_ptr<const void> Context::keep_handle_valid() const {
 
 /// A user's kernels would crawl on such buffers without a word.
 void Context::check_links(const char* operation) const {
-  if (site_.link_fault.empty()) return;
-  throw InvalidArgument(text(operation, ": symmetric buffers cannot lie on the GPUs, since ", site_.link_fault,
+  if (topology_.link_fault.empty()) return;
+  throw InvalidArgument(text(operation, ": symmetric buffers cannot lie on the GPUs, since ", topology_.link_fault,
                              ". Or use ordinary arrays, or ask for pinned memory, as PEERHEAP_MEMORY=pinned does"),
                         -1, operation);
 }
 
 void Context::prepare() {
-  if (site_.gpu) {
+  if (topology_.gpu) {
     tidy(os::Duration(2));
-    executor_ = exec::make_cuda_executor(*site_.gpu, {.dependent_launch = site_.options.dependent_launch,
-                                                      .shares_context = site_.neighbours.in_context > 1});
+    executor_ = exec::make_cuda_executor(*topology_.gpu, {.dependent_launch = topology_.options.dependent_launch,
+                                                          .shares_context = topology_.neighbours.in_context > 1});
   } else {
     exec::notice_driver();
     executor_ = std::make_unique<exec::HostExecutor>();
   }
-  backend_ = windows_ ? std::make_unique<memory::NcclBackend>(site_.ordinal(), windows_)
-                      : memory::make_backend(site_.memory_kind());
-  private_state_ = executor_->allocate_private(sizeof(protocol::PrivateState));
+  backend_ = windows_ ? std::make_unique<memory::NcclBackend>(topology_.ordinal(), windows_)
+                      : memory::make_backend(topology_.memory_kind());
+  private_state_ = executor_->allocate_private(sizeof(kernel::PrivateState));
   status_ = executor_->allocate_mailbox(sizeof(device::detail::Status));
 }
 
 void Context::lay_out_workspace() {
   auto* state = private_state();
-  const std::size_t room = site_.options.workspace_bytes - sizeof(protocol::Header);
-  const std::size_t slots = 2 * static_cast<std::size_t>(team_->size());
+  const std::size_t room = topology_.options.workspace_bytes - sizeof(kernel::Header);
+  const std::size_t slots = 2 * static_cast<std::size_t>(host_group_->size());
   const std::size_t inbox_slot = round_down(room / 6 / slots, 256);
-  workspace_ = {.comm = {.first = window_.of(0),
-                         .own = window_.of(team_->rank()),
-                         .counters = &state->counters,
-                         .status = reinterpret_cast<device::detail::Status*>(status_.get()),
-                         .timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(team_->timeout()).count()),
-                         .stride = window_.stride,
-                         .poll_pause_ns = ops::costs_of(site_.link).poll_pause_ns,
-                         .rank = team_->rank(),
-                         .size = team_->size()},
-                .progress = &state->progress,
-                .inbox_slot = static_cast<std::uint32_t>(inbox_slot),
-                .staging_slot = static_cast<std::uint32_t>(round_down((room / slots) - inbox_slot, 256)),
-                .progress_copies = site_.block_budget,
-                .in_host_memory = !site_.gpu || site_.options.memory == Memory::pinned};
+  workspace_ = {
+      .comm = {.first = window_.of(0),
+               .own = window_.of(host_group_->rank()),
+               .counters = &state->counters,
+               .status = reinterpret_cast<device::detail::Status*>(status_.get()),
+               .timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(host_group_->timeout()).count()),
+               .stride = window_.stride,
+               .poll_pause_ns = tuning::costs_of(topology_.link).poll_pause_ns,
+               .rank = host_group_->rank(),
+               .size = host_group_->size()},
+      .progress = &state->progress,
+      .inbox_slot = static_cast<std::uint32_t>(inbox_slot),
+      .staging_slot = static_cast<std::uint32_t>(round_down((room / slots) - inbox_slot, 256)),
+      .progress_copies = topology_.block_budget,
+      .in_host_memory = !topology_.gpu || topology_.options.memory == Memory::pinned};
   workspace_.comm.status->while_waiting = &os::interrupted;
-  executor_->clear(window_.of(team_->rank()), sizeof(protocol::Header) + (slots * inbox_slot));
-  executor_->clear(window_.of(team_->rank()) + control_blocks(), control_bytes());
+  executor_->clear(window_.of(host_group_->rank()), sizeof(kernel::Header) + (slots * inbox_slot));
+  executor_->clear(window_.of(host_group_->rank()) + control_blocks(), control_bytes());
 }
 
 /// Call only between two exchanges. Freeing holds up the other threads' launches, so it waits for a collective that
 /// has all of this process's ranks inside it.
-void Context::tidy(os::Duration patience) const {
-  if (!site_.gpu || !holds_whole_process_) return;
-  exec::free_retired(patience);
+void Context::tidy(os::Duration wait_limit) const {
+  if (!topology_.gpu || !holds_whole_process_) return;
+  exec::free_deferred(wait_limit);
   nccl::wait_for_background();
 }
 

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "base/sizes.hpp"
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "exec/executor.hpp"
 #include "kernel/workspace.hpp"
 #include "memory/heap/heap.hpp"
@@ -22,10 +22,10 @@
 namespace peerheap::detail {
 
 /// All that stands behind an open Communicator. Destroying it is leaving, and needs `has_ended` to be true.
-class Context final : public ops::OpenRank {
+class Context final : public runtime::OpenRank {
  public:
   /// Collective. Fails on all ranks or none.
-  Context(ops::Gathering gathering, const char* operation);
+  Context(runtime::BootstrapResult init_operation, const char* operation);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
@@ -37,29 +37,29 @@ class Context final : public ops::OpenRank {
   /// Poll this to end the rank's work: see MessageService::has_finished.
   [[nodiscard]] bool has_ended() noexcept;
 
-  /// Among the ranks of this machine, which are those that kernels know. The roster has the users' numbers.
+  /// Among the ranks of this machine, which are those that kernels know. The rank map has the users' numbers.
   [[nodiscard]] int rank() const { return workspace_.comm.rank; }
   [[nodiscard]] int size() const { return workspace_.comm.size; }
-  [[nodiscard]] const bootstrap::Roster& roster() const { return team_->roster(); }
+  [[nodiscard]] const bootstrap::RankMap& rank_map() const { return host_group_->rank_map(); }
 
   /// Null unless the ranks span machines.
-  [[nodiscard]] ops::Cluster* cluster() const { return cluster_.get(); }
+  [[nodiscard]] runtime::Cluster* cluster() const { return cluster_.get(); }
   [[nodiscard]] nccl::Comm* hosts() const { return hosts_.get(); }
 
   /// Null unless the memory is `nccl`.
   [[nodiscard]] nccl::Comm* windows() const { return windows_.get(); }
 
   [[nodiscard]] memory::Backend& backend() const { return *backend_; }
-  [[nodiscard]] const ops::Site& site() const { return site_; }
-  [[nodiscard]] const protocol::Workspace& workspace() const { return workspace_; }
+  [[nodiscard]] const runtime::Topology& topology() const { return topology_; }
+  [[nodiscard]] const kernel::Workspace& workspace() const { return workspace_; }
   [[nodiscard]] exec::Executor& executor() const { return *executor_; }
   [[nodiscard]] heap::Heap& heap() const { return *heap_; }
-  [[nodiscard]] ops::Watchdog& watchdog() const { return *watchdog_; }
-  [[nodiscard]] ops::Journal& journal() const { return inquiry_->journal; }
-  [[nodiscard]] ops::MessageService& messages() const { return *messages_; }
+  [[nodiscard]] runtime::Watchdog& watchdog() const { return *watchdog_; }
+  [[nodiscard]] runtime::FlightRecorder& flight_recorder() const { return reporter_->flight_recorder; }
+  [[nodiscard]] runtime::MessageService& messages() const { return *messages_; }
 
-  [[nodiscard]] protocol::PrivateState* private_state() const {
-    return reinterpret_cast<protocol::PrivateState*>(private_state_.get());
+  [[nodiscard]] kernel::PrivateState* private_state() const {
+    return reinterpret_cast<kernel::PrivateState*>(private_state_.get());
   }
 
   /// Runs something that asks peers' hosts. If it fails the communicator, the handler has been called when this throws.
@@ -74,13 +74,13 @@ class Context final : public ops::OpenRank {
   }
 
   /// For objects that may outlive the communicator. It points here until the communicator is closed or destroyed.
-  using Lifeline = std::shared_ptr<Context*>;
-  [[nodiscard]] const Lifeline& lifeline() const { return lifeline_; }
+  using ContextRef = std::shared_ptr<Context*>;
+  [[nodiscard]] const ContextRef& context_ref() const { return context_ref_; }
 
   /// Throws InvalidArgument if the communicator is closed, or is a forked parent's.
   static Context& usable(Context* context);
 
-  /// Counts from 1. Call it inside `with_team`, on all ranks.
+  /// Counts from 1. Call it inside `with_host_group`, on all ranks.
   std::uint64_t number_a_plan() { return ++plans_; }
 
   /// False in a forked child, where none of this may be used or even destroyed.
@@ -88,7 +88,7 @@ class Context final : public ops::OpenRank {
 
   /// The most blocks for one launch, given a call's own cap or 0.
   [[nodiscard]] int block_cap(int asked) const {
-    return std::min(asked != 0 ? asked : site_.options.max_blocks, site_.block_budget);
+    return std::min(asked != 0 ? asked : topology_.options.max_blocks, topology_.block_budget);
   }
 
   /// The blocks for a plain copy. One is enough for what it can move in a single round of loads.
@@ -98,10 +98,10 @@ class Context final : public ops::OpenRank {
   }
 
   /// For a kernel whose peers may be waiting for another machine. Their deadline comes first, since they know for whom.
-  [[nodiscard]] protocol::Workspace patient_workspace() const {
-    protocol::Workspace patient = workspace_;
-    if (cluster_) patient.comm.timeout_ns += std::chrono::nanoseconds(ops::extra_patience_within_a_machine).count();
-    return patient;
+  [[nodiscard]] kernel::Workspace workspace_with_margin() const {
+    kernel::Workspace with_margin = workspace_;
+    if (cluster_) with_margin.comm.timeout_ns += std::chrono::nanoseconds(runtime::intra_node_margin).count();
+    return with_margin;
   }
 
   /// Fails the communicator on all ranks, which ends its waits, because this one was interrupted.
@@ -115,17 +115,17 @@ class Context final : public ops::OpenRank {
 
   /// `with_peers` for a collective of the hosts.
   template <class Work>
-  auto with_team(Work work) {
+  auto with_host_group(Work work) {
     return with_peers([&] {
-      const std::scoped_lock lock(team_mutex_);
-      return work(*team_);
+      const std::scoped_lock lock(host_group_mutex_);
+      return work(*host_group_);
     });
   }
 
-  /// Team::agree for the ranks of all machines. Call these two inside `with_team`.
+  /// HostGroup::agree for the ranks of all machines. Call these two inside `with_host_group`.
   std::vector<bootstrap::Part> agree(const char* operation, const std::function<std::string()>& step);
 
-  /// Runs a collective of each machine's team. It fails on all machines or none, and all must have one `request`.
+  /// Runs a collective of each machine's host group. It fails on all machines or none, and all must have one `request`.
   void on_all_machines(const char* operation, const std::string& request, const std::function<void()>& collective);
 
   /// The collectives of the heap. They throw the communicator's failure, if there is one.
@@ -139,36 +139,36 @@ class Context final : public ops::OpenRank {
  private:
   /// The control blocks for messages lie in each rank's window, behind the collectives' workspace.
   [[nodiscard]] std::uint32_t control_blocks() const {
-    return static_cast<std::uint32_t>(round_up(site_.options.workspace_bytes, 256));
+    return static_cast<std::uint32_t>(round_up(topology_.options.workspace_bytes, 256));
   }
-  [[nodiscard]] std::size_t control_bytes() const { return ops::MessageService::window_bytes(team_->size()); }
+  [[nodiscard]] std::size_t control_bytes() const { return runtime::MessageService::window_bytes(host_group_->size()); }
   void check_links(const char* operation) const;
   void open_on_machine(const char* operation);
   void start_watchdog();
   void prepare();
   void lay_out_workspace();
-  void tidy(os::Duration patience) const;
+  void tidy(os::Duration wait_limit) const;
 
-  std::unique_ptr<bootstrap::Team> team_;
-  ops::Site site_;
+  std::unique_ptr<bootstrap::HostGroup> host_group_;
+  runtime::Topology topology_;
   std::shared_ptr<nccl::Comm> hosts_;
   std::shared_ptr<nccl::Comm> windows_;
   unsigned fork_generation_;
   bool holds_whole_process_ = false;
-  Lifeline lifeline_ = std::make_shared<Context*>(this);
+  ContextRef context_ref_ = std::make_shared<Context*>(this);
   std::uint64_t plans_ = 0;
-  std::mutex team_mutex_;
+  std::mutex host_group_mutex_;
   std::unique_ptr<exec::Executor> executor_;
   std::unique_ptr<memory::Backend> backend_;
   std::shared_ptr<std::byte> private_state_;
   std::shared_ptr<std::byte> status_;
   memory::Window window_;
-  protocol::Workspace workspace_{};
+  kernel::Workspace workspace_{};
   std::unique_ptr<heap::Heap> heap_;
-  std::unique_ptr<ops::MessageService> messages_;
-  std::unique_ptr<ops::Cluster> cluster_;
-  std::unique_ptr<ops::Inquiry> inquiry_;
-  std::unique_ptr<ops::Watchdog> watchdog_;
+  std::unique_ptr<runtime::MessageService> messages_;
+  std::unique_ptr<runtime::Cluster> cluster_;
+  std::unique_ptr<runtime::StatusReporter> reporter_;
+  std::unique_ptr<runtime::Watchdog> watchdog_;
 };
 
 }  // namespace peerheap::detail

@@ -10,7 +10,7 @@
 
 #include "base/os/process.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 namespace {
 
 struct Ending {
@@ -80,4 +80,4 @@ void note_thrown_death() { os::per_process<Ending>().death_thrown = true; }
 bool has_thrown_a_death() { return os::per_process<Ending>().death_thrown; }
 void delay_exit(os::Clock::time_point until) { os::per_process<Ending>().not_before = until; }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -6,7 +6,7 @@
 #include "base/os/wait.hpp"
 #include "bootstrap/failure.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 /// A communicator's rank, as `exit` sees it.
 class OpenRank {
@@ -46,4 +46,4 @@ bool has_thrown_a_death();
 /// Keeps the process from ending before then.
 void delay_exit(os::Clock::time_point until);
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -5,7 +5,7 @@
 #include "base/text.hpp"
 #include "runtime/call.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 namespace {
 
 using bootstrap::Failure;
@@ -14,11 +14,13 @@ using device::detail::Reason;
 
 bool is_between_machines(Reason reason) {
   using enum Reason;
-  return std::ranges::count(std::array{far_abort, far_timeout, far_mismatch, far_failure, far_loss}, reason) != 0;
+  return std::ranges::count(
+             std::array{inter_node_abort, inter_node_timeout, inter_node_mismatch, inter_node_failure, inter_node_loss},
+             reason) != 0;
 }
 
-/// Whether the fault's peer is a seat. Otherwise it is a rank of the whole communicator, or a bad argument.
-bool names_a_seat(Reason reason) {
+/// Whether the fault's peer is a local rank. Otherwise it is a rank of the whole communicator, or a bad argument.
+bool names_a_local_rank(Reason reason) {
   using enum Reason;
   return std::ranges::count(std::array{aborted, timeout, peer_left, mismatch, unread, posted_again}, reason) != 0;
 }
@@ -27,37 +29,38 @@ bool is_fused_matmul(Operation operation) {
   return operation == Operation::all_gather_matmul || operation == Operation::matmul_reduce_scatter;
 }
 
-std::string advice_on_room(const Call& late, const Advice& advice) {
-  const auto room = advice.blocks_that_leave_room;
+std::string hint_on_room(const Call& late, const TimeoutHint& hint) {
+  const auto room = hint.blocks_that_leave_room;
   if (!room || late.blocks <= *room) return "";
   return text("; the ranks that wait may leave it no room on their GPU for a matmul, which a max_blocks of ", *room,
               " prevents, or where none is given PEERHEAP_MAX_BLOCKS=", *room);
 }
 
-const char* advice_on(const Call& late, const Advice& advice) {
-  if (late.operation == Operation::recv) return advice.on_receive;
-  if (is_fused_matmul(late.operation)) return advice.on_matmul;
+const char* hint_on(const Call& late, const TimeoutHint& hint) {
+  if (late.operation == Operation::recv) return hint.on_receive;
+  if (is_fused_matmul(late.operation)) return hint.on_matmul;
   if (late.operation != Operation::send) return "";
   return late.count > eager_limit
              ? "; a send this large waits for its receive, so ranks that both send first need a batch"
              : "; that rank has no room for more messages until it receives some";
 }
 
-const char* advice_between_machines(const Call& call, Reason reason) {
+const char* hint_between_machines(const Call& call, Reason reason) {
   if (!is_message(call.operation) || !is_between_machines(reason)) return "";
-  return reason == Reason::far_mismatch ? "; between machines, both ends must post a pair's messages in one order"
-                                        : "; between machines, a rank's calls run one after another and a send may "
-                                          "wait for its receive, so ranks that both "
-                                          "send first, or both receive first, need a batch";
+  return reason == Reason::inter_node_mismatch
+             ? "; between machines, both ends must post a pair's messages in one order"
+             : "; between machines, a rank's calls run one after another and a send may "
+               "wait for its receive, so ranks that both "
+               "send first, or both receive first, need a batch";
 }
 
 }  // namespace
 
-Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::RankSet dead, const Advice& advice,
-                const std::optional<std::string>& network_error) {
-  const int self = team.name();
-  const bool by_seat = names_a_seat(fault.reason) && fault.peer >= 0 && fault.peer < team.size();
-  const int peer = by_seat ? team.name(fault.peer) : fault.peer;
+Failure explain(const Fault& fault, const bootstrap::HostGroup& host_group, bootstrap::RankSet dead,
+                const TimeoutHint& hint, const std::optional<std::string>& network_error) {
+  const int self = host_group.name();
+  const bool is_local_rank = names_a_local_rank(fault.reason) && fault.peer >= 0 && fault.peer < host_group.size();
+  const int peer = is_local_rank ? host_group.name(fault.peer) : fault.peer;
   const Call call = Call::unpack(fault.mine);
   const char* operation = to_string(call.operation);
   const std::string step = name_step(call.operation, fault.sequence);
@@ -74,12 +77,12 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
 
   switch (fault.reason) {
     case Reason::mismatch:
-    case Reason::far_mismatch:
+    case Reason::inter_node_mismatch:
       return failure(Failure::Kind::mismatch, peer, "ranks disagree in ", step, ": rank ", self, " called ",
                      call.describe(peer), ", and rank ", peer, " called ", Call::unpack(fault.theirs).describe(self),
                      is_fused_matmul(call.operation) && call.operation == Call::unpack(fault.theirs).operation
                          ? "; ranks whose rows differ must all be given the sizes, and chunk_rows must be the same"
-                         : advice_between_machines(call, fault.reason));
+                         : hint_between_machines(call, fault.reason));
     case Reason::unread: {
       const bool sent = call.operation == Operation::send;
       return failure(Failure::Kind::mismatch, peer, "rank ", sent ? peer : self, " closed without receiving rank ",
@@ -88,7 +91,7 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
     case Reason::posted_again:
       return failure(Failure::Kind::invalid_argument, self, "a graph of rank ", self, " was replayed while its ", where,
                      " was still pending; a graph must capture both a request and its wait");
-    case Reason::bad_peer: return refusal("peer ", peer, ", which is out of range for ", team.size(), " ranks");
+    case Reason::bad_peer: return refusal("peer ", peer, ", which is out of range for ", host_group.size(), " ranks");
     case Reason::bad_channel: return refusal("channel ", peer, "; channels run from 0 to ", channel_limit - 1);
     case Reason::bad_range: return refusal("a slice that does not fit its buffer");
     case Reason::bad_splits: {
@@ -104,22 +107,22 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
     default: break;
   }
   if (dead != 0) {
-    return failure(Failure::Kind::peer_lost, team.name(std::countr_zero(dead)), "rank ",
-                   team.name(std::countr_zero(dead)), " died while rank ", self, " was in ", where);
+    return failure(Failure::Kind::peer_lost, host_group.name(std::countr_zero(dead)), "rank ",
+                   host_group.name(std::countr_zero(dead)), " died while rank ", self, " was in ", where);
   }
-  if (fault.reason == Reason::far_failure || fault.reason == Reason::far_loss) {
+  if (fault.reason == Reason::inter_node_failure || fault.reason == Reason::inter_node_loss) {
     return failure(Failure::Kind::peer_lost, peer, "rank ", self, " lost rank ", peer, " in ", where,
                    ". That rank is on another machine, ",
-                   fault.reason == Reason::far_failure ? "which has failed; its own error says why"
-                                                       : "and has died, left or failed, or cannot be reached",
+                   fault.reason == Reason::inter_node_failure ? "which has failed; its own error says why"
+                                                              : "and has died, left or failed, or cannot be reached",
                    network_error ? "; NCCL says " + *network_error : "");
   }
-  if (fault.reason == Reason::timeout || fault.reason == Reason::far_timeout) {
+  if (fault.reason == Reason::timeout || fault.reason == Reason::inter_node_timeout) {
     return failure(
         Failure::Kind::timeout, call.is_from_any() ? -1 : peer, "rank ", self, " timed out after ",
-        on_a_pad ? seconds(std::chrono::nanoseconds(call.output)) : seconds(team.timeout()),
+        on_a_pad ? seconds(std::chrono::nanoseconds(call.output)) : seconds(host_group.timeout()),
         (on_a_word && peer == self) || call.is_from_any() ? "" : text(" waiting for rank ", peer), " in ", where,
-        by_seat ? advice_on(call, advice) + advice_on_room(call, advice) : advice_between_machines(call, fault.reason));
+        is_local_rank ? hint_on(call, hint) + hint_on_room(call, hint) : hint_between_machines(call, fault.reason));
   }
   if (fault.reason == Reason::peer_left) {
     return failure(Failure::Kind::peer_lost, peer, "rank ", peer, " left while rank ", self, " was waiting for it in ",
@@ -128,4 +131,4 @@ Failure explain(const Fault& fault, const bootstrap::Team& team, bootstrap::Rank
   return failure(Failure::Kind::peer_lost, self, "rank ", self, " exited before it had finished ", where);
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

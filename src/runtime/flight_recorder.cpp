@@ -4,9 +4,9 @@
 
 #include "base/text.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
-std::string Journal::Slot::describe() const {
+std::string FlightRecorder::Slot::describe() const {
   const int kind = type.load(relaxed);
   const int other = peer.load(relaxed);
   return text(name.load(relaxed), '(',
@@ -14,7 +14,7 @@ std::string Journal::Slot::describe() const {
               kind >= 0 && other >= 0 ? ", " : "", other < 0 ? "" : text("peer ", other), ')');
 }
 
-std::string Journal::describe() const {
+std::string FlightRecorder::describe() const {
   const std::uint64_t end = calls_.load(relaxed);
   if (end == 0) return "no calls";
   const auto call = [this](std::uint64_t number) { return slots_[number % slots_.size()].describe(); };
@@ -28,4 +28,4 @@ std::string Journal::describe() const {
   return text(end, end == 1 ? " call" : " calls", end > slots_.size() ? ", ending with " : ": ", list);
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -8,11 +8,11 @@
 
 #include "peerheap/data_type.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 /// The last calls that a rank's host has queued, for `peerheap status`. It takes no lock and no atomic addition, which
 /// a small call would feel. So where threads race, an entry may be lost or mixed with another.
-class Journal {
+class FlightRecorder {
  public:
   struct Entry {
     const char* name = "";  // a literal
@@ -50,4 +50,4 @@ class Journal {
   std::array<Slot, 8> slots_;
 };
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

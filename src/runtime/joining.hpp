@@ -1,4 +1,4 @@
-// How ranks come together, up to the point where each machine has its team.
+// How ranks come together, up to the point where each machine has its host group.
 #pragma once
 
 #include "bootstrap/job.hpp"
@@ -9,28 +9,28 @@ namespace peerheap::detail {
 class Context;
 }
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
-struct Gathering {
-  std::unique_ptr<bootstrap::Team> team;
-  Site site;
+struct BootstrapResult {
+  std::unique_ptr<bootstrap::HostGroup> host_group;
+  Topology topology;
   std::shared_ptr<nccl::Comm> hosts{};  // of all machines; null if there is one
 };
 
 /// For ranks that all reach each other through `transport`. Their host ids may still part them.
-Gathering gather_on_one_machine(std::shared_ptr<bootstrap::Transport> transport, int rank, int size,
-                                const CommunicatorOptions& options);
+BootstrapResult join_on_one_machine(std::shared_ptr<bootstrap::Transport> transport, int rank, int size,
+                                    const CommunicatorOptions& options);
 
 /// For ranks that are processes, on any number of machines. `all_gather` is empty if a launcher started them.
 /// `on_joined` is called once the ranks of a job on one machine have all been reached.
-Gathering gather_processes(const bootstrap::Job& job, const AllGather& all_gather, const CommunicatorOptions& options,
-                           const std::function<void()>& on_joined);
+BootstrapResult join_processes(const bootstrap::Job& job, const AllGather& all_gather,
+                               const CommunicatorOptions& options, const std::function<void()>& on_joined);
 
-/// Communicator::split. Call it inside `with_team`.
-std::optional<Gathering> gather_by_colour(detail::Context& parent, bootstrap::Team& team, std::optional<int> color,
-                                          int key);
+/// Communicator::split. Call it inside `with_host_group`.
+std::optional<BootstrapResult> split_by_color(detail::Context& parent, bootstrap::HostGroup& host_group,
+                                              std::optional<int> color, int key);
 
 /// What tells this rank's machine from others that look the same.
 std::string host_id_of(const CommunicatorOptions& options);
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

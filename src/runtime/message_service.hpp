@@ -4,13 +4,13 @@
 #include <memory>
 #include <span>
 
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "exec/executor.hpp"
 #include "kernel/kernel.hpp"
 #include "memory/backend.hpp"
 #include "runtime/topology.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 /// What becomes of receives that are not matched.
 enum class Unmatched : std::uint8_t { awaited, cancelled };
@@ -22,9 +22,9 @@ class MessageService {
   static std::size_t window_bytes(int ranks);
 
   /// `offset` is where those bytes start.
-  static std::unique_ptr<MessageService> make(bootstrap::Team& team, const Site& site, memory::Backend& backend,
-                                              exec::Executor& executor, const protocol::Handle& comm,
-                                              std::uint32_t offset);
+  static std::unique_ptr<MessageService> make(bootstrap::HostGroup& host_group, const Topology& topology,
+                                              memory::Backend& backend, exec::Executor& executor,
+                                              const kernel::Handle& comm, std::uint32_t offset);
 
   virtual ~MessageService() = default;
 
@@ -43,4 +43,4 @@ class MessageService {
   virtual void stop() = 0;
 };
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -29,10 +29,10 @@ Communicator from_nccl(ncclComm* existing, const CommunicatorOptions& options) {
   CommunicatorOptions settings = options;
   settings.gpu = theirs->gpu();
   if (settings.memory == Memory::automatic) settings.memory = Memory::nccl;
-  const nccl::Patience patience{"init", theirs->rank(), ops::resolve_timeout(options.timeout)};
+  const nccl::WaitPolicy policy{"init", theirs->rank(), runtime::resolve_timeout(options.timeout)};
   const auto all_gather = [&](std::span<const std::byte> mine, std::span<std::byte> all) {
     for (const std::string& part :
-         theirs->all_gather({reinterpret_cast<const char*>(mine.data()), mine.size()}, patience)) {
+         theirs->all_gather({reinterpret_cast<const char*>(mine.data()), mine.size()}, policy)) {
       std::memcpy(all.data(), part.data(), std::min(part.size(), mine.size()));
       all = all.subspan(mine.size());
     }
@@ -55,11 +55,11 @@ void detail::make_nccl_device_comm(Communicator& comm, const void* requirements,
                                    std::size_t bytes) {
   constexpr const char* operation = "nccl_device_comm";
   Context& context = on_nccl_memory(operation, comm);
-  context.with_team([&](bootstrap::Team& team) {
+  context.with_host_group([&](bootstrap::HostGroup& host_group) {
     context.on_all_machines(operation, "", [&] {
-      team.together(operation, [&] { nccl::library().check_headers(header_version); });
+      host_group.together(operation, [&] { nccl::library().check_headers(header_version); });
       dynamic_cast<memory::NcclBackend&>(context.backend())
-          .make_device_comm(team, operation, requirements, result, bytes);
+          .make_device_comm(host_group, operation, requirements, result, bytes);
     });
   });
 }

@@ -7,7 +7,7 @@
 #include "exec/cuda/gpu.hpp"
 #include "kernel/kernel.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 namespace {
 
 const RankProfile& at(std::span<const RankProfile> ranks, int rank) { return ranks[static_cast<std::size_t>(rank)]; }
@@ -52,7 +52,7 @@ void check_same_options(std::span<const RankProfile> ranks, int rank) {
 }
 
 int block_budget(std::span<const RankProfile> ranks) {
-  int budget = protocol::block_limit;
+  int budget = kernel::block_limit;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     const int sharing = Neighbours::of(ranks, rank).on_gpu;
     const int usable = at(ranks, rank).multiprocessors - (sharing > 1 ? exec::multiprocessors_for_copies : 0);
@@ -71,7 +71,7 @@ int blocks_that_leave_room(int multiprocessors, int ranks_on_gpu) {
   return std::max((multiprocessors - room_for_a_cluster) / (ranks_on_gpu - 1), 1);
 }
 
-const char* advice_on_work_queues(std::optional<int> chosen, bool under_mps) {
+const char* hint_on_work_queues(std::optional<int> chosen, bool under_mps) {
   if (chosen ? *chosen >= 8 : !under_mps) return "";
   return "; with so few CUDA work queues, a call that waits can block those on other streams: use requests, or set "
          "CUDA_DEVICE_MAX_CONNECTIONS=8";
@@ -105,4 +105,4 @@ std::vector<std::string> check_sharing(std::span<const RankProfile> ranks, int r
   return warnings;
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

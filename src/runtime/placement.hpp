@@ -10,7 +10,7 @@
 
 #include "peerheap/options.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 /// What one rank says of itself.
 struct RankProfile {
@@ -46,7 +46,7 @@ int block_budget(std::span<const RankProfile> ranks);
 int blocks_that_leave_room(int multiprocessors, int ranks_on_gpu);
 
 /// What to add to a message's Timeout if so few work queues may be its cause; else nothing.
-const char* advice_on_work_queues(std::optional<int> chosen, bool under_mps);
+const char* hint_on_work_queues(std::optional<int> chosen, bool under_mps);
 
 /// Settings of this process's CUDA.
 struct CudaSettings {
@@ -59,4 +59,4 @@ struct CudaSettings {
 /// Only the first of the ranks that a warning concerns gets it.
 std::vector<std::string> check_sharing(std::span<const RankProfile> ranks, int rank, const CudaSettings& settings);
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

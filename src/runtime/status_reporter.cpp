@@ -4,7 +4,7 @@
 #include "kernel/message_call.hpp"
 #include "runtime/call.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 namespace {
 
 using device::detail::Order;
@@ -22,7 +22,7 @@ std::string name_wait(Word wait) {
   if (operation == Operation::wait_value) return to_string(operation);
   if (operation == Operation::signal_pad) return text("a signal pad's channel ", call.channel);
   if (operation == Operation::send || operation == Operation::recv) {
-    const protocol::p2p::MessageWait message{wait};
+    const kernel::p2p::MessageWait message{wait};
     return text(to_string(operation), message.from_any() ? "(from any rank, tag " : "(tag ", message.tag(), "), ",
                 name_step(operation, message.number()));
   }
@@ -33,47 +33,48 @@ std::string name_wait(Word wait) {
 
 }  // namespace
 
-Inquiry::Inquiry(bootstrap::Team& team, device::detail::Status& words, const Cluster* cluster)
-    : team_(team), words_(words), cluster_(cluster) {
-  team_.also_show(this);
+StatusReporter::StatusReporter(bootstrap::HostGroup& host_group, device::detail::Status& words, const Cluster* cluster)
+    : host_group_(host_group), words_(words), cluster_(cluster) {
+  host_group_.also_show(this);
 }
 
-void Inquiry::look() {
+void StatusReporter::look() {
   const std::scoped_lock lock(mutex_);
-  for (int seat = 0; seat < team_.size(); ++seat) {
-    const Word wait = device::detail::load<Order::relaxed>(&words_.waits[seat]);
+  for (int local_rank = 0; local_rank < host_group_.size(); ++local_rank) {
+    const Word wait = device::detail::load<Order::relaxed>(&words_.waits[local_rank]);
     if (wait == 0) continue;
-    device::detail::store<Order::relaxed>(&words_.waits[seat], 0);
+    device::detail::store<Order::relaxed>(&words_.waits[local_rank], 0);
     const auto now = os::Clock::now();
-    seen_.try_emplace(wait, Seen{now, {}}).first->second.last[seat] = now;
+    seen_.try_emplace(wait, Seen{now, {}}).first->second.last[local_rank] = now;
   }
   for (auto& [wait, seen] : seen_)
     std::erase_if(seen.last, [](const auto& peer) { return os::Clock::now() > peer.second + time_to_forget; });
   std::erase_if(seen_, [](const auto& entry) { return entry.second.last.empty(); });
 }
 
-std::vector<bootstrap::Wait> Inquiry::kernels_waits() const {
+std::vector<bootstrap::Wait> StatusReporter::kernels_waits() const {
   const std::scoped_lock lock(mutex_);
   std::vector<bootstrap::Wait> all;
   for (const auto& [wait, seen] : seen_) {
     bootstrap::RankSet peers = 0;
-    for (const auto& [seat, last] : seen.last) peers |= last >= seen.first + time_to_count ? bootstrap::only(seat) : 0;
-    const bool is_for_any = operation_of(wait) == Operation::recv && protocol::p2p::MessageWait{wait}.from_any();
+    for (const auto& [local_rank, last] : seen.last)
+      peers |= last >= seen.first + time_to_count ? bootstrap::only(local_rank) : 0;
+    const bool is_for_any = operation_of(wait) == Operation::recv && kernel::p2p::MessageWait{wait}.from_any();
     if (peers != 0)
-      all.push_back({is_for_any ? 0 : peers & ~bootstrap::only(team_.rank()), name_wait(wait), seen.first,
+      all.push_back({is_for_any ? 0 : peers & ~bootstrap::only(host_group_.rank()), name_wait(wait), seen.first,
                      is_collective(operation_of(wait))});
   }
   return all;
 }
 
-std::vector<bootstrap::Wait> Inquiry::waits() const {
+std::vector<bootstrap::Wait> StatusReporter::waits() const {
   std::vector<bootstrap::Wait> all = kernels_waits();
-  if (const auto of_host = team_.host_wait()) all.push_back(*of_host);
+  if (const auto of_host = host_group_.host_wait()) all.push_back(*of_host);
   return all;
 }
 
-std::optional<os::Clock::time_point> Inquiry::waiting_since() const {
-  const auto of_host = team_.host_wait();
+std::optional<os::Clock::time_point> StatusReporter::waiting_since() const {
+  const auto of_host = host_group_.host_wait();
   auto since = of_host ? std::optional(of_host->since) : std::nullopt;
   const std::scoped_lock lock(mutex_);
   for (const auto& [wait, seen] : seen_) {
@@ -83,15 +84,16 @@ std::optional<os::Clock::time_point> Inquiry::waiting_since() const {
   return since;
 }
 
-void Inquiry::show(bootstrap::RankStatus& status) {
-  status.calls = journal.describe();
+void StatusReporter::show(bootstrap::RankStatus& status) {
+  status.calls = flight_recorder.describe();
   for (const bootstrap::Wait& wait : kernels_waits()) {
-    const std::string whom = bootstrap::rank_list(wait.peers, [this](int seat) { return team_.name(seat); });
+    const std::string whom =
+        bootstrap::rank_list(wait.peers, [this](int local_rank) { return host_group_.name(local_rank); });
     status.add(text("waits", wait.peers != 0 ? " for " + whom : "", " in ", wait.where));
   }
-  if (cluster_ != nullptr && cluster_->is_crossing()) status.add("waits for another machine");
+  if (cluster_ != nullptr && cluster_->is_transferring()) status.add("waits for another machine");
   const std::scoped_lock lock(mutex_);
   if (status.doing.empty() && !seen_.empty()) status.add("is running: its waits come and go");
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -3,22 +3,22 @@
 #include <map>
 #include <mutex>
 
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "peerheap/device/detail/state.hpp"
 #include "runtime/flight_recorder.hpp"
 #include "runtime/internode/cluster.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 /// Knows a rank's last calls and what it is waiting for, for `peerheap status` and for its peers. It makes no CUDA
 /// call. Thread-safe.
-class Inquiry final : bootstrap::StatusSource {
+class StatusReporter final : bootstrap::StatusSource {
  public:
   /// `cluster` may be null.
-  Inquiry(bootstrap::Team& team, device::detail::Status& words, const Cluster* cluster);
-  Inquiry(const Inquiry&) = delete;
-  Inquiry& operator=(const Inquiry&) = delete;
-  ~Inquiry() { team_.also_show(nullptr); }
+  StatusReporter(bootstrap::HostGroup& host_group, device::detail::Status& words, const Cluster* cluster);
+  StatusReporter(const StatusReporter&) = delete;
+  StatusReporter& operator=(const StatusReporter&) = delete;
+  ~StatusReporter() { host_group_.also_show(nullptr); }
 
   /// Takes what the kernels have said of their waits. Call it every few milliseconds.
   void look();
@@ -29,7 +29,7 @@ class Inquiry final : bootstrap::StatusSource {
   /// When the longest of those began that has a number, and so cannot be a series of short ones.
   [[nodiscard]] std::optional<os::Clock::time_point> waiting_since() const;
 
-  Journal journal;
+  FlightRecorder flight_recorder;
 
  private:
   struct Seen {
@@ -40,11 +40,11 @@ class Inquiry final : bootstrap::StatusSource {
   [[nodiscard]] std::vector<bootstrap::Wait> kernels_waits() const;
   void show(bootstrap::RankStatus& status) override;
 
-  bootstrap::Team& team_;
+  bootstrap::HostGroup& host_group_;
   device::detail::Status& words_;
   const Cluster* cluster_;
   mutable std::mutex mutex_;
   std::map<device::detail::Word, Seen> seen_;
 };
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -14,7 +14,7 @@
 #include "peer/link_probe.hpp"
 #include "peer/machine.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 namespace {
 
 using bootstrap::Part;
@@ -54,11 +54,11 @@ CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
     throw InvalidArgument(text("max_blocks is ", options.max_blocks, ", and cannot be negative"));
   if (options.max_blocks == 0)
     options.max_blocks =
-        cpu ? 1 : os::env_integer("PEERHEAP_MAX_BLOCKS", 1, protocol::block_limit).value_or(default_gpu_blocks);
+        cpu ? 1 : os::env_integer("PEERHEAP_MAX_BLOCKS", 1, kernel::block_limit).value_or(default_gpu_blocks);
   if (options.workspace_bytes == 0) options.workspace_bytes = cpu ? 4 * mib : 48 * mib;
-  if (options.workspace_bytes < mib || options.workspace_bytes > protocol::workspace_limit) {
+  if (options.workspace_bytes < mib || options.workspace_bytes > kernel::workspace_limit) {
     throw InvalidArgument(text("workspace_bytes is ", options.workspace_bytes, ", and must be from ", mib, " to ",
-                               protocol::workspace_limit));
+                               kernel::workspace_limit));
   }
   if (!options.on_error) options.on_error = default_handlers(rank).on_error;
   if (!options.on_warning) options.on_warning = default_handlers(rank).on_warning;
@@ -68,15 +68,16 @@ CommunicatorOptions with_defaults(CommunicatorOptions options, int rank) {
 }
 
 /// Rank 0 reads the file, since all must choose alike.
-Tuning share_tuning(bootstrap::Team& team, const Site& site) {
-  const auto parts = team.agree("init", [&] {
-    if (team.rank() != 0) return Part{};
+tuning::Tuning share_tuning(bootstrap::HostGroup& host_group, const Topology& topology) {
+  const auto parts = host_group.agree("init", [&] {
+    if (host_group.rank() != 0) return Part{};
     std::string warning;
-    const Tuning tuning = load_tuning(site.gpu ? std::optional(site.gpu->name) : std::nullopt, warning);
-    if (!warning.empty()) site.options.on_warning(warning);
+    const tuning::Tuning tuning =
+        tuning::load_tuning(topology.gpu ? std::optional(topology.gpu->name) : std::nullopt, warning);
+    if (!warning.empty()) topology.options.on_warning(warning);
     return Part{tuning.format()};
   });
-  return Tuning::parse(parts.front().bytes);
+  return tuning::Tuning::parse(parts.front().bytes);
 }
 
 CudaSettings cuda_settings() {
@@ -111,59 +112,60 @@ os::Duration resolve_timeout(std::optional<os::Duration> given) {
   return std::chrono::round<os::Duration>(timeout);
 }
 
-Site Site::choose(const CommunicatorOptions& options, int rank, int seat) {
-  Site site{with_defaults(options, rank)};
-  if (!runs_on_cpu(site.options.memory)) site.gpu = exec::open_gpu(options.gpu, seat);
-  return site;
+Topology Topology::choose(const CommunicatorOptions& options, int rank, int local_rank) {
+  Topology topology{with_defaults(options, rank)};
+  if (!runs_on_cpu(topology.options.memory)) topology.gpu = exec::open_gpu(options.gpu, local_rank);
+  return topology;
 }
 
-RankProfile Site::profile() const {
+RankProfile Topology::profile() const {
   const exec::Gpu own = gpu.value_or(exec::Gpu{});
   return {options.memory, options.workspace_bytes, options.max_blocks, os::process_token(),
           own.uuid,       own.multiprocessors,     own.under_mps};
 }
 
-Site Site::survey(bootstrap::Team& team, const CommunicatorOptions& options) {
-  Site site;
+Topology Topology::survey(bootstrap::HostGroup& host_group, const CommunicatorOptions& options) {
+  Topology topology;
   std::vector<RankProfile> ranks;
-  for (const Part& part : team.agree("init", [&] {
-         site = choose(options, team.name(), team.rank());
-         return Part{site.profile().encode()};
+  for (const Part& part : host_group.agree("init", [&] {
+         topology = choose(options, host_group.name(), host_group.rank());
+         return Part{topology.profile().encode()};
        })) {
     ranks.push_back(RankProfile::decode(part.bytes));
   }
-  check_same_options(ranks, team.rank());
-  site.neighbours = Neighbours::of(ranks, team.rank());
-  site.tuning = share_tuning(team, site);
-  if (!site.gpu) {
-    site.block_budget = exec::HostExecutor::max_blocks;
-    return site;
+  check_same_options(ranks, host_group.rank());
+  topology.neighbours = Neighbours::of(ranks, host_group.rank());
+  topology.tuning = share_tuning(host_group, topology);
+  if (!topology.gpu) {
+    topology.block_budget = exec::HostExecutor::max_blocks;
+    return topology;
   }
 
-  site.block_budget = ops::block_budget(ranks);
-  team.together("init", [&] {
-    for (const auto& warning : check_sharing(ranks, team.rank(), cuda_settings())) site.options.on_warning(warning);
+  topology.block_budget = runtime::block_budget(ranks);
+  host_group.together("init", [&] {
+    for (const auto& warning : check_sharing(ranks, host_group.rank(), cuda_settings()))
+      topology.options.on_warning(warning);
   });
-  return site;
+  return topology;
 }
 
-void Site::find_links(bootstrap::Team& team, const char* operation) {
+void Topology::find_links(bootstrap::HostGroup& host_group, const char* operation) {
   if (!gpu) return;
   const bool had_fallen = !link_fault.empty();
-  const bool proved = row_of(link)->is_direct;
+  const bool probed_before = row_of(link)->is_direct;
   link = Link::pinned;
   if (options.memory == Memory::pinned && !had_fallen) return;
-  const LinkProof proof =
-      (proved ? rate_links : prove_links)(team, operation, peer::Machine::current().driver, gpu->ordinal);
-  link = proof.slowest;
-  link_fault = proof.fault.empty() ? "" : text(proof.fault, ". To avoid that, ", proof.remedy);
+  const peer::LinkProbe probed = (probed_before ? peer::rate_links : peer::probe_links)(
+      host_group, operation, peer::Machine::current().driver, gpu->ordinal);
+  link = probed.slowest;
+  link_fault = probed.fault.empty() ? "" : text(probed.fault, ". To avoid that, ", probed.remedy);
   if (options.memory != Memory::nccl) options.memory = link_fault.empty() ? Memory::cuda : Memory::pinned;
   if (link_fault.empty() || had_fallen) return;
   if (options.memory == Memory::nccl) throw Error("nccl memory needs working links, and " + link_fault, -1, operation);
-  team.together(operation, [&] {
-    if (team.rank() == 0)
+  host_group.together(operation, [&] {
+    if (host_group.rank() == 0)
       options.on_warning("all ranks communicate through pinned host memory, which is slower, because " + link_fault);
   });
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

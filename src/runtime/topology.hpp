@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "memory/backend.hpp"
 #include "peerheap/options.hpp"
@@ -10,19 +10,19 @@
 #include "tuning/cost_model.hpp"
 #include "tuning/tuning_file.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 inline constexpr int default_gpu_blocks = 32;
 
 /// A rank's options with the defaults filled in, and its place on the machine. `split` and `shrink` pass it on, since
 /// the ranks of other communicators are still there.
-struct Site {
+struct Topology {
   CommunicatorOptions options;
   std::optional<exec::Gpu> gpu{};
   Neighbours neighbours{};
   Link link = Link::cpu;
   std::string link_fault{};  // why the memory is pinned, where the user did not ask for that
-  Tuning tuning{};
+  tuning::Tuning tuning{};
   int block_budget = 1;
 
   [[nodiscard]] std::optional<int> ordinal() const { return gpu ? std::optional(gpu->ordinal) : std::nullopt; }
@@ -30,13 +30,13 @@ struct Site {
   [[nodiscard]] RankProfile profile() const;
 
   /// Only the options and the GPU. Local.
-  static Site choose(const CommunicatorOptions& options, int rank, int seat);
+  static Topology choose(const CommunicatorOptions& options, int rank, int local_rank);
 
   /// Collective. Fails on all ranks or none.
-  static Site survey(bootstrap::Team& team, const CommunicatorOptions& options);
+  static Topology survey(bootstrap::HostGroup& host_group, const CommunicatorOptions& options);
 
-  /// Sets the link, and with it the memory, by this team's ranks alone. Collective. Fails on all ranks or none.
-  void find_links(bootstrap::Team& team, const char* operation);
+  /// Sets the link, and with it the memory, by this host group's ranks alone. Collective. Fails on all ranks or none.
+  void find_links(bootstrap::HostGroup& host_group, const char* operation);
 };
 
 /// Options whose handlers print to standard error.
@@ -45,4 +45,4 @@ CommunicatorOptions default_handlers(int rank);
 /// The given timeout, or the default. Throws InvalidArgument if it is out of range.
 os::Duration resolve_timeout(std::optional<os::Duration> given);
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

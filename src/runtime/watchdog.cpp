@@ -7,11 +7,11 @@
 #include "runtime/call.hpp"
 #include "runtime/exit.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 namespace {
 
 using bootstrap::Failure;
-using bootstrap::News;
+using bootstrap::PeerStatus;
 using device::detail::Order;
 using device::detail::Reason;
 
@@ -39,23 +39,23 @@ void hand_to(const std::function<void(const Error&)>& handler, const Failure& fa
 
 }  // namespace
 
-Watchdog::Watchdog(bootstrap::Team& team, device::detail::Status& status, Inquiry& inquiry, const Site& site,
-                   Advice advice, Nccl nccl)
-    : team_(team),
+Watchdog::Watchdog(bootstrap::HostGroup& host_group, device::detail::Status& status, StatusReporter& reporter,
+                   const Topology& topology, TimeoutHint hint, Nccl nccl)
+    : host_group_(host_group),
       status_(status),
-      inquiry_(inquiry),
-      stall_(team, inquiry),
-      advice_(advice),
+      reporter_(reporter),
+      stall_(host_group, reporter),
+      hint_(hint),
       nccl_(nccl),
-      under_mps_(site.gpu && site.gpu->under_mps),
-      on_error_(site.options.on_error),
-      on_warning_(site.options.on_warning) {
+      under_mps_(topology.gpu && topology.gpu->under_mps),
+      on_error_(topology.options.on_error),
+      on_warning_(topology.options.on_warning) {
   auto& task = task_.emplace(os::per_process<WatchThread>(), [this](bool woken) { watch(woken); });
-  team_.on_news([&task] { task.wake(); });
+  host_group_.on_peer_status([&task] { task.wake(); });
 }
 
 Watchdog::~Watchdog() {  // NOLINT(bugprone-exception-escape): only if the host is out of memory
-  team_.on_news(nullptr);
+  host_group_.on_peer_status(nullptr);
   task_.reset();
   abort_kernels();
   os::poll_until([this] { return handlers_running_ == 0; });
@@ -74,7 +74,7 @@ void Watchdog::replace_handlers(const CommunicatorOptions& options) {
 
 void Watchdog::abandon() noexcept {
   abort_kernels();
-  team_.leave();
+  host_group_.leave();
   os::poll_for(std::chrono::seconds(1), [this] { return handlers_running_ == 0; });  // one may be what called `exit`
   if (nccl_.cluster == nullptr) return;
   nccl_.cluster->stop();  // which first lets NCCL send what it has
@@ -88,9 +88,10 @@ void Watchdog::abort_kernels() noexcept {
 
 void Watchdog::watch(bool has_news) {
   // After an alarm, the waits that it has ended are still what a peer's survey needs to know.
-  if (!has_news && !alarmed_) inquiry_.look();
-  if (has_news) team_.reply([this] { return bootstrap::RankWaits{inquiry_.waits(), bootstrap::last_refusal()}; });
-  if (has_news || (!settled_ && (alarmed_ || fault_posted()))) update(team_.news(), true);
+  if (!has_news && !alarmed_) reporter_.look();
+  if (has_news)
+    host_group_.reply([this] { return bootstrap::RankWaits{reporter_.waits(), bootstrap::last_refusal()}; });
+  if (has_news || (!settled_ && (alarmed_ || fault_posted()))) update(host_group_.peer_status(), true);
   if (alarmed_) return;
   look_at_nccl();
   if (const auto report = stall_.poll()) {
@@ -98,12 +99,12 @@ void Watchdog::watch(bool has_news) {
     const auto handler = on_warning_;
     ++handlers_running_;
     lock.unlock();
-    call_aside([handler, report] { handler(*report); });
+    call_on_new_thread([handler, report] { handler(*report); });
     --handlers_running_;
   }
 }
 
-void Watchdog::call_aside(std::function<void()> handler) {
+void Watchdog::call_on_new_thread(std::function<void()> handler) {
   const auto call = [this, work = std::make_shared<std::function<void()>>(std::move(handler))] {
     try {
       std::exchange(*work, nullptr)();
@@ -121,22 +122,24 @@ void Watchdog::call_aside(std::function<void()> handler) {
 
 void Watchdog::conclude() {
   if (nccl_.cluster != nullptr && !alarmed_ && !fault_posted()) {
-    if (const auto failure = nccl_.cluster->verdict(team_.name(), team_.timeout())) team_.fail(*failure);
+    if (const auto failure = nccl_.cluster->verdict(host_group_.name(), host_group_.timeout()))
+      host_group_.fail(*failure);
   }
   notice();
 }
 
 void Watchdog::look_at_nccl() {
   std::optional<Failure> failure;
-  if (nccl_.cluster != nullptr) failure = nccl_.cluster->look(team_.name(), team_.timeout());
+  if (nccl_.cluster != nullptr) failure = nccl_.cluster->look(host_group_.name(), host_group_.timeout());
   if (const auto error = nccl_.windows != nullptr ? nccl_.windows->error() : std::nullopt)
-    failure = {Failure::Kind::other, text("NCCL has failed on rank ", team_.name(), ": ", *error), team_.name()};
-  if (failure && !fault_posted()) team_.fail(*failure);
+    failure = {Failure::Kind::other, text("NCCL has failed on rank ", host_group_.name(), ": ", *error),
+               host_group_.name()};
+  if (failure && !fault_posted()) host_group_.fail(*failure);
 }
 
 Failure Watchdog::settle() {
   for (;; std::this_thread::sleep_for(os::Duration(1))) {
-    if (const auto failure = update(team_.news())) return *failure;
+    if (const auto failure = update(host_group_.peer_status())) return *failure;
   }
 }
 
@@ -150,7 +153,7 @@ void Watchdog::count_as_thrown() {
   notice();
   if (!alarmed_) return;
   thrown_ = true;
-  if (team_.news().dead != 0 || nccl_.cluster != nullptr) note_thrown_death();
+  if (host_group_.peer_status().dead != 0 || nccl_.cluster != nullptr) note_thrown_death();
 }
 
 std::optional<Failure> Watchdog::take_unthrown() {
@@ -172,59 +175,60 @@ void Watchdog::pass_on_unthrown() noexcept {
 }
 
 bool Watchdog::is_death(const Failure& failure) const {
-  return failure.kind == Failure::Kind::peer_lost && (team_.news().dead != 0 || nccl_.cluster != nullptr);
+  return failure.kind == Failure::Kind::peer_lost && (host_group_.peer_status().dead != 0 || nccl_.cluster != nullptr);
 }
 
-std::optional<Failure> Watchdog::update(const News& news, bool on_shared_thread) {
+std::optional<Failure> Watchdog::update(const PeerStatus& peer_status, bool on_shared_thread) {
   std::unique_lock lock(mutex_);
   if (failure_) return failure_;
-  if (!alarmed_ && (news.failure || news.dead != 0 || fault_posted())) {
+  if (!alarmed_ && (peer_status.failure || peer_status.dead != 0 || fault_posted())) {
     alarmed_at_ = os::Clock::now();
     alarmed_ = true;
     abort_kernels();
     if (nccl_.cluster != nullptr) nccl_.cluster->stop();
     if (nccl_.windows != nullptr) nccl_.windows->stop();
   }
-  left_ |= news.left;
+  left_ |= peer_status.left;
   device::detail::store<Order::synchronizing>(&status_.left, left_);
   if (!alarmed_) return std::nullopt;
 
   // Another thread may have raised the alarm on news that is later than this one's.
-  const News latest = team_.news();
+  const PeerStatus latest = host_group_.peer_status();
   auto failure = failure_ = diagnose(latest);
   if (!failure) return std::nullopt;
-  if (!latest.failure) team_.fail(*failure);
+  if (!latest.failure) host_group_.fail(*failure);
   settled_ = true;
   const auto report = [handler = on_error_, failure] { hand_to(handler, *failure); };
   ++handlers_running_;
   lock.unlock();
-  on_shared_thread ? call_aside(report) : report();
+  on_shared_thread ? call_on_new_thread(report) : report();
   --handlers_running_;
   return failure;
 }
 
-std::optional<Failure> Watchdog::diagnose(const News& news) {
+std::optional<Failure> Watchdog::diagnose(const PeerStatus& peer_status) {
   const bool posted = fault_posted();
   // A peer's word comes first, since it may be why that peer is gone. But each rank shows its own side of a mismatch.
   const bool saw_mismatch =
-      posted && (status_.fault.reason == Reason::mismatch || status_.fault.reason == Reason::far_mismatch);
-  if (news.failure && !saw_mismatch) return news.failure;
+      posted && (status_.fault.reason == Reason::mismatch || status_.fault.reason == Reason::inter_node_mismatch);
+  if (peer_status.failure && !saw_mismatch) return peer_status.failure;
   if (posted) {
-    Failure failure = explain(status_.fault, team_, news.dead, advice_,
+    Failure failure = explain(status_.fault, host_group_, peer_status.dead, hint_,
                               nccl_.cluster != nullptr ? nccl_.cluster->error() : std::nullopt);
-    if (status_.fault.reason != Reason::timeout || news.dead != 0 || Call::unpack(status_.fault.mine).is_from_any())
+    if (status_.fault.reason != Reason::timeout || peer_status.dead != 0 ||
+        Call::unpack(status_.fault.mine).is_from_any())
       return failure;
     // The rank that was awaited may itself be waiting.
-    if (question_ == 0) question_ = team_.begin_survey();
-    const bootstrap::Survey survey = team_.survey(question_);
-    if (!survey.complete && os::Clock::now() < alarmed_at_ + bootstrap::Team::time_to_reply) return std::nullopt;
-    survey.blame(failure, team_.rank(), bootstrap::only(status_.fault.peer));
+    if (question_ == 0) question_ = host_group_.begin_survey();
+    const bootstrap::Survey survey = host_group_.survey(question_);
+    if (!survey.complete && os::Clock::now() < alarmed_at_ + bootstrap::HostGroup::time_to_reply) return std::nullopt;
+    survey.blame(failure, host_group_.rank(), bootstrap::only(status_.fault.peer));
     return failure;
   }
   if (os::Clock::now() < alarmed_at_ + time_to_answer) return std::nullopt;
-  const int dead = team_.name(std::countr_zero(news.dead));
+  const int dead = host_group_.name(std::countr_zero(peer_status.dead));
   return Failure{Failure::Kind::peer_lost,
-                 text("rank ", dead, " died while rank ", team_.name(), " was between operations"), dead};
+                 text("rank ", dead, " died while rank ", host_group_.name(), " was between operations"), dead};
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -6,17 +6,17 @@
 #include <optional>
 
 #include "base/os/shared_thread.hpp"
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "runtime/fault.hpp"
 #include "runtime/internode/cluster.hpp"
 #include "runtime/stall_report.hpp"
 #include "runtime/topology.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
-/// Stands between a rank's kernels and its team. It tells the kernels of ranks that are gone and of failures elsewhere,
-/// and turns a kernel's fault into an error for the handler, the caller and the peers. It makes no CUDA call.
-/// One thread serves all watchdogs of the process.
+/// Stands between a rank's kernels and its host group. It tells the kernels of ranks that are gone and of failures
+/// elsewhere, and turns a kernel's fault into an error for the handler, the caller and the peers. It makes no CUDA
+/// call. One thread serves all watchdogs of the process.
 class Watchdog {
  public:
   /// What the communicator has of NCCL, whose errors are its own, and whose waits end when it fails.
@@ -25,8 +25,8 @@ class Watchdog {
     nccl::Comm* windows = nullptr;
   };
 
-  Watchdog(bootstrap::Team& team, device::detail::Status& status, Inquiry& inquiry, const Site& site, Advice advice,
-           Nccl nccl);
+  Watchdog(bootstrap::HostGroup& host_group, device::detail::Status& status, StatusReporter& reporter,
+           const Topology& topology, TimeoutHint hint, Nccl nccl);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
@@ -38,8 +38,8 @@ class Watchdog {
     if (alarmed_.load(std::memory_order_relaxed) || fault_posted()) raise();
   }
 
-  /// Takes in the team's latest news now, without waiting for the thread to.
-  void notice() { update(team_.news()); }
+  /// Takes in the host group's latest news now, without waiting for the thread to.
+  void notice() { update(host_group_.peer_status()); }
 
   /// The same once the kernels have ended, so that a failure of the network need not wait for one to report it.
   void conclude();
@@ -75,17 +75,17 @@ class Watchdog {
   [[nodiscard]] bool is_death(const bootstrap::Failure& failure) const;
 
   /// Acts on the news. Returns the failure once it is settled.
-  std::optional<bootstrap::Failure> update(const bootstrap::News& news, bool on_shared_thread = false);
-  std::optional<bootstrap::Failure> diagnose(const bootstrap::News& news);
+  std::optional<bootstrap::Failure> update(const bootstrap::PeerStatus& peer_status, bool on_shared_thread = false);
+  std::optional<bootstrap::Failure> diagnose(const bootstrap::PeerStatus& peer_status);
 
   /// A handler of the user's may take any time, which the shared thread does not have.
-  void call_aside(std::function<void()> handler);
+  void call_on_new_thread(std::function<void()> handler);
 
-  bootstrap::Team& team_;
+  bootstrap::HostGroup& host_group_;
   device::detail::Status& status_;
-  Inquiry& inquiry_;
+  StatusReporter& reporter_;
   StallReport stall_;
-  Advice advice_;
+  TimeoutHint hint_;
   Nccl nccl_;
   bool under_mps_;
   std::atomic<bool> alarmed_ = false;
@@ -103,4 +103,4 @@ class Watchdog {
   std::optional<os::SharedThread::Task> task_;
 };
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

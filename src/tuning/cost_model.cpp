@@ -6,7 +6,7 @@
 #include "base/sizes.hpp"
 #include "kernel/kernel.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::tuning {
 namespace {
 
 constexpr double at_gigabytes_a_second(double rate) { return 1e-3 / rate; }
@@ -38,7 +38,7 @@ double microseconds(Link link, const Traffic& traffic) {
 
 int threads_for(std::size_t lanes) {
   return static_cast<int>(std::min<std::size_t>(
-      round_up(std::max<std::size_t>(lanes, 1), protocol::warp_size) + protocol::warp_size, protocol::block_threads));
+      round_up(std::max<std::size_t>(lanes, 1), kernel::warp_size) + kernel::warp_size, kernel::block_threads));
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::tuning

@@ -6,7 +6,7 @@
 
 #include "base/link.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::tuning {
 
 struct LinkCosts {
   Link link;
@@ -40,4 +40,4 @@ double microseconds(Link link, const Traffic& traffic);
 /// calls.
 int threads_for(std::size_t lanes);
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::tuning

@@ -17,7 +17,7 @@
 #include "base/text.hpp"
 #include "peerheap/errors.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::tuning {
 namespace {
 
 namespace fs = std::filesystem;
@@ -218,4 +218,4 @@ Tuning load_tuning(const std::optional<std::string>& gpu, std::string& warning) 
   }
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::tuning

@@ -10,7 +10,7 @@
 #include "base/algorithms.hpp"
 #include "base/link.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::tuning {
 
 /// An algorithm, and the largest message or shard that it takes.
 struct SizeRange {
@@ -59,4 +59,4 @@ void write_tuning(const std::filesystem::path& path, const Tuning& tuning);
 /// The user's, if it fits this processor: the GPU of that model, or the CPU for none. Else `warning` says why not.
 Tuning load_tuning(const std::optional<std::string>& gpu, std::string& warning);
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::tuning

@@ -319,7 +319,7 @@ TEST_P(FewAnywhere, ReplaysEveryCollectiveBackToBackWithALateRank) {
 
 TEST_P(ThreeRanks, DoesNotTakeALapOldPacketFromARankThatHasSentNoneSince) {
   on_ranks([](Rank& rank) {
-    constexpr std::uint64_t lap = protocol::PacketFlag::lap;
+    constexpr std::uint64_t lap = kernel::PacketFlag::lap;
     const auto array = rank.ordinary<int>(300);
     const auto push = [&](int root, int value, bool late = false) {
       rank.fill(array, rank.me == root ? value : -1);

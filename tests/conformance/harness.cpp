@@ -142,7 +142,7 @@ void Rank::run_alone(const Work& work) {
 void Rank::meet() { barrier(hosts_); }
 
 void Rank::skip_to(std::uint64_t count, Halo& halo) {
-  const std::span<protocol::Word> rounds = detail::plan_of(halo).rounds();
+  const std::span<kernel::Word> rounds = detail::plan_of(halo).rounds();
   detail::context_of(comm).executor().write(rounds.data(), std::vector(rounds.size(), count).data(),
                                             rounds.size_bytes());
 }
@@ -156,7 +156,7 @@ void Rank::skip_to(std::uint64_t count) {
     const std::vector<std::uint64_t> values(bytes / sizeof(count), count);
     context.executor().write(&words, values.data(), sizeof(words));
   };
-  const protocol::Workspace& workspace = context.workspace();
+  const kernel::Workspace& workspace = context.workspace();
   set(workspace.progress->step_and_sequence);
   set(workspace.progress->meetings);
   set(workspace.header()->flags);
@@ -257,7 +257,7 @@ void Conformance::on_ranks(const std::function<void(Rank&)>& test) {
       const auto stand_in = disguise ? std::make_unique<StandIn>(*disguise) : nullptr;
       Communicator comm = join(false, own);
       if (disguise && detail::context_of(comm).size() > 1) {
-        EXPECT_NE(detail::context_of(comm).site().link, Link::same_gpu);
+        EXPECT_NE(detail::context_of(comm).topology().link, Link::same_gpu);
       }
       SCOPED_TRACE(text("rank ", comm.rank()));
       auto& processor = processors[static_cast<std::size_t>(comm.rank())] = support::Processor::make(comm.gpu());

@@ -240,7 +240,7 @@ TEST_P(Machines, ReportAFailureOfNcclThatNoKernelMeets) {
   options.on_error = [&](const Error&) { ++reports; };
   on_ranks([&](Rank& rank) {
     fail_all(true);
-    const ops::Cluster& cluster = *detail::context_of(rank.comm).cluster();
+    const runtime::Cluster& cluster = *detail::context_of(rank.comm).cluster();
     EXPECT_TRUE(os::poll_for(10s, [&] { return cluster.verdict(rank.me, 1s).has_value(); }));
     rank.meet();
     fail_all(false);

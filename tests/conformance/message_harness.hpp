@@ -79,7 +79,7 @@ inline ops::Connections& connections_of(const Rank& rank) {
 
 inline std::size_t row_bytes(const Rank& rank) {
   const ops::Connections& connections = connections_of(rank);
-  return std::size_t{connections.strands()} * connections.chunk_bytes();
+  return std::size_t{connections.channels()} * connections.chunk_bytes();
 }
 
 /// More than a ring holds.

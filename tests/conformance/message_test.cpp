@@ -9,7 +9,7 @@
 namespace peerheap::test {
 namespace {
 
-namespace p2p = protocol::p2p;
+namespace p2p = kernel::p2p;
 
 void deliver(Rank& rank, Mail& mail, const std::vector<Message>& messages, int rounds = 1) {
   const Work work = rank.prepare([&] { batch(rank.comm, messages, rank.stream).wait(rank.stream); });
@@ -61,7 +61,7 @@ TEST_P(FewPeers, CompletesABatchInAnyOrderWithAllRanksAndItself) {
   on_ranks([](Rank& rank) {
     const std::array<std::size_t, 7> sizes{0, 5, 2000, 20'001, 70'000, 128 * kib, 300'003};
     const int tags = rank.size <= 4 ? 3 : 1;
-    for (const std::size_t repeats : {1U, rank.size <= 3 ? 12U : 3U}) {  // one delivery or a few, and many
+    for (const std::size_t repeats : {1U, rank.size <= 3 ? 12U : 3U}) {  // one batch or a few, and many
       std::mt19937 random(static_cast<unsigned>(rank.me));
       std::vector<std::tuple<int, int, bool>> order;
       for (int peer = 0; peer < rank.size; ++peer) {
@@ -337,7 +337,7 @@ TEST_P(TwoRanks, LetsEitherEndUseACopyEngine) {
 
 TEST_P(ThreeRanks, SendsToACopyEngineThatComesWhileAReceiveRuns) {
   on_ranks([](Rank& rank) {
-    // A short last row ends some strands of the receive early.
+    // A short last row ends some channels of the receive early.
     const std::array sizes{very_large(rank), row_bytes(rank) + (row_bytes(rank) / 2)};
     Mail mail(rank, sizes[0] + sizes[1] + 64);
     std::vector<Message> messages;

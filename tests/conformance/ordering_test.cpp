@@ -124,7 +124,7 @@ TEST_P(WithPeers, SurvivesCountersThatPassThirtyTwoBits) {
 
 TEST_P(WithPeers, DoesNotTakeAPacketFromALapAgo) {
   on_ranks([](Rank& rank) {
-    constexpr std::uint64_t lap = protocol::PacketFlag::lap;
+    constexpr std::uint64_t lap = kernel::PacketFlag::lap;
     const auto array = rank.ordinary<int>(300);
     const auto push = [&](std::size_t count, int value, bool late = false) {
       rank.fill(array, value);

@@ -10,7 +10,8 @@ namespace {
 class Block {
  public:
   Block(Rank& rank, std::size_t bytes)
-      : data_(heap::allocate_block(detail::context_of(rank.comm).site().memory_kind(), bytes), &heap::release_block) {}
+      : data_(heap::allocate_block(detail::context_of(rank.comm).topology().memory_kind(), bytes),
+              &heap::release_block) {}
 
   [[nodiscard]] std::span<int> part(std::size_t offset, std::size_t count) const {
     return {reinterpret_cast<int*>(data_.get()) + offset, count};

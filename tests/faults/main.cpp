@@ -46,8 +46,8 @@ pid_t start_rank(const Trial& trial, int rank, Notes& notes) {
 /// Whether the rank ends as it should, and in time.
 bool ends_well(const Trial& trial, int rank, pid_t process, Clock::time_point limit) {
   int status = 0;
-  const auto patience = std::chrono::duration_cast<os::Duration>(limit - Clock::now());
-  if (!os::poll_for(patience, [&] { return ::waitpid(process, &status, WNOHANG) == process; })) {
+  const auto wait_limit = std::chrono::duration_cast<os::Duration>(limit - Clock::now());
+  if (!os::poll_for(wait_limit, [&] { return ::waitpid(process, &status, WNOHANG) == process; })) {
     complain(trial, rank, "it hangs");
     ::kill(process, SIGKILL);
     ::waitpid(process, &status, 0);

@@ -7,7 +7,7 @@
 
 #include "base/text.hpp"
 #include "bootstrap/bytes.hpp"
-#include "faults/player.hpp"
+#include "faults/worker.hpp"
 #include "footprint.hpp"
 #include "join_group.hpp"
 
@@ -23,7 +23,7 @@ void demand(bool holds, const auto&... otherwise) {
 class Life {
  public:
   Life(const Trial& trial, int rank, Notes& notes)
-      : trial_(trial), notes_(notes), is_victim_(rank == trial.victim), dice_(~trial.seed) {}
+      : trial_(trial), notes_(notes), is_victim_(rank == trial.victim), rng_(~trial.seed) {}
 
   void run() {
     // Joining may take longer than a short deadline, if it is the first use of the GPU.
@@ -31,7 +31,7 @@ class Life {
     const auto processor = support::Processor::make(world.gpu());
     processor_ = processor.get();
     word_ = reinterpret_cast<int*>(processor->allocate(sizeof(int)));
-    Player(world, *processor, dice_.seed()).warm_up();
+    Worker(world, *processor, rng_.seed()).warm_up();
     world = join(trial_.deadline);
     const auto kept = world.allocate<int>(1000);
 
@@ -46,7 +46,7 @@ class Life {
     Communicator survivors = world.shrink();
     demand(survivors.size() == trial_.ranks - (loses_one ? 1 : 0), "shrink kept ", survivors.size(), " ranks");
     if (trial_.fault == Fault::stop) outlast_scribbling(survivors, kept);
-    if (dice_.one_in(2)) world.close();
+    if (rng_.one_in(2)) world.close();
     play(survivors, 8);
   }
 
@@ -64,8 +64,8 @@ class Life {
   }
 
   void play(Communicator& comm, int rounds) {
-    Player player(comm, *processor_, dice_.seed());
-    for (int round = 0; round < rounds; ++round) player.play_round();
+    Worker worker(comm, *processor_, rng_.seed());
+    for (int round = 0; round < rounds; ++round) worker.play_round();
   }
 
   /// As a dropped rank's kernels might, once it wakes.
@@ -87,15 +87,15 @@ class Life {
   void leave_unread(Communicator& world) {
     Communicator comm = join_group(world, 0);
     play(comm, trial_.quiet_rounds);
-    const int receiver = dice_.below(comm.size());
-    const int tag = dice_.below(1 << dice_.below(31));
+    const int receiver = rng_.below(comm.size());
+    const int tag = rng_.below(1 << rng_.below(31));
     connect(comm, receiver);
-    (void)irecv(comm, {word_, 1}, dice_.one_in(2) ? any_source : receiver, tag + 1, processor_->stream());
+    (void)irecv(comm, {word_, 1}, rng_.one_in(2) ? any_source : receiver, tag + 1, processor_->stream());
     (void)combine(world, 0);
     int reports = 0;
     try {
       std::this_thread::sleep_for(
-          std::chrono::microseconds(Dice(trial_.seed + static_cast<unsigned>(comm.rank())).below(500)));
+          std::chrono::microseconds(Rng(trial_.seed + static_cast<unsigned>(comm.rank())).below(500)));
       if (is_victim_) send(comm, {word_, 1}, receiver, tag, processor_->stream());
       comm.close();
     } catch (const Mismatch& error) {
@@ -110,7 +110,7 @@ class Life {
 
   /// From another thread, so that it may come at any instruction. Processes on a GPU take milliseconds for a hop.
   void strike_soon(int signal) const {
-    const std::chrono::microseconds delay(Dice(trial_.seed + 1).below(trial_.memory == Memory::host ? 3000 : 30'000));
+    const std::chrono::microseconds delay(Rng(trial_.seed + 1).below(trial_.memory == Memory::host ? 3000 : 30'000));
     std::thread([&notes = notes_, signal, delay] {
       std::this_thread::sleep_for(delay);
       notes.struck = Clock::now();
@@ -121,15 +121,15 @@ class Life {
 
   void fail(Communicator& world) {
     try {
-      Player player(world, *processor_, dice_.seed());
-      for (int round = 0; round < trial_.quiet_rounds; ++round) player.play_round();
+      Worker worker(world, *processor_, rng_.seed());
+      for (int round = 0; round < trial_.quiet_rounds; ++round) worker.play_round();
       if (trial_.fault == Fault::disagreement) {
         if (is_victim_) notes_.struck = Clock::now();
-        player.disagree(trial_.victim);
+        worker.disagree(trial_.victim);
         throw Broken("the ranks disagreed, and this one got no error");
       }
-      if (is_victim_) player.before_launch = [this] { strike_soon(trial_.fault == Fault::death ? SIGKILL : SIGSTOP); };
-      for (;;) player.play_round();
+      if (is_victim_) worker.before_launch = [this] { strike_soon(trial_.fault == Fault::death ? SIGKILL : SIGSTOP); };
+      for (;;) worker.play_round();
     } catch (const Error& error) {
       judge(error, world);
     }
@@ -189,8 +189,8 @@ class Life {
     if (trial_.resource == Resource::threads) return go_without_threads(world);
     for (int tries = 0; tries < 100; ++tries) {
       Communicator comm = join_group(world, 0);
-      const int sort = dice_.below(4);
-      const int spared = dice_.below(dice_.among({1, 3, 9}));
+      const int sort = rng_.below(4);
+      const int spared = rng_.below(rng_.among({1, 3, 9}));
       const auto set_up = [&] {
         if (sort == 0) (void)comm.split(0);
         if (sort == 1) (void)comm.allocate<std::byte>(std::size_t{9} << 20);
@@ -248,7 +248,7 @@ class Life {
   const Trial& trial_;
   Notes& notes_;
   bool is_victim_;
-  Dice dice_;
+  Rng rng_;
   support::Processor* processor_ = nullptr;
   int* word_ = nullptr;
   std::atomic<Clock::time_point> told_{};
@@ -257,13 +257,13 @@ class Life {
 }  // namespace
 
 Trial::Trial(std::uint64_t trial_seed, Memory kind) : seed(trial_seed), memory(kind) {
-  Dice dice(seed);
-  ranks = dice.among({2, 3, 3, 4, 5});
-  victim = dice.below(ranks);
-  quiet_rounds = dice.below(25);
-  fault = dice.among(
+  Rng rng(seed);
+  ranks = rng.among({2, 3, 3, 4, 5});
+  victim = rng.below(ranks);
+  quiet_rounds = rng.below(25);
+  fault = rng.among(
       {Fault::death, Fault::death, Fault::stop, Fault::disagreement, Fault::shortage, Fault::shortage, Fault::unread});
-  resource = dice.among({Resource::memory, Resource::descriptors, Resource::threads});
+  resource = rng.among({Resource::memory, Resource::descriptors, Resource::threads});
   if (memory != Memory::host && resource == Resource::threads) resource = Resource::memory;
   if (memory == Memory::cuda && resource == Resource::memory) resource = Resource::driver;
   if (fault == Fault::stop) deadline = memory == Memory::host ? 2s : 5s;

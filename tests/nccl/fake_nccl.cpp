@@ -85,9 +85,9 @@ struct ncclWindow_vidmem : nccl::WindowOf228 {
 };
 
 struct ncclComm {
-  explicit ncclComm(std::unique_ptr<bootstrap::Team> ranks)
-      : team(std::move(ranks)),
-        pipes(memory::make_window(*team, meeting, *memory::make_host_backend(), size() * sizeof(Pipe))),
+  explicit ncclComm(std::unique_ptr<bootstrap::HostGroup> ranks)
+      : host_group(std::move(ranks)),
+        pipes(memory::make_window(*host_group, meeting, *memory::make_host_backend(), size() * sizeof(Pipe))),
         flat(static_cast<std::byte*>(
             mmap(nullptr, size() * rank_stride, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
     places.release(0, rank_stride);
@@ -100,7 +100,7 @@ struct ncclComm {
     --process().comms;
   }
 
-  [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(team->size()); }
+  [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(host_group->size()); }
   [[nodiscard]] Pipe& pipe(int from, int to) const { return reinterpret_cast<Pipe*>(pipes.of(to))[from]; }
 
   /// A set-up call, which revoking ends.
@@ -116,7 +116,7 @@ struct ncclComm {
 
   /// Moves at most a chunk. Returns whether it has.
   bool advance(Operation& it) {
-    Pipe& way = it.sends ? pipe(team->rank(), it.peer) : pipe(it.peer, team->rank());
+    Pipe& way = it.sends ? pipe(host_group->rank(), it.peer) : pipe(it.peer, host_group->rank());
     if (!it.sends && !std::exchange(it.begun, true)) ++way.receives;
     if (it.sends ? way.receives == way.sends || way.read != way.written : way.read == way.written) return false;
     if (it.sends) way.message_bytes = it.bytes;
@@ -131,21 +131,21 @@ struct ncclComm {
   }
 
   void run_round(std::vector<Operation>& round) {
-    bootstrap::News news;
+    bootstrap::PeerStatus peer_status;
     os::poll_until([&] {
       bool over = true;
       for (Operation& it : round) {
         while (!it.over && advance(it)) {
         }
-        if (!it.over && bootstrap::contains(news.left | news.dead, it.peer)) error = Result::remote_error;
+        if (!it.over && bootstrap::contains(peer_status.left | peer_status.dead, it.peer)) error = Result::remote_error;
         over = over && it.over;
       }
-      news = team->news();
+      peer_status = host_group->peer_status();
       return over || revoked;
     });
   }
 
-  std::unique_ptr<bootstrap::Team> team;
+  std::unique_ptr<bootstrap::HostGroup> host_group;
   memory::Window pipes;
   std::byte* flat;
   heap::OffsetAllocator places;
@@ -188,7 +188,7 @@ int ncclCommInitRankConfig(ncclComm** comm, int size, nccl::Id id, int rank, ncc
     bootstrap::Job job{text("NCCL ", id.bytes.data()), rank, size};
     job.socket_directory = os::env("FAKE_NCCL_DIRECTORY").value_or(job.socket_directory);
     const auto transport = bootstrap::connect_ranks(job, "", long_time);
-    *comm = new ncclComm(std::make_unique<bootstrap::Team>(transport, rank, size, long_time));
+    *comm = new ncclComm(std::make_unique<bootstrap::HostGroup>(transport, rank, size, long_time));
     return Result::success;
   } catch (const Error&) {
     return Result::remote_error;
@@ -199,14 +199,14 @@ int ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child, nccl::Co
   if (color < nccl::no_color) return Result::invalid_argument;
   take_time_to_start();
   return comm->set_up([&] {
-    auto team = comm->team->split(color == nccl::no_color ? std::nullopt : std::optional(color), key);
-    *child = team ? new ncclComm(std::move(team)) : nullptr;
+    auto host_group = comm->host_group->split(color == nccl::no_color ? std::nullopt : std::optional(color), key);
+    *child = host_group ? new ncclComm(std::move(host_group)) : nullptr;
     return Result::success;
   });
 }
 
-int ncclCommCount(ncclComm* comm, int* count) { return *count = comm->team->size(), Result::success; }
-int ncclCommUserRank(ncclComm* comm, int* rank) { return *rank = comm->team->rank(), Result::success; }
+int ncclCommCount(ncclComm* comm, int* count) { return *count = comm->host_group->size(), Result::success; }
+int ncclCommUserRank(ncclComm* comm, int* rank) { return *rank = comm->host_group->rank(), Result::success; }
 int ncclCommCuDevice(ncclComm* /*comm*/, int* /*device*/) { return Result::invalid_usage; }
 int ncclCommGetAsyncError(ncclComm* comm, int* error) {
   *error = process().all_fail ? Result::remote_error : comm->error.load();
@@ -215,7 +215,7 @@ int ncclCommGetAsyncError(ncclComm* comm, int* error) {
 
 int ncclCommRevoke(ncclComm* comm, int /*flags*/) {
   comm->revoked = true;
-  comm->team->leave();
+  comm->host_group->leave();
   return Result::success;
 }
 
@@ -247,7 +247,8 @@ int ncclAllGather(const void* mine, void* all, std::size_t bytes, int /*type*/, 
                   CUstream_st* /*stream*/) {
   return comm->set_up([&] {
     auto* next = static_cast<char*>(all);
-    for (const Part& part : comm->team->agree(meeting, [&] { return Part{{static_cast<const char*>(mine), bytes}}; }))
+    for (const Part& part :
+         comm->host_group->agree(meeting, [&] { return Part{{static_cast<const char*>(mine), bytes}}; }))
       next += part.bytes.copy(next, bytes);
     return Result::success;
   });
@@ -277,7 +278,7 @@ int ncclCommWindowRegister(ncclComm* comm, void* data, std::size_t bytes, ncclWi
   take_time_to_start();
   return comm->set_up([&] {
     const std::size_t offset = comm->places.take(bytes).value_or(0);
-    const auto parts = comm->team->agree(meeting, [&] {
+    const auto parts = comm->host_group->agree(meeting, [&] {
       const std::scoped_lock lock(process().mutex);
       return Part{bootstrap::pack(offset, bytes), process().blocks.at(data).fd};
     });
@@ -287,8 +288,9 @@ int ncclCommWindowRegister(ncclComm* comm, void* data, std::size_t bytes, ncclWi
         std::abort();
       place += rank_stride;
     }
-    const int rank = comm->team->rank();
-    *window = new ncclWindow_vidmem{{nullptr, comm->flat + offset, rank, rank, 1}, offset, bytes, comm->team->size()};
+    const int rank = comm->host_group->rank();
+    *window =
+        new ncclWindow_vidmem{{nullptr, comm->flat + offset, rank, rank, 1}, offset, bytes, comm->host_group->size()};
     ++process().windows;
     return Result::success;
   });
@@ -314,7 +316,7 @@ int ncclGetLsaDevicePointer(ncclWindow_vidmem* window, std::size_t offset, int r
 
 /// The requirements are one int, which must not be negative, and the result is that and the rank.
 int ncclDevCommCreate(ncclComm* comm, const void* requirements, void* result) {
-  const std::array made{*static_cast<const int*>(requirements), comm->team->rank()};
+  const std::array made{*static_cast<const int*>(requirements), comm->host_group->rank()};
   std::memcpy(result, made.data(), sizeof(made));
   return made[0] >= 0 ? Result::success : Result::invalid_argument;
 }

@@ -217,7 +217,7 @@ std::vector<std::string> on_four_gpus(const DisguisedDriver::Links& links, const
 }
 
 Reach all_nvlink(int /*rank*/, int /*other*/) { return Reach::atomics; }
-Link link_of(const Communicator& comm) { return detail::context_of(comm).site().link; }
+Link link_of(const Communicator& comm) { return detail::context_of(comm).topology().link; }
 
 void expect_fall_to_pinned(const DisguisedDriver::Links& links, const Disguise& disguise, const std::string& why,
                            const std::string& remedy) {
@@ -253,13 +253,13 @@ TEST_F(OneGpu, GivesASplitOrAShrinkTheLinkOfItsOwnRanks) {
     const auto warnings = on_four_gpus(links, {}, [&](Communicator& comm, const auto& meet) {
       const auto processor = support::Processor::make(0);
       Communicator pair = comm.split(comm.rank() / 2).value();
-      Communicator across = comm.split(comm.rank() % 2).value();
-      EXPECT_EQ(std::tuple(link_of(comm), link_of(pair), link_of(across)), std::tuple(worse, Link::nvlink, worse));
-      EXPECT_EQ(std::pair(pair.memory(), across.memory()), std::pair(Memory::cuda, comm.memory()));
-      EXPECT_EQ(detail::context_of(pair).site().block_budget, (exec::describe_gpu(0).multiprocessors - 4) / 4);
+      Communicator internode = comm.split(comm.rank() % 2).value();
+      EXPECT_EQ(std::tuple(link_of(comm), link_of(pair), link_of(internode)), std::tuple(worse, Link::nvlink, worse));
+      EXPECT_EQ(std::pair(pair.memory(), internode.memory()), std::pair(Memory::cuda, comm.memory()));
+      EXPECT_EQ(detail::context_of(pair).topology().block_budget, (exec::describe_gpu(0).multiprocessors - 4) / 4);
       EXPECT_EQ(pair.allocate<int>(7).size(), 7);
       use_everything(pair, *processor, meet);
-      use_everything(across, *processor, meet);
+      use_everything(internode, *processor, meet);
       if (comm.rank() < 2) {
         EXPECT_EQ(link_of(comm.shrink()), Link::nvlink);
       }
@@ -352,10 +352,10 @@ TEST_F(SeveralGpus, GatherToEachOfThemAndTheCpu) {
     check_gathers(program, {all, target, DataType::float16, 64, 3001, 7});
 }
 
-TEST_F(SeveralGpus, ProveTheirLinksAndCommunicate) {
+TEST_F(SeveralGpus, ProbeTheirLinksAndCommunicate) {
   on_thread_ranks(exec::gpu_count(), [](const ThreadRanks& ranks, int rank, const std::function<void()>& meet) {
     Communicator comm = Communicator::from_threads(ranks, rank, {.timeout = std::chrono::seconds(60), .gpu = rank});
-    EXPECT_NE(detail::context_of(comm).site().link, Link::same_gpu);
+    EXPECT_NE(detail::context_of(comm).topology().link, Link::same_gpu);
     use_everything(comm, *support::Processor::make(rank), meet);
   });
 }

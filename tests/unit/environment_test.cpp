@@ -18,10 +18,11 @@ using bootstrap::Layout;
 
 Job job_of(const Environment& /*set*/) { return bootstrap::job_from_environment(); }
 
-void expect_job(const Environment& set, const std::string& launcher, int rank, int size, Layout layout, int seat) {
+void expect_job(const Environment& set, const std::string& launcher, int rank, int size, Layout layout,
+                int local_rank) {
   const Job job = job_of(set);
-  EXPECT_EQ(std::tuple(job.launcher, job.rank, job.size, job.layout, job.seat),
-            std::tuple(launcher, rank, size, layout, seat));
+  EXPECT_EQ(std::tuple(job.launcher, job.rank, job.size, job.layout, job.local_rank),
+            std::tuple(launcher, rank, size, layout, local_rank));
 }
 
 TEST(Environment, WithoutALauncherThereIsOneRank) {
@@ -42,9 +43,9 @@ TEST(Environment, TheInnermostLauncherCounts) {
 }
 
 TEST(Environment, SaysThatAJobSpansMachinesAndWhereItsRootIs) {
-  const auto expect = [](const Environment& /*set*/, int seat, const std::string& address) {
+  const auto expect = [](const Environment& /*set*/, int local_rank, const std::string& address) {
     const Job job = bootstrap::job_from_environment();
-    EXPECT_EQ(std::pair(job.layout, job.seat), std::pair(Layout::several_machines, seat));
+    EXPECT_EQ(std::pair(job.layout, job.local_rank), std::pair(Layout::several_machines, local_rank));
     EXPECT_THAT(bootstrap::root_address(job), testing::MatchesRegex(address));
   };
   {
@@ -86,12 +87,12 @@ TEST(Environment, MalformedVariablesAreNamed) {
 }
 
 TEST(Environment, TheTimeoutIsTenMinutesUnlessSet) {
-  EXPECT_EQ(ops::resolve_timeout({}), 10min);
+  EXPECT_EQ(runtime::resolve_timeout({}), 10min);
   const Environment set{{"PEERHEAP_TIMEOUT", "2.5"}};
-  EXPECT_EQ(ops::resolve_timeout({}), 2500ms);
-  EXPECT_EQ(ops::resolve_timeout(1s), 1s);
-  expect_error<InvalidArgument>([] { ops::resolve_timeout(0s); });
-  expect_error<InvalidArgument>([] { ops::resolve_timeout(std::chrono::milliseconds::max()); });
+  EXPECT_EQ(runtime::resolve_timeout({}), 2500ms);
+  EXPECT_EQ(runtime::resolve_timeout(1s), 1s);
+  expect_error<InvalidArgument>([] { runtime::resolve_timeout(0s); });
+  expect_error<InvalidArgument>([] { runtime::resolve_timeout(std::chrono::milliseconds::max()); });
 }
 
 TEST(Environment, KnowsEachLaunchersVariables) {

@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 namespace {
 
 template <class T>
@@ -54,4 +54,4 @@ TYPED_TEST(Float16Formats, RoundToNearestEvenBetweenEveryPairOfValues) {
 }
 
 }  // namespace
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -7,6 +7,8 @@
 namespace peerheap::ops {
 namespace {
 
+using namespace runtime;
+
 using test::expect_error;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -78,10 +80,10 @@ TEST(Layout, WarnsOnceOfProcessesThatWouldTakeTurns) {
 }
 
 TEST(Layout, BlamesTheWorkQueuesOnlyIfTheyAreFew) {
-  EXPECT_STREQ(advice_on_work_queues(std::nullopt, false), "");
-  EXPECT_STREQ(advice_on_work_queues(8, true), "");
-  EXPECT_THAT(advice_on_work_queues(std::nullopt, true), HasSubstr("CUDA_DEVICE_MAX_CONNECTIONS=8"));
-  EXPECT_THAT(advice_on_work_queues(1, false), HasSubstr("use requests"));
+  EXPECT_STREQ(hint_on_work_queues(std::nullopt, false), "");
+  EXPECT_STREQ(hint_on_work_queues(8, true), "");
+  EXPECT_THAT(hint_on_work_queues(std::nullopt, true), HasSubstr("CUDA_DEVICE_MAX_CONNECTIONS=8"));
+  EXPECT_THAT(hint_on_work_queues(1, false), HasSubstr("use requests"));
 }
 
 TEST(Layout, SaysWhatThreadsOnOneGpuNeed) {

@@ -15,8 +15,8 @@ namespace peerheap::test {
 namespace {
 
 namespace fs = std::filesystem;
-using ops::Tuning;
 using testing::HasSubstr;
+using tuning::Tuning;
 
 // As version 1 wrote it. Every later release must read this.
 constexpr const char* first_version = R"(peerheap tuning 1
@@ -82,10 +82,10 @@ TEST_F(TuningFile, ReadsTheFirstVersionAndWritesItAsTheSecond) {
 }
 
 TEST_F(TuningFile, GivesTheChoicesOfTheReleasedFile) {
-  const Tuning released = ops::read_tuning(PEERHEAP_RELEASED_FILES "/tuning-v1.txt").value_or(Tuning{});
+  const Tuning released = tuning::read_tuning(PEERHEAP_RELEASED_FILES "/tuning-v1.txt").value_or(Tuning{});
   for (const Tuning& tuning : {released, Tuning::parse(released.format())}) {
     EXPECT_EQ(tuning.cpu, "AMD EPYC");
-    for (const Operation operation : ops::tuned_operations) {
+    for (const Operation operation : tuning::tuned_operations) {
       for (const bool symmetric : {false, true}) {
         const bool reduces_all = operation == Operation::all_reduce;
         const std::size_t push = symmetric && !reduces_all ? 8704 : 0;
@@ -114,7 +114,7 @@ TEST_F(TuningFile, TakesAlgorithmsInAnyOrderAndLeavesLargerSizesToThePlanner) {
 TEST_F(TuningFile, SwitchesHalfwayBetweenSizesAndNotForNoise) {
   const tool::Times times{{100, {3, 1}}, {200, {2, 1}}, {400, {2, 4}}, {800, {4.2, 4}}, {1600, {5, 9}}};
   EXPECT_EQ(tool::fastest_ranges({Algorithm::one_shot, Algorithm::push}, times),
-            (std::vector<ops::SizeRange>{{Algorithm::push, 300}, {Algorithm::one_shot, byte_limit}}));
+            (std::vector<tuning::SizeRange>{{Algorithm::push, 300}, {Algorithm::one_shot, byte_limit}}));
 }
 
 TEST_F(TuningFile, ReadsWhatAnEditorMakesOfIt) {
@@ -175,12 +175,12 @@ TEST_F(TuningFile, IsWrittenWholeThroughALinkOrNotAtAll) {
   write("old");
   fs::permissions(path, fs::perms::owner_all);
   fs::create_symlink(path, folder / "link");
-  ops::write_tuning(folder / "link", Tuning::parse(first_version));
+  tuning::write_tuning(folder / "link", Tuning::parse(first_version));
   EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_all);
   EXPECT_TRUE(fs::is_symlink(folder / "link"));
-  EXPECT_EQ(ops::read_tuning(path).value_or(Tuning{}).format(), second_version);
+  EXPECT_EQ(tuning::read_tuning(path).value_or(Tuning{}).format(), second_version);
   fs::create_directories(folder / "taken/inside");
-  expect_error<Error>([&] { ops::write_tuning(folder / "taken", {}); }, {"cannot write "});
+  expect_error<Error>([&] { tuning::write_tuning(folder / "taken", {}); }, {"cannot write "});
   EXPECT_EQ(std::distance(fs::directory_iterator(folder), {}), 3);
 }
 

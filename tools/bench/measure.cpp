@@ -37,7 +37,7 @@ class Bench {
         ordinary_output_(processor.allocate(most_bytes_)) {}
 
   Report run() {
-    const ops::Site& site = detail::context_of(comm_).site();
+    const runtime::Topology& topology = detail::context_of(comm_).topology();
     report_ = {.operation = options_.operation,
                .hardware = processor_.name(),
                .memory = to_string(comm_.memory()),
@@ -45,15 +45,15 @@ class Bench {
                .ranks = comm_.size(),
                .machines = comm_.machines(),
                .threads = options_.threads,
-               .ranks_on_gpu = site.gpu ? static_cast<int>(stopwatch_.most(site.neighbours.on_gpu)) : 0,
-               .under_mps = site.gpu && site.gpu->under_mps,
-               .in_graph = site.gpu && !options_.eager,
-               .dependent_launch = site.gpu && site.gpu->capability >= 90 && !options_.no_dependent_launch};
+               .ranks_on_gpu = topology.gpu ? static_cast<int>(stopwatch_.most(topology.neighbours.on_gpu)) : 0,
+               .under_mps = topology.gpu && topology.gpu->under_mps,
+               .in_graph = topology.gpu && !options_.eager,
+               .dependent_launch = topology.gpu && topology.gpu->capability >= 90 && !options_.no_dependent_launch};
     for (const std::size_t bytes : options_.sizes) {
       if (bytes % size_of(type_) != 0)
         throw InvalidArgument(text(bytes, " bytes are not a whole number of ", to_string(type_)));
     }
-    if (options_.operation != "put" && site.gpu && !options_.no_nccl) open_nccl(site.block_budget);
+    if (options_.operation != "put" && topology.gpu && !options_.no_nccl) open_nccl(topology.block_budget);
     const Track track{options_, type_, comm_, processor_, stopwatch_, nccl_.get()};
     if (has_own_cases()) {
       report_.rows = options_.operation == "halo" ? race_halos(track) : race_messages(track);

@@ -40,8 +40,7 @@ class MessageRace {
 
     ops::Connections& connections = ops::Messenger::of(detail::context_of(track_.comm)).connections();
     const bool eager = bytes <= eager_limit;
-    const std::size_t sent =
-        eager ? divide_up(bytes, protocol::item_bytes) * protocol::DensePackets::sent_bytes : bytes;
+    const std::size_t sent = eager ? divide_up(bytes, kernel::item_bytes) * kernel::DensePackets::sent_bytes : bytes;
     const auto add = [&](const char* algorithm, int blocks, bool copy_engine) {
       const double ours = time([&] { transfer(bytes, sends, receives, copy_engine); });
       rows.push_back({bytes, "ordinary", algorithm, blocks, sent, ours, nccl,

@@ -15,11 +15,11 @@ namespace peerheap::tool {
 using Times = std::map<std::size_t, std::vector<double>>;
 
 /// The choices with the least product of times. A switch counts as a tenth more, so that noise does not cause one.
-inline std::vector<ops::SizeRange> fastest_ranges(const std::vector<Algorithm>& algorithms, const Times& times) {
+inline std::vector<tuning::SizeRange> fastest_ranges(const std::vector<Algorithm>& algorithms, const Times& times) {
   constexpr double cost_of_a_switch = 0.1;
   struct Path {
     double cost;
-    std::vector<ops::SizeRange> ranges;
+    std::vector<tuning::SizeRange> ranges;
   };
   std::vector<Path> ending_in;
   ending_in.reserve(algorithms.size());

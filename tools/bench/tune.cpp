@@ -12,7 +12,7 @@
 namespace peerheap::tool {
 namespace {
 
-using ops::Tuning;
+using tuning::Tuning;
 
 [[noreturn]] void refuse_to_replace(const std::string& path, const std::string& why) {
   throw InvalidArgument(text("will not replace ", path, ": ", why, ". Remove it, or name another file with --output"));
@@ -21,7 +21,7 @@ using ops::Tuning;
 /// A file of ours that cannot be read now may be a later release's, or have a user's edits.
 Tuning existing(const std::string& path) {
   try {
-    return ops::read_tuning(path).value_or(Tuning{});
+    return tuning::read_tuning(path).value_or(Tuning{});
   } catch (const InvalidArgument& error) {
     refuse_to_replace(path, error.what());
   }
@@ -40,7 +40,7 @@ Tuning to_add_to(const std::string& path, const Tuning& measured) {
 }  // namespace
 
 std::string prepare_to_tune(const std::optional<std::string>& chosen) {
-  const std::optional<std::filesystem::path> path = chosen ? *chosen : ops::tuning_path();
+  const std::optional<std::filesystem::path> path = chosen ? *chosen : tuning::tuning_path();
   if (!path || path->empty()) throw InvalidArgument("there is no tuning file to write; name one with --output");
   (void)existing(*path);
   setenv("PEERHEAP_TUNING", "none", 1);  // NOLINT(concurrency-mt-unsafe): there is one thread yet
@@ -48,19 +48,19 @@ std::string prepare_to_tune(const std::optional<std::string>& chosen) {
 }
 
 void tune(const BenchOptions& options, Communicator& comm, Communicator& hosts, support::Processor& processor) {
-  const ops::Site& site = detail::context_of(comm).site();
+  const runtime::Topology& topology = detail::context_of(comm).topology();
   Tuning measured;
-  (site.gpu ? measured.gpu : measured.cpu) = processor.name();
+  (topology.gpu ? measured.gpu : measured.cpu) = processor.name();
   measured = Tuning::parse(measured.format());  // the name as the file will have it
   const std::string path = options.tuning_file.value_or("");
   (void)to_add_to(path, measured);
-  for (const Operation operation : ops::tuned_operations) {
+  for (const Operation operation : tuning::tuned_operations) {
     BenchOptions race = options;
     race.operation = peerheap::to_string(operation);
     race.no_nccl = true;
     race.brief = true;
     race.buffers = {Buffers::ordinary};
-    if (site.link_fault.empty()) race.buffers.push_back(Buffers::symmetric);
+    if (topology.link_fault.empty()) race.buffers.push_back(Buffers::symmetric);
     race.algorithms = algorithms_of(operation);
     std::ranges::sort(race.sizes);
     race.sizes.erase(std::ranges::unique(race.sizes).begin(), race.sizes.end());
@@ -69,12 +69,12 @@ void tune(const BenchOptions& options, Communicator& comm, Communicator& hosts, 
     for (const Row& row : measure(race, comm, hosts, processor).rows)
       times[row.buffers == to_string(Buffers::symmetric)][row.bytes].push_back(row.microseconds);
     for (const auto& [symmetric, each] : times)
-      measured.entries[{site.link, comm.size(), operation, symmetric}] = fastest_ranges(race.algorithms, each);
+      measured.entries[{topology.link, comm.size(), operation, symmetric}] = fastest_ranges(race.algorithms, each);
   }
   if (comm.rank() != 0) return;
   Tuning whole = to_add_to(path, measured);
   for (const auto& [key, ranges] : measured.entries) whole.entries[key] = ranges;
-  ops::write_tuning(path, whole);
+  tuning::write_tuning(path, whole);
   std::cout << measured.format() << "\nSaved in " << path << '\n';
 }
 

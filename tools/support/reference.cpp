@@ -23,7 +23,7 @@ auto get(const Bytes& bytes, std::size_t index) {
   T value;
   std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
   if constexpr (sizeof(T) == 2) {
-    return protocol::widen(value);
+    return kernel::widen(value);
   } else {
     return value;
   }
@@ -33,7 +33,7 @@ template <class T, class Wide>
 void set(Bytes& bytes, std::size_t index, Wide wide) {
   T value;
   if constexpr (sizeof(T) == 2) {
-    value = T{static_cast<std::uint16_t>(protocol::narrow<T>(static_cast<float>(wide)))};
+    value = T{static_cast<std::uint16_t>(kernel::narrow<T>(static_cast<float>(wide)))};
   } else {
     value = static_cast<T>(wide);
   }

@@ -32,10 +32,10 @@ void poll_to_the_end(Done done) {
   if (!poll_unless_interrupted(done)) poll_until(done);
 }
 
-/// Whether `done` came true within `patience`.
+/// Whether `done` came true within `wait_limit`.
 template <class Done>
-bool poll_for(Duration patience, Done done) {
-  const auto deadline = Clock::now() + patience;
+bool poll_for(Duration wait_limit, Done done) {
+  const auto deadline = Clock::now() + wait_limit;
   bool result = false;
   poll_until([&] {
     result = done();

@@ -10,9 +10,9 @@
 
 namespace peerheap::exec {
 
-using protocol::no_offer;
-using protocol::warp_size;
-using protocol::Word;
+using kernel::no_offer;
+using kernel::warp_size;
+using kernel::Word;
 
 /// `device::Block` for one-dimensional launches, which spares each call the arithmetic.
 struct LinearBlock : device::Block {
@@ -21,7 +21,7 @@ struct LinearBlock : device::Block {
 
   /// Warps beyond `lanes` have exited.
   [[nodiscard]] __device__ static Word first(Word offer, int lanes) {
-    __shared__ Word of_warp[protocol::block_threads / warp_size];
+    __shared__ Word of_warp[kernel::block_threads / warp_size];
     const auto in_warp = [](Word value) {
       return __shfl_sync(~0U, value, __ffs(static_cast<int>(__ballot_sync(~0U, value != no_offer))) - 1);
     };
@@ -36,7 +36,7 @@ struct LinearBlock : device::Block {
 
   template <class T>
   [[nodiscard]] __device__ static T& shared() {
-    static_assert(sizeof(T) <= protocol::shared_limit);
+    static_assert(sizeof(T) <= kernel::shared_limit);
     __shared__ T object;
     return object;
   }
@@ -44,15 +44,15 @@ struct LinearBlock : device::Block {
 
 // Two blocks must fit an SM, so that two communicators can run at once on a GPU that their ranks fill.
 template <class Kernel>
-__global__ void __launch_bounds__(protocol::block_threads, 2)
+__global__ void __launch_bounds__(kernel::block_threads, 2)
     run_on_gpu(const __grid_constant__ typename Kernel::Args args, Piece piece) {
   Kernel::run(LinearBlock{}, {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), piece.index, piece.count},
               args);
 }
 
 template <class... Kernel>
-bool register_for_gpu(protocol::KernelList<Kernel...> /*list*/) noexcept {
-  ((protocol::compiled<Kernel>.on_gpu = add_gpu_kernel(reinterpret_cast<const void*>(&run_on_gpu<Kernel>))), ...);
+bool register_for_gpu(kernel::KernelList<Kernel...> /*list*/) noexcept {
+  ((kernel::compiled<Kernel>.on_gpu = add_gpu_kernel(reinterpret_cast<const void*>(&run_on_gpu<Kernel>))), ...);
   return true;
 }
 

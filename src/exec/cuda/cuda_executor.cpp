@@ -6,13 +6,13 @@
 
 #include "base/os/fd.hpp"
 #include "base/text.hpp"
-#include "exec/cuda/chains.hpp"
+#include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/driver.hpp"
 #include "exec/cuda/gpu.hpp"
-#include "exec/cuda/retired.hpp"
+#include "exec/cuda/sequences.hpp"
 #include "exec/cuda/stream_order.hpp"
+#include "exec/cuda/stream_slots.hpp"
 #include "exec/cuda/tasks.hpp"
-#include "exec/cuda/tracks.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::exec {
@@ -45,8 +45,8 @@ class CudaExecutor final : public Executor {
         shares_context_(options.shares_context),
         first_uses_(options.shares_context),
         tasks_(*this, options.dependent_launch && gpu.capability >= 90, first_uses_, spare_stream_),
-        tracks_(first_uses_),
-        chains_(context_, work_queues(), first_uses_) {}
+        stream_slots_(first_uses_),
+        sequences_(context_, work_queues(), first_uses_) {}
 
   void launch(const char* operation, const Launch& launch, StreamRef stream) override {
     const GpuScope scope(context_);
@@ -62,11 +62,11 @@ class CudaExecutor final : public Executor {
     }
   }
 
-  std::shared_ptr<Completion> launch(const char* operation, const Chain& chain, StreamRef stream) override {
+  std::shared_ptr<Completion> launch(const char* operation, const TaskSequence& sequence, StreamRef stream) override {
     const GpuScope scope(context_);
-    const StreamState state = chain.placement == Placement::detached ? StreamState{} : begin(operation, stream);
-    return chains_.add(chain, state, [&](cudaStream_t chosen) {
-      for (const Task& task : chain.tasks) tasks_.enqueue(operation, task, chosen, HostCopies::by_engine);
+    const StreamState state = sequence.placement == Placement::detached ? StreamState{} : begin(operation, stream);
+    return sequences_.add(sequence, state, [&](cudaStream_t chosen) {
+      for (const Task& task : sequence.tasks) tasks_.enqueue(operation, task, chosen, HostCopies::by_engine);
     });
   }
 
@@ -93,7 +93,7 @@ class CudaExecutor final : public Executor {
       completion = std::make_shared<CudaCompletion>(context_, state.capture);
     order_.collective(state, [&] {
       prepare();
-      cudaStream_t end = tracks_.add(schedule, state, enqueue);
+      cudaStream_t end = stream_slots_.add(schedule, state, enqueue);
       if (completion) check(cudaEventRecord(completion->event.get(), end), operation);
       return end;
     });
@@ -185,7 +185,7 @@ class CudaExecutor final : public Executor {
   bool idle() noexcept override {
     try {
       const GpuScope scope(context_);
-      return order_.idle() && chains_.idle();
+      return order_.idle() && sequences_.idle();
     } catch (const std::exception&) {
       return true;  // CUDA has shut down
     }
@@ -203,7 +203,7 @@ class CudaExecutor final : public Executor {
     const CaptureExemption exemption;
     void* data = nullptr;
     check(cudaMalloc(&data, bytes), "cannot allocate counters or tables on the GPU");
-    return retire_when_dropped(gpu_, {static_cast<std::byte*>(data), &cudaFree});
+    return defer_free_when_dropped(gpu_, {static_cast<std::byte*>(data), &cudaFree});
   }
 
   std::shared_ptr<std::byte> allocate_mailbox(std::size_t bytes) override { return allocate_pinned(gpu_, bytes); }
@@ -249,9 +249,9 @@ class CudaExecutor final : public Executor {
   FirstUses first_uses_;
   SpareStream spare_stream_;
   CudaTasks tasks_;
-  CudaTracks tracks_;
+  CudaStreamSlots stream_slots_;
   StreamOrder order_;
-  CudaChains chains_;
+  CudaSequences sequences_;
   std::vector<OwnedStream> background_ = make_side_streams(background_streams);
 };
 

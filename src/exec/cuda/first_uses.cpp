@@ -15,8 +15,8 @@ FirstUses::Turn FirstUses::turn_for(cudaStream_t stream, std::uint64_t kind) {
     if (used_.size() == kept) used_.clear();
     used_.emplace(now.id, kind);
   }
-  static std::timed_mutex turns;
-  return {turns, std::chrono::milliseconds(100)};
+  static std::timed_mutex dependencies;
+  return {dependencies, std::chrono::milliseconds(100)};
 }
 
 void FirstUses::forget_if_idle(cudaStream_t stream) {

@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "base/text.hpp"
+#include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/driver.hpp"
-#include "exec/cuda/retired.hpp"
 #include "exec/cuda/streams.hpp"
 #include "peerheap/errors.hpp"
 
@@ -106,7 +106,7 @@ std::shared_ptr<std::byte> allocate_pinned(int gpu, std::size_t bytes) {
   void* data = nullptr;
   run_on_gpu_thread(gpu, [&] { check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), "cannot pin host memory"); });
   std::memset(data, 0, bytes);
-  return retire_when_dropped(gpu, {static_cast<std::byte*>(data), &cudaFreeHost});
+  return defer_free_when_dropped(gpu, {static_cast<std::byte*>(data), &cudaFreeHost});
 }
 
 bool is_being_captured(CUstream_st* stream) noexcept {

@@ -48,11 +48,11 @@ bool loads_kernels_lazily();
 bool is_gpu_memory(const void* address);
 void notice_driver();
 
-/// Whether all that the GPU's streams now hold ends within `patience`.
-bool falls_idle(int gpu, os::Duration patience);
+/// Whether all that the GPU's streams now hold ends within `wait_limit`.
+bool falls_idle(int gpu, os::Duration wait_limit);
 
 /// Frees the retired memory (see retired.hpp), if all GPUs that the library uses fall idle.
-void free_retired(os::Duration patience);
+void free_deferred(os::Duration wait_limit);
 
 /// Calls `work` with the GPU current, and CUDA's objections to calls during another thread's capture set aside.
 void run_on_gpu_thread(int gpu, const std::function<void()>& work);

@@ -17,17 +17,18 @@ int gpu_of(CUcontext context) {
 
 }  // namespace
 
-OwnedStream make_stream(Urgency urgency) {
-  int priority = 0;
-  if (urgency == Urgency::high) check(cudaDeviceGetStreamPriorityRange(nullptr, &priority), "cannot create a stream");
+OwnedStream make_stream(StreamPriority priority) {
+  int level = 0;
+  if (priority == StreamPriority::high)
+    check(cudaDeviceGetStreamPriorityRange(nullptr, &level), "cannot create a stream");
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority), "cannot create a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, level), "cannot create a stream");
   return {stream, &cudaStreamDestroy};
 }
 
 std::vector<OwnedStream> make_side_streams(std::size_t count) {
   std::vector<OwnedStream> streams;
-  while (streams.size() < count) streams.push_back(make_stream(Urgency::high));
+  while (streams.size() < count) streams.push_back(make_stream(StreamPriority::high));
   return streams;
 }
 

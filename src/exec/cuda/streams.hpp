@@ -13,11 +13,11 @@ namespace peerheap::exec {
 using OwnedStream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
 
 /// With `high`, its kernels get the next multiprocessors that fall free.
-enum class Urgency : std::uint8_t { normal, high };
+enum class StreamPriority : std::uint8_t { normal, high };
 
 /// When more streams exist than ever before, this can wait for all running kernels, one of which may be waiting for the
 /// caller's next launch. So a communicator makes its streams at its start. They take no work queue until they are used.
-OwnedStream make_stream(Urgency urgency = Urgency::normal);
+OwnedStream make_stream(StreamPriority priority = StreamPriority::normal);
 std::vector<OwnedStream> make_side_streams(std::size_t count);
 
 /// A stream for one job at a time. It is replaced after each, which frees its work queue and adds none to the streams.

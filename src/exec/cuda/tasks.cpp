@@ -62,7 +62,7 @@ void CudaTasks::prepare(const char* operation, const Task& task) {
 void CudaTasks::enqueue(const char* operation, const Task& task, cudaStream_t stream, HostCopies host_copies) {
   if (const auto* kernel = std::get_if<Launch>(&task)) return launch(operation, *kernel, stream);
   if (const auto* bytes = std::get_if<Copy>(&task)) return copy(operation, *bytes, stream, host_copies);
-  if (const auto* foreign = std::get_if<Foreign>(&task)) return foreign->enqueue(stream);
+  if (const auto* external = std::get_if<ExternalCall>(&task)) return external->enqueue(stream);
   const auto turn = first_uses_.turn_for(stream, task.index());
   if (const auto* write = std::get_if<Write>(&task)) {
     const auto word = reinterpret_cast<CUdeviceptr>(write->word);
@@ -106,14 +106,14 @@ void CudaTasks::copy(const char* operation, const Copy& copy, cudaStream_t strea
   // CUDA would make the host wait for a copy from host memory to host memory, and takes no pitch above 2 GiB.
   if ((to_host && from_host) || (to_host != from_host && host_copies == HostCopies::by_kernel) ||
       (copy.slabs > 1 && std::max(copy.destination_pitch, copy.source_pitch) > INT_MAX)) {
-    const protocol::CopySlabs::Args args{static_cast<std::byte*>(copy.destination),
-                                         static_cast<const std::byte*>(copy.source),
-                                         copy.destination_pitch,
-                                         copy.source_pitch,
-                                         {copy.slabs, copy.bytes}};
+    const kernel::CopySlabs::Args args{static_cast<std::byte*>(copy.destination),
+                                       static_cast<const std::byte*>(copy.source),
+                                       copy.destination_pitch,
+                                       copy.source_pitch,
+                                       {copy.slabs, copy.bytes}};
     return launch(operation,
-                  {protocol::CommonKernels::id<protocol::CopySlabs>(), &args, sizeof(args), Ordering::stream,
-                   multiprocessors_for_copies, protocol::block_threads},
+                  {kernel::CommonKernels::id<kernel::CopySlabs>(), &args, sizeof(args), Ordering::stream,
+                   multiprocessors_for_copies, kernel::block_threads},
                   stream);
   }
   const auto turn = first_uses_.turn_for(stream, kind_of(copy, to_host, from_host));

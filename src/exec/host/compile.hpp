@@ -12,7 +12,7 @@
 namespace peerheap::exec {
 
 template <class Kernel>
-void run_on_cpu(const LaneGroup& group, protocol::Grid grid, const void* args) {
+void run_on_cpu(const LaneGroup& group, kernel::Grid grid, const void* args) {
   // A copy that no store can alias, so that the loops keep it in registers.
   typename Kernel::Args local;
   std::memcpy(&local, args, sizeof(local));
@@ -20,8 +20,8 @@ void run_on_cpu(const LaneGroup& group, protocol::Grid grid, const void* args) {
 }
 
 template <class... Kernel>
-bool register_for_cpu(protocol::KernelList<Kernel...> /*list*/) noexcept {
-  ((protocol::compiled<Kernel>.on_cpu = reinterpret_cast<void (*)()>(HostKernel{&run_on_cpu<Kernel>})), ...);
+bool register_for_cpu(kernel::KernelList<Kernel...> /*list*/) noexcept {
+  ((kernel::compiled<Kernel>.on_cpu = reinterpret_cast<void (*)()>(HostKernel{&run_on_cpu<Kernel>})), ...);
   return true;
 }
 

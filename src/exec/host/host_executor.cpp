@@ -50,30 +50,30 @@ void HostExecutor::issue(const char* operation, Ordering ordering, StreamRef str
   const bool collective = ordering == Ordering::collective;
   if (collective) check_not_inside_task(operation, stream);
   std::unique_lock lock(issue_mutex_);
-  const std::uint64_t ticket = tickets_;
+  const std::uint64_t number = issued_;
   if (!collective) ++pending_;
   if (detail::queue_of(stream) != nullptr) {
     try {
       detail::queue_of(stream)->push(
-          [this, ordering, ticket, work = std::function(for_later())] { run_in_turn(ordering, ticket, work); });
+          [this, ordering, number, work = std::function(for_later())] { run_in_turn(ordering, number, work); });
     } catch (...) {
       if (!collective) --pending_;
       throw;
     }
   }
-  if (collective) tickets_.store(ticket + 1, std::memory_order_relaxed);  // a small call would feel an atomic addition
+  if (collective) issued_.store(number + 1, std::memory_order_relaxed);  // a small call would feel an atomic addition
   lock.unlock();
-  if (detail::queue_of(stream) == nullptr) run_in_turn(ordering, ticket, now);
+  if (detail::queue_of(stream) == nullptr) run_in_turn(ordering, number, now);
 }
 
 template <class Work>
 // NOLINTNEXTLINE(bugprone-exception-escape): a rank that cannot start a thread cannot keep its place in the order
-void HostExecutor::run_in_turn(Ordering ordering, std::uint64_t ticket, const Work& work) noexcept {
+void HostExecutor::run_in_turn(Ordering ordering, std::uint64_t number, const Work& work) noexcept {
   const bool collective = ordering == Ordering::collective;
-  if (collective) os::poll_to_the_end([&] { return turn_.load(std::memory_order_acquire) == ticket; });
+  if (collective) os::poll_to_the_end([&] { return turn_.load(std::memory_order_acquire) == number; });
   work();
   // The executor may be destroyed after this.
-  collective ? turn_.store(ticket + 1, std::memory_order_release) : (void)--pending_;
+  collective ? turn_.store(number + 1, std::memory_order_release) : (void)--pending_;
 }
 
 void HostExecutor::launch(const char* operation, const Launch& launch, StreamRef stream) {
@@ -82,24 +82,25 @@ void HostExecutor::launch(const char* operation, const Launch& launch, StreamRef
       [&] { return keeping_args(launch, [this](const Launch& kept) { run(kept); }); });
 }
 
-std::shared_ptr<Completion> HostExecutor::launch(const char* operation, const Chain& chain, StreamRef stream) {
+std::shared_ptr<Completion> HostExecutor::launch(const char* operation, const TaskSequence& sequence,
+                                                 StreamRef stream) {
   check_cpu_stream(operation, stream);
   std::vector<std::function<void()>> tasks;
-  for (const Task& task : chain.tasks) {
+  for (const Task& task : sequence.tasks) {
     if (const auto* kernel = std::get_if<Launch>(&task)) {
       tasks.emplace_back(keeping_args(*kernel, [this](const Launch& kept) { run(kept); }));
     } else {
       tasks.emplace_back([this, task] { run(task); });
     }
   }
-  return chains_.add(operation, chain, stream, [all = std::move(tasks)]() noexcept {
+  return sequences_.add(operation, sequence, stream, [all = std::move(tasks)]() noexcept {
     for (const auto& task : all) task();
   });
 }
 
 std::shared_ptr<Completion> HostExecutor::launch(const char* operation, Schedule schedule, StreamRef stream) {
   const auto kept = std::make_shared<const Schedule>(std::move(schedule));
-  if (kept->join() == Schedule::Join::later) return launch_aside(operation, kept, stream);
+  if (kept->join() == Schedule::Join::later) return launch_async(operation, kept, stream);
   auto work = [this, kept] {
     for (const Schedule::Entry& entry : kept->entries()) {
       if (is_wanted(*kept, entry)) run(entry.task);
@@ -128,30 +129,30 @@ void HostExecutor::launch_in_background(const Launch& launch, std::size_t stream
 }
 
 /// The two parts take a turn each, which keeps the second behind the first.
-std::shared_ptr<Completion> HostExecutor::launch_aside(const char* operation,
+std::shared_ptr<Completion> HostExecutor::launch_async(const char* operation,
                                                        const std::shared_ptr<const Schedule>& schedule,
                                                        StreamRef stream) {
   const auto part = [&](bool own) {
     return [this, schedule, own] {
       for (const Schedule::Entry& entry : schedule->entries()) {
-        if ((entry.track == Track::own) == own && is_wanted(*schedule, entry)) run(entry.task);
+        if ((entry.stream_slot == StreamSlot::own) == own && is_wanted(*schedule, entry)) run(entry.task);
       }
     };
   };
   issue(operation, Ordering::collective, stream, part(true), [&] { return part(true); });
 
   const std::scoped_lock lock(issue_mutex_);
-  auto end = chains_.add(
-      operation, {{}, {}, Placement::aside_receiving}, stream,
-      [this, ticket = tickets_.load(), work = part(false)] { run_in_turn(Ordering::collective, ticket, work); });
-  ++tickets_;
+  auto end = sequences_.add(
+      operation, {{}, {}, Placement::async_receiving}, stream,
+      [this, number = issued_.load(), work = part(false)] { run_in_turn(Ordering::collective, number, work); });
+  ++issued_;
   return end;
 }
 
 void HostExecutor::run(const Task& task) {
   if (const auto* launch = std::get_if<Launch>(&task)) return run(*launch);
   if (const auto* matmul = std::get_if<Matmul>(&task)) return multiply_on_cpu(*matmul);
-  if (const auto* foreign = std::get_if<Foreign>(&task)) return foreign->enqueue(nullptr);
+  if (const auto* external = std::get_if<ExternalCall>(&task)) return external->enqueue(nullptr);
   if (const auto* copy = std::get_if<Copy>(&task)) {
     copy_on_cpu(*copy);
   } else if (const auto* fill = std::get_if<Fill>(&task)) {
@@ -164,30 +165,30 @@ void HostExecutor::run(const Task& task) {
 }
 
 void HostExecutor::run(const Launch& launch) {
-  if (launch.blocks * lanes_ != 1) return run_on_crew(launch);
+  if (launch.blocks * lanes_ != 1) return run_on_pool(launch);
   LaneBarrier block;
   for (std::uint32_t piece = launch.first_piece; piece < launch.end_piece; ++piece) {
     host_kernel(launch.kernel)(LaneGroup(0, 1, block), {0, 1, piece, launch.pieces}, launch.args);
   }
 }
 
-void HostExecutor::run_on_crew(const Launch& launch) {
-  std::unique_lock lock(crews_mutex_);
-  if (spare_crews_.empty()) spare_crews_.push_back(std::make_unique<Crew>());
-  auto crew = std::move(spare_crews_.back());
-  spare_crews_.pop_back();
+void HostExecutor::run_on_pool(const Launch& launch) {
+  std::unique_lock lock(pools_mutex_);
+  if (spare_pools_.empty()) spare_pools_.push_back(std::make_unique<ThreadPool>());
+  auto pool = std::move(spare_pools_.back());
+  spare_pools_.pop_back();
   lock.unlock();
 
   std::array<LaneBarrier, max_blocks> barriers;
   for (std::uint32_t piece = launch.first_piece; piece < launch.end_piece; ++piece) {
-    crew->run(launch.blocks * lanes_, [&](int index) {
+    pool->run(launch.blocks * lanes_, [&](int index) {
       const int block = index / lanes_;
       const LaneGroup group(index % lanes_, lanes_, barriers.at(static_cast<std::size_t>(block)));
       host_kernel(launch.kernel)(group, {block, launch.blocks, piece, launch.pieces}, launch.args);
     });
   }
   lock.lock();
-  spare_crews_.push_back(std::move(crew));
+  spare_pools_.push_back(std::move(pool));
 }
 
 void HostExecutor::check_reachable(const char* operation, const char* argument, const void* data, std::size_t /*bytes*/,

@@ -6,8 +6,8 @@
 
 namespace peerheap::exec {
 
-using HostKernel = void (*)(const LaneGroup& group, protocol::Grid grid, const void* args);
+using HostKernel = void (*)(const LaneGroup& group, kernel::Grid grid, const void* args);
 
-inline HostKernel host_kernel(protocol::KernelId id) { return reinterpret_cast<HostKernel>(id->on_cpu); }
+inline HostKernel host_kernel(kernel::KernelId id) { return reinterpret_cast<HostKernel>(id->on_cpu); }
 
 }  // namespace peerheap::exec

@@ -23,12 +23,12 @@ class LaneBarrier {
     return outcome_;
   }
 
-  protocol::Word first(int lane, int lanes, protocol::Word offer) {
+  kernel::Word first(int lane, int lanes, kernel::Word offer) {
     offers_.at(static_cast<std::size_t>(lane)) = offer;
     all(lanes, true);
-    offer = protocol::no_offer;
+    offer = kernel::no_offer;
     for (auto each = static_cast<std::size_t>(lanes); each-- > 0;) {
-      if (offers_.at(each) != protocol::no_offer) offer = offers_.at(each);
+      if (offers_.at(each) != kernel::no_offer) offer = offers_.at(each);
     }
     all(lanes, true);
     return offer;
@@ -37,8 +37,8 @@ class LaneBarrier {
   [[nodiscard]] std::byte* shared() { return shared_.data(); }
 
  private:
-  alignas(16) std::array<std::byte, protocol::shared_limit> shared_;
-  std::array<protocol::Word, 4> offers_{};
+  alignas(16) std::array<std::byte, kernel::shared_limit> shared_;
+  std::array<kernel::Word, 4> offers_{};
   std::atomic<int> arrived_ = 0;
   std::atomic<unsigned> round_ = 0;
   std::atomic<bool> against_ = false;
@@ -54,13 +54,13 @@ class LaneGroup {
   [[nodiscard]] int size() const { return size_; }
   void sync() const { (void)all(true); }
   [[nodiscard]] bool all(bool vote) const { return size_ == 1 ? vote : barrier_->all(size_, vote); }
-  [[nodiscard]] protocol::Word first(protocol::Word offer, int lanes) const {
+  [[nodiscard]] kernel::Word first(kernel::Word offer, int lanes) const {
     return lanes == 1 ? offer : barrier_->first(lane_, lanes, offer);
   }
 
   template <class T>
   [[nodiscard]] T& shared() const {
-    static_assert(sizeof(T) <= protocol::shared_limit);
+    static_assert(sizeof(T) <= kernel::shared_limit);
     return *reinterpret_cast<T*>(barrier_->shared());
   }
 

@@ -17,7 +17,7 @@ float element(const void* array, std::size_t index) {
   if constexpr (std::is_same_v<T, float>) {
     return value;
   } else {
-    return protocol::widen(value);
+    return kernel::widen(value);
   }
 }
 
@@ -27,7 +27,7 @@ void set_element(void* array, std::size_t index, float wide) {
   if constexpr (std::is_same_v<T, float>) {
     value = wide;
   } else {
-    value.bits = static_cast<std::uint16_t>(protocol::narrow<T>(wide));
+    value.bits = static_cast<std::uint16_t>(kernel::narrow<T>(wide));
   }
   std::memcpy(static_cast<std::byte*>(array) + (index * sizeof(T)), &value, sizeof(T));
 }

@@ -12,12 +12,12 @@ namespace {
 
 constexpr const char* meeting = "rendezvous";
 
-struct Block : memory::Offer {
+struct Block : memory::ExportedHandle {
   memory::Kind kind;
-  std::vector<std::weak_ptr<Guests>> hosts{};
+  std::vector<std::weak_ptr<ExternalAllocations>> hosts{};
 };
 
-/// Whoever needs both locks takes this one before that of any Guests.
+/// Whoever needs both locks takes this one before that of any ExternalAllocations.
 struct Blocks {
   std::mutex mutex;
   std::map<const std::byte*, Block> by_address;
@@ -38,7 +38,7 @@ struct Blocks {
 std::byte* allocate_block(const memory::Kind& kind, std::size_t bytes) {
   if (bytes == 0 || bytes > byte_limit) throw InvalidArgument(text("a block cannot have ", bytes, " bytes"));
   const auto backend = memory::make_backend(kind);
-  Block block{backend->make_offer(round_up(bytes, backend->granularity())), kind};
+  Block block{backend->export_new(round_up(bytes, backend->granularity())), kind};
   if (!block.data) block.data = backend->map(std::array{block.fd->get()}, block.bytes);
   std::byte* data = block.data.get();
   auto& blocks = os::per_process<Blocks>();
@@ -71,14 +71,14 @@ void replace_block_memory(const std::byte* block, std::shared_ptr<const os::Fd> 
   blocks.holding(block).fd = std::move(fd);
 }
 
-std::map<std::uint64_t, memory::Window> Guests::windows() const {
+std::map<std::uint64_t, memory::Window> ExternalAllocations::windows() const {
   const std::scoped_lock lock(mutex_);
   std::map<std::uint64_t, memory::Window> all;
-  for (const auto& [block, guest] : by_block_) all[guest.number] = guest.window;
+  for (const auto& [block, external] : by_block_) all[external.number] = external.window;
   return all;
 }
 
-std::size_t Guests::offset_in_block(const memory::Kind& kind, const void* data, std::size_t bytes) {
+std::size_t ExternalAllocations::offset_in_block(const memory::Kind& kind, const void* data, std::size_t bytes) {
   auto& blocks = os::per_process<Blocks>();
   const std::scoped_lock lock(blocks.mutex);
   const Block& block = blocks.holding(data);
@@ -88,9 +88,10 @@ std::size_t Guests::offset_in_block(const memory::Kind& kind, const void* data, 
   return offset;
 }
 
-void Guests::admit(bootstrap::Team& team, memory::Backend& backend, const void* data, std::uint64_t number) {
+void ExternalAllocations::admit(bootstrap::HostGroup& host_group, memory::Backend& backend, const void* data,
+                                std::uint64_t number) {
   auto& blocks = os::per_process<Blocks>();
-  const memory::Window window = backend.share(team, meeting, [&]() -> memory::Offer {
+  const memory::Window window = backend.share(host_group, meeting, [&]() -> memory::ExportedHandle {
     const std::scoped_lock lock(blocks.mutex);
     return blocks.holding(data);  // NOLINT(cppcoreguidelines-slicing)
   });
@@ -99,32 +100,33 @@ void Guests::admit(bootstrap::Team& team, memory::Backend& backend, const void* 
   Block& block = blocks.holding(data);  // the caller's array keeps it there
   std::erase_if(block.hosts, [](const auto& host) { return host.expired(); });
   block.hosts.push_back(weak_from_this());
-  by_block_.emplace(
-      block.data.get(),
-      Guest{number, window, team.rank(), team.size(),
-            std::make_shared<const std::array<std::shared_ptr<std::byte>, 2>>(std::array{block.data, window.first})});
+  by_block_.emplace(block.data.get(),
+                    ExternalAllocation{number, window, host_group.rank(), host_group.size(),
+                                       std::make_shared<const std::array<std::shared_ptr<std::byte>, 2>>(
+                                           std::array{block.data, window.first})});
   any_ = true;
 }
 
-std::optional<Place> Guests::find(const char* operation, const char* argument, const void* data, std::size_t bytes,
-                                  std::shared_ptr<const void>* keep) const {
+std::optional<Location> ExternalAllocations::find(const char* operation, const char* argument, const void* data,
+                                                  std::size_t bytes, std::shared_ptr<const void>* keep) const {
   if (!any_.load(std::memory_order_relaxed)) return std::nullopt;
   const std::scoped_lock lock(mutex_);
-  for (const auto& [block, guest] : by_block_) {
-    const memory::Window& window = guest.window;
-    const auto spot = window.locate(data, guest.rank, guest.ranks);
+  for (const auto& [block, external] : by_block_) {
+    const memory::Window& window = external.window;
+    const auto spot = window.locate(data, external.rank, external.ranks);
     if (!spot) continue;
     if (bytes > window.bytes - spot->offset) {
       throw InvalidArgument(text(operation, ": ", argument, " runs past the end of its pool's block"));
     }
-    if (keep != nullptr) *keep = guest.both_mappings;
-    return Place{guest.number,        spot->offset, window.stride, spot->owner, window.of(spot->owner) + spot->offset,
-                 window.registration, spot->offset};
+    if (keep != nullptr) *keep = external.both_mappings;
+    return Location{
+        external.number,     spot->offset, window.stride, spot->owner, window.of(spot->owner) + spot->offset,
+        window.registration, spot->offset};
   }
   return std::nullopt;
 }
 
-void Guests::dismiss(const std::byte* block) noexcept {
+void ExternalAllocations::dismiss(const std::byte* block) noexcept {
   const std::scoped_lock lock(mutex_);
   by_block_.erase(block);
 }

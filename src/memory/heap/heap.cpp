@@ -62,7 +62,7 @@ std::shared_ptr<const detail::Allocation> Heap::allocate(const char* operation, 
   // If this fails anywhere, every rank drops the buffer, and its place is reclaimed like any other.
   const auto lease = std::make_shared<const Lease>(dropped_, offset);
   std::shared_ptr<const detail::Allocation> allocation;
-  team_.together(operation_, [&] {
+  host_group_.together(operation_, [&] {
     tidy_(a_moment);
     allocation = hand_out(offset, bytes, lease);
   });
@@ -71,27 +71,28 @@ std::shared_ptr<const detail::Allocation> Heap::allocate(const char* operation, 
 
 void Heap::rendezvous(const void* data, std::size_t bytes) {
   constexpr const char* meeting = "rendezvous";
-  std::optional<Place> place;
+  std::optional<Location> place;
   std::string mine;
-  const auto parts = team_.agree(meeting, [&] {
+  const auto parts = host_group_.agree(meeting, [&] {
     place = find(meeting, "the array", data, bytes);
-    if (place && place->owner != team_.rank()) throw InvalidArgument("the array is a peer's copy");
-    mine = text(bytes, " bytes from byte ", place ? place->offset : Guests::offset_in_block(kind_, data, bytes), " of ",
+    if (place && place->owner != host_group_.rank()) throw InvalidArgument("the array is a peer's copy");
+    mine = text(bytes, " bytes from byte ",
+                place ? place->offset : ExternalAllocations::offset_in_block(kind_, data, bytes), " of ",
                 place ? text("symmetric buffer ", place->buffer) : "a new block");
     return Part{mine};
   });
   const auto other = std::ranges::find_if(parts, [&](const Part& part) { return part.bytes != mine; });
   if (other != parts.end()) {
-    const int peer = team_.name(static_cast<int>(other - parts.begin()));
-    throw Mismatch(text("rendezvous: rank ", team_.name(), " has ", mine, ", and rank ", peer, " has ", other->bytes,
-                        "; all ranks must allocate and free the same arrays of a pool in the same order"),
+    const int peer = host_group_.name(static_cast<int>(other - parts.begin()));
+    throw Mismatch(text("rendezvous: rank ", host_group_.name(), " has ", mine, ", and rank ", peer, " has ",
+                        other->bytes, "; all ranks must allocate and free the same arrays of a pool in the same order"),
                    peer, meeting);
   }
-  if (!place) guests_->admit(team_, backend_, data, ++allocations_);
+  if (!place) externals_->admit(host_group_, backend_, data, ++allocations_);
 }
 
 void Heap::agree_on_request(std::size_t count, std::size_t element_bytes, const std::string& request) {
-  const auto parts = team_.agree(operation_, [&] {
+  const auto parts = host_group_.agree(operation_, [&] {
     if (count > byte_limit / element_bytes) {
       throw InvalidArgument(text(request, " are over the limit of ", byte_limit, " bytes"));
     }
@@ -103,34 +104,34 @@ void Heap::agree_on_request(std::size_t count, std::size_t element_bytes, const 
 
   Batch batch;
   std::optional<Mismatch> mismatch;
-  for (int peer = 0; peer < team_.size(); ++peer) {
+  for (int peer = 0; peer < host_group_.size(); ++peer) {
     Reader in(parts[static_cast<std::size_t>(peer)].bytes);
     if (const auto theirs = in.get<std::string>(); !mismatch && theirs != request) {
-      mismatch.emplace(text("rank ", team_.name(), " called ", operation_, " for ", request, ", and rank ",
-                            team_.name(peer), " for ", theirs),
-                       team_.name(peer), operation_);
+      mismatch.emplace(text("rank ", host_group_.name(), " called ", operation_, " for ", request, ", and rank ",
+                            host_group_.name(peer), " for ", theirs),
+                       host_group_.name(peer), operation_);
     }
     while (!in.at_end()) {
       const auto offset = in.get<std::size_t>();
       Entry& entry = entries_.at(offset);
-      if (peer == team_.rank()) {
+      if (peer == host_group_.rank()) {
         const std::scoped_lock lock(dropped_->mutex);
         dropped_->offsets.pop_front();
       }
-      if (++entry.releases == team_.size()) batch.offsets.push_back(offset);
+      if (++entry.releases == host_group_.size()) batch.offsets.push_back(offset);
     }
   }
   if (!batch.offsets.empty()) batches_.push_back(std::move(batch));
   if (mismatch) throw Mismatch(*mismatch);
 }
 
-void Heap::reclaim(os::Duration patience) {
+void Heap::reclaim(os::Duration wait_limit) {
   if (batches_.empty()) return;
-  const auto parts = team_.agree(operation_, [&] {
+  const auto parts = host_group_.agree(operation_, [&] {
     for (Batch& batch : batches_) {
       if (!batch.uses) batch.uses = executor_.mark_all_streams();
     }
-    os::poll_for(patience, [&] { return batches_.back().uses->passed(); });
+    os::poll_for(wait_limit, [&] { return batches_.back().uses->passed(); });
     const auto busy = std::ranges::find_if(batches_, [](const Batch& batch) { return !batch.uses->passed(); });
     return Part{pack(static_cast<std::size_t>(busy - batches_.begin()))};
   });
@@ -152,21 +153,21 @@ std::size_t Heap::find_room(std::size_t bytes) {
     grow(std::max(bytes, std::clamp(reserved(), least_growth, most_growth)));
   } catch (const OutOfMemory&) {
     // All ranks are here. Now it is worth waiting for queued work, well within the deadline of the ranks that do not.
-    const os::Duration patience = std::min<os::Duration>(team_.timeout() / 4, std::chrono::seconds(10));
-    reclaim(patience);
+    const os::Duration wait_limit = std::min<os::Duration>(host_group_.timeout() / 4, std::chrono::seconds(10));
+    reclaim(wait_limit);
     if (const auto offset = free_.take(bytes)) return *offset;
     drop_empty_segments();
-    team_.together(operation_, [&] { tidy_(patience); });
+    host_group_.together(operation_, [&] { tidy_(wait_limit); });
     grow(bytes);
   }
   return free_.take(bytes).value();  // NOLINT(bugprone-unchecked-optional-access): the new segment has room
 }
 
 void Heap::grow(std::size_t bytes) {
-  memory::Window window = memory::make_window(team_, operation_, backend_, bytes);
+  memory::Window window = memory::make_window(host_group_, operation_, backend_, bytes);
   const std::size_t offset = std::exchange(next_offset_, next_offset_ + window.bytes + alignment);
   free_.release(offset, window.bytes);
-  widen_bounds(window.first.get(), window.stride * static_cast<std::size_t>(team_.size()));
+  widen_bounds(window.first.get(), window.stride * static_cast<std::size_t>(host_group_.size()));
   widen_bounds(window.own, window.bytes);
   const std::scoped_lock lock(mutex_);
   segments_.emplace(offset, std::move(window));
@@ -186,40 +187,40 @@ void Heap::drop_empty_segments() {
 
 /// The table of peers' addresses lies behind the buffer's own bytes.
 std::size_t Heap::footprint(std::size_t bytes) const {
-  return round_up(bytes, alignment) + round_up(static_cast<std::size_t>(team_.size()) * sizeof(void*), alignment);
+  return round_up(bytes, alignment) + round_up(static_cast<std::size_t>(host_group_.size()) * sizeof(void*), alignment);
 }
 
 std::shared_ptr<const detail::Allocation> Heap::hand_out(std::size_t offset, std::size_t bytes,
                                                          std::shared_ptr<const Lease> lease) {
   const auto& [start, window] = *std::prev(segments_.upper_bound(offset));
-  std::vector<std::byte*> peers(static_cast<std::size_t>(team_.size()));
-  for (int peer = 0; peer < team_.size(); ++peer)
+  std::vector<std::byte*> peers(static_cast<std::size_t>(host_group_.size()));
+  for (int peer = 0; peer < host_group_.size(); ++peer)
     peers[static_cast<std::size_t>(peer)] = window.of(peer) + (offset - start);
-  std::byte* table = window.of(team_.rank()) + (offset - start) + round_up(bytes, alignment);
+  std::byte* table = window.of(host_group_.rank()) + (offset - start) + round_up(bytes, alignment);
   executor_.write(table, static_cast<const void*>(peers.data()), peers.size() * sizeof(void*));
 
-  const bootstrap::Roster& roster = team_.roster();
-  Owned owned{{peers.front(), window.stride, window.own + (offset - start), table, team_.rank(), roster.size(),
-               roster.machines() > 1},
+  const bootstrap::RankMap& rank_map = host_group_.rank_map();
+  Owned owned{{peers.front(), window.stride, window.own + (offset - start), table, host_group_.rank(), rank_map.size(),
+               rank_map.machines() > 1},
               window.first,
               std::move(lease)};
-  for (int rank = 0; rank < roster.size(); ++rank)
-    owned.seats.at(static_cast<std::size_t>(rank)) =
-        static_cast<std::int8_t>(roster.is_near(rank) ? roster.seat_of(rank) : -1);
+  for (int rank = 0; rank < rank_map.size(); ++rank)
+    owned.local_ranks.at(static_cast<std::size_t>(rank)) =
+        static_cast<std::int8_t>(rank_map.is_local(rank) ? rank_map.local_rank_of(rank) : -1);
   auto allocation = std::make_shared<const Owned>(std::move(owned));
   const std::scoped_lock lock(mutex_);
   entries_.at(offset).user = allocation;
   return allocation;
 }
 
-std::optional<Place> Heap::find(const char* operation, const char* argument, const void* data, std::size_t bytes,
-                                std::shared_ptr<const void>* keep) const {
-  if (const auto place = guests_->find(operation, argument, data, bytes, keep)) return place;
+std::optional<Location> Heap::find(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                                   std::shared_ptr<const void>* keep) const {
+  if (const auto place = externals_->find(operation, argument, data, bytes, keep)) return place;
   if (const auto address = reinterpret_cast<std::uintptr_t>(data); address < lowest_ || address > highest_)
     return std::nullopt;
   const std::scoped_lock lock(mutex_);
   for (const auto& [start, window] : segments_) {
-    const auto spot = window.locate(data, team_.rank(), team_.size());
+    const auto spot = window.locate(data, host_group_.rank(), host_group_.size());
     if (!spot) continue;
 
     const std::size_t offset = start + spot->offset;
@@ -228,7 +229,7 @@ std::optional<Place> Heap::find(const char* operation, const char* argument, con
       if (offset - begin <= entry.bytes && !entry.user.expired()) {
         if (bytes <= entry.bytes - (offset - begin)) {
           if (keep != nullptr) *keep = entry.user.lock();
-          return Place{
+          return Location{
               entry.number,        offset - begin, window.stride, spot->owner, window.of(spot->owner) + spot->offset,
               window.registration, spot->offset};
         }
@@ -246,10 +247,10 @@ std::vector<KnownWindow> Heap::all_windows() const {
   std::vector<KnownWindow> all = inherited_;
   std::erase_if(all, [](const KnownWindow& window) { return window.first.expired(); });
   const auto add = [&](bool is_block, std::uint64_t number, const memory::Window& window) {
-    all.push_back({bootstrap::fingerprint(pack(team_.id(), is_block, number)), team_.members(), window.first,
-                   window.bytes, is_block ? window.own : nullptr});
+    all.push_back({bootstrap::fingerprint(pack(host_group_.id(), is_block, number)), host_group_.members(),
+                   window.first, window.bytes, is_block ? window.own : nullptr});
   };
-  for (const auto& [number, window] : guests_->windows()) add(true, number, window);
+  for (const auto& [number, window] : externals_->windows()) add(true, number, window);
   const std::scoped_lock lock(mutex_);
   for (const auto& [start, window] : segments_) add(false, start, window);
   return all;

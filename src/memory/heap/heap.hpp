@@ -16,7 +16,7 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "exec/executor.hpp"
 #include "memory/backend.hpp"
 #include "memory/heap/external_allocations.hpp"
@@ -31,9 +31,9 @@ class Heap {
   static constexpr std::size_t alignment = 256;
 
   /// `tidy` frees the memory that has been dropped, waiting at most the given time for a chance to.
-  Heap(bootstrap::Team& team, memory::Kind kind, memory::Backend& backend, exec::Executor& executor,
+  Heap(bootstrap::HostGroup& host_group, memory::Kind kind, memory::Backend& backend, exec::Executor& executor,
        std::function<void(os::Duration)> tidy)
-      : team_(team), kind_(kind), backend_(backend), executor_(executor), tidy_(std::move(tidy)) {}
+      : host_group_(host_group), kind_(kind), backend_(backend), executor_(executor), tidy_(std::move(tidy)) {}
 
   /// Collective, and one at a time. Ranks must agree on the sizes and on `request`, which says them in words.
   std::shared_ptr<const detail::Allocation> allocate(const char* operation, std::size_t count,
@@ -45,8 +45,8 @@ class Heap {
 
   /// Gives nothing for ordinary memory. Throws InvalidArgument, naming the argument, for a range in the heap that does
   /// not lie within one live buffer. `keep` gets an owner of all ranks' copies. Thread-safe.
-  std::optional<Place> find(const char* operation, const char* argument, const void* data, std::size_t bytes,
-                            std::shared_ptr<const void>* keep = nullptr) const;
+  std::optional<Location> find(const char* operation, const char* argument, const void* data, std::size_t bytes,
+                               std::shared_ptr<const void>* keep = nullptr) const;
 
   /// The bytes that this rank's segments take.
   [[nodiscard]] std::size_t reserved() const;
@@ -77,7 +77,7 @@ class Heap {
   };
 
   void agree_on_request(std::size_t count, std::size_t element_bytes, const std::string& request);
-  void reclaim(os::Duration patience);
+  void reclaim(os::Duration wait_limit);
   std::size_t find_room(std::size_t bytes);
   void grow(std::size_t bytes);
   void widen_bounds(const std::byte* begin, std::size_t bytes);
@@ -86,7 +86,7 @@ class Heap {
                                                      std::shared_ptr<const Lease> lease);
   [[nodiscard]] std::size_t footprint(std::size_t bytes) const;
 
-  bootstrap::Team& team_;
+  bootstrap::HostGroup& host_group_;
   memory::Kind kind_;
   memory::Backend& backend_;
   exec::Executor& executor_;
@@ -100,7 +100,7 @@ class Heap {
   std::deque<Batch> batches_;
   std::shared_ptr<Dropped> dropped_ = std::make_shared<Dropped>();
   std::vector<KnownWindow> inherited_;
-  std::shared_ptr<Guests> guests_ = std::make_shared<Guests>();
+  std::shared_ptr<ExternalAllocations> externals_ = std::make_shared<ExternalAllocations>();
 
   // No segment has ever lain outside these addresses, which saves most ordinary memory the lock.
   std::atomic<std::uintptr_t> lowest_ = UINTPTR_MAX;

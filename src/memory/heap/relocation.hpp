@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "exec/executor.hpp"
 #include "memory/backend.hpp"
 
@@ -25,7 +25,7 @@ struct KnownWindow {
 using InUse = bool (*)(std::span<const std::byte>);
 
 /// Collective over `survivors`. It does nothing if all dropped ranks have ended, or if any survivor has no `backend`.
-void relocate(const std::vector<KnownWindow>& windows, const bootstrap::Team& before, bootstrap::Team& survivors,
-              memory::Backend* backend, exec::Executor& executor, InUse in_use);
+void relocate(const std::vector<KnownWindow>& windows, const bootstrap::HostGroup& before,
+              bootstrap::HostGroup& survivors, memory::Backend* backend, exec::Executor& executor, InUse in_use);
 
 }  // namespace peerheap::heap

@@ -47,9 +47,9 @@ struct Prepared {
        .inbox_slot = context.workspace().inbox_slot,
        .staging_slot = context.workspace().staging_slot,
        .direct = direct(in) && direct(out),
-       .link = context.site().link,
+       .link = context.topology().link,
        .algorithm = call.tuned(options.algorithm, Operation::all_reduce, direct(in) && direct(out), in.bytes)});
-  if (in.bytes > chosen.share * protocol::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
+  if (in.bytes > chosen.share * kernel::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
   prepared.schedule = &chosen;
   return prepared;
 }
@@ -60,24 +60,24 @@ struct Prepared {
   const ops::AllReduceSchedule& schedule = *chosen;
   const AllReducePlan& plan = schedule.plan;
   const int self = call.context().rank();
-  ops::Call& description = call.description;
+  runtime::Call& description = call.description;
   call.describe(input);
   description.op = op;
   description.algorithm = plan.algorithm;
   description.blocks = static_cast<std::uint16_t>(plan.blocks);
   description.input = root ? 0 : in.identity;
   description.output = out.identity;
-  const protocol::RankMask wanting = root ? protocol::RankMask{1} << *root : call.everyone();
-  const protocol::AllReduceArgs args{.collective = call.for_kernel(out),
-                                     .input = in.data,
-                                     .input_stride = in.stride,
-                                     .output_stride = out.stride,
-                                     .share = schedule.share,
-                                     .whole_shares = schedule.whole_shares,
-                                     .last_share = schedule.last_share,
-                                     .op = op,
-                                     .receives = protocol::has(wanting, self),
-                                     .receivers = wanting & call.all_but(self)};
+  const kernel::RankMask wanting = root ? kernel::RankMask{1} << *root : call.everyone();
+  const kernel::AllReduceArgs args{.collective = call.for_kernel(out),
+                                   .input = in.data,
+                                   .input_stride = in.stride,
+                                   .output_stride = out.stride,
+                                   .share = schedule.share,
+                                   .whole_shares = schedule.whole_shares,
+                                   .last_share = schedule.last_share,
+                                   .op = op,
+                                   .receives = kernel::has(wanting, self),
+                                   .receivers = wanting & call.all_but(self)};
   call.submit({.kernel = schedule.kernel(input.type(), op, call.context().size()),
                .args = &args,
                .args_bytes = sizeof(args),
@@ -87,13 +87,13 @@ struct Prepared {
                .pieces = static_cast<std::uint32_t>(plan.launches)});
 }
 
-ops::Choice submit_across(CollectiveCall& call, const ConstArrayRef& input, const AllReduceOptions& options,
-                          const Prepared& prepared, std::optional<int> root) {
+ops::Choice submit_internode(CollectiveCall& call, const ConstArrayRef& input, const AllReduceOptions& options,
+                             const Prepared& prepared, std::optional<int> root) {
   call.describe(input);
   call.description.op = options.op;
   call.description.output = 0;
-  return root ? ops::across::reduce(call, prepared.input, prepared.output, *root, options.max_blocks)
-              : ops::across::all_reduce(call, prepared.input, prepared.output, options.max_blocks);
+  return root ? ops::internode::reduce(call, prepared.input, prepared.output, *root, options.max_blocks)
+              : ops::internode::all_reduce(call, prepared.input, prepared.output, options.max_blocks);
 }
 
 }  // namespace
@@ -104,7 +104,7 @@ AllReducePlan ops::plan_all_reduce(CollectiveCall& call, const ConstArrayRef& in
   if (!call.spans_machines()) return prepared.schedule->plan;
   exec::Schedule unused;
   call.recording = &unused;
-  const Choice choice = submit_across(call, input, options, prepared, std::nullopt);
+  const Choice choice = submit_internode(call, input, options, prepared, std::nullopt);
   call.recording = nullptr;
   const auto launches = std::ranges::count_if(
       unused.entries(), [](const auto& entry) { return !std::holds_alternative<exec::Copy>(entry.task); });
@@ -114,7 +114,7 @@ AllReducePlan ops::plan_all_reduce(CollectiveCall& call, const ConstArrayRef& in
 void ops::all_reduce(CollectiveCall& call, const ConstArrayRef& input, const ArrayRef& output,
                      const AllReduceOptions& options) {
   const Prepared prepared = prepare(call, input, &output, options, true);
-  if (call.spans_machines()) return (void)submit_across(call, input, options, prepared, std::nullopt);
+  if (call.spans_machines()) return (void)submit_internode(call, input, options, prepared, std::nullopt);
   submit(call, input, options.op, prepared, std::nullopt);
 }
 
@@ -123,7 +123,7 @@ ops::Choice ops::reduce(CollectiveCall& call, const ConstArrayRef& input, const 
   call.check_root(root);
   const Prepared prepared =
       prepare(call, input, call.self() == static_cast<std::size_t>(root) ? &output : nullptr, options, false);
-  if (call.spans_machines()) return submit_across(call, input, options, prepared, root);
+  if (call.spans_machines()) return submit_internode(call, input, options, prepared, root);
   const AllReducePlan plan = prepared.schedule->plan;
   submit(call, input, options.op, prepared, root);
   return {plan.algorithm, plan.blocks, prepared.input.bytes * (plan.algorithm == Algorithm::push ? 2 : 1)};

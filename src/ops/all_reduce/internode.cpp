@@ -4,54 +4,54 @@
 #include "ops/exchange/internode.hpp"
 #include "ops/reduce_scatter/internode.hpp"
 
-namespace peerheap::ops::across {
+namespace peerheap::ops::internode {
 namespace {
 
-/// So many bytes take about as long on a fast network as one more crossing.
-constexpr std::size_t worth_a_crossing = 256 * kib;
+/// So many bytes take about as long on a fast network as one more inter-node transfer.
+constexpr std::size_t worth_a_network_hop = 256 * kib;
 
 /// Each rank gets every machine's result for the whole array, and combines them itself.
-void reduce_everywhere(TwoLevels& levels, std::span<std::byte> input, std::byte* output) {
-  const DataType type = levels.call.description.type();
+void reduce_everywhere(Hierarchical& steps, std::span<std::byte> input, std::byte* output) {
+  const DataType type = steps.call.description.type();
   const std::size_t count = input.size() / size_of(type);
   const std::size_t stride = round_up(input.size(), part_grain);
-  std::byte* partial = levels.scratch();
+  std::byte* partial = steps.scratch();
   std::byte* received = partial + stride;
 
-  CollectiveCall step(levels.call, levels.schedule);
+  CollectiveCall step(steps.call, steps.schedule);
   ops::all_reduce(step, {input.data(), count, type}, {partial, count, type},
-                  {.op = levels.op_within_a_machine(), .max_blocks = levels.max_blocks});
-  levels.cross(
-      Parts(levels.call.ranks(), input), /*to_owners=*/true, [&](int /*rank*/) { return partial; },
+                  {.op = steps.op_within_a_machine(), .max_blocks = steps.max_blocks});
+  steps.cross(
+      Parts(steps.call.ranks(), input), /*to_owners=*/true, [&](int /*rank*/) { return partial; },
       [&](int machine) { return received + (static_cast<std::size_t>(machine) * stride); });
-  levels.combine(received, stride, partial, {output, input.size()});
+  steps.combine(received, stride, partial, {output, input.size()});
 }
 
 }  // namespace
 
 Choice all_reduce(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks) {
-  TwoLevels levels(call, max_blocks);
-  if (input.bytes != 0 && input.bytes <= worth_a_crossing / call.ranks()) {
-    reduce_everywhere(levels, {input.data, input.bytes}, output.data);
-    return levels.finish(output);
+  Hierarchical steps(call, max_blocks);
+  if (input.bytes != 0 && input.bytes <= worth_a_network_hop / call.ranks()) {
+    reduce_everywhere(steps, {input.data, input.bytes}, output.data);
+    return steps.finish(output);
   }
   // Any rank may own any byte, so they get them in the order that saves the packing.
-  const std::vector<int> order = levels.order_for(rank_limit);
-  const std::size_t most = levels.piece_bytes(call.ranks()) * call.ranks();
+  const std::vector<int> order = steps.order_for(rank_limit);
+  const std::size_t most = steps.piece_bytes(call.ranks()) * call.ranks();
   for (std::size_t done = 0; done < input.bytes; done += most) {
     const std::size_t bytes = std::min(most, input.bytes - done);
     const std::size_t share = round_up(divide_up(bytes, call.ranks()), part_grain);
     const Parts results = in_turn({output.data + done, bytes}, share, order);
-    reduce_parts(levels, in_turn({input.data + done, bytes}, share, order), results[call.self()].data());
-    gather_parts(levels, results[call.self()].data(), results);
+    reduce_parts(steps, in_turn({input.data + done, bytes}, share, order), results[call.self()].data());
+    gather_parts(steps, results[call.self()].data(), results);
   }
-  return levels.finish(output);
+  return steps.finish(output);
 }
 
 Choice reduce(CollectiveCall& call, const Checked& input, const Checked& output, int root, int max_blocks) {
-  TwoLevels levels(call, max_blocks);
-  reduce_parts(levels, all_of_root(call, input, root), output.data);
-  return levels.finish(output);
+  Hierarchical steps(call, max_blocks);
+  reduce_parts(steps, all_of_root(call, input, root), output.data);
+  return steps.finish(output);
 }
 
-}  // namespace peerheap::ops::across
+}  // namespace peerheap::ops::internode

@@ -3,9 +3,9 @@
 
 #include "ops/common/hierarchical.hpp"
 
-namespace peerheap::ops::across {
+namespace peerheap::ops::internode {
 
 Choice all_reduce(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks);
 Choice reduce(CollectiveCall& call, const Checked& input, const Checked& output, int root, int max_blocks);
 
-}  // namespace peerheap::ops::across
+}  // namespace peerheap::ops::internode

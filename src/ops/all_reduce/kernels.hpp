@@ -5,9 +5,9 @@
 #include "ops/all_reduce/push.hpp"
 #include "ops/all_reduce/two_shot.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 using AllReduceKernels = ForAllTypes<AllReducePush, AllReduceOneShot, AllReduceTwoShot, AllReduceTwoShotStaged>;
 PEERHEAP_REGISTER_KERNELS(AllReduceKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -9,7 +9,7 @@
 #include "kernel/reduce.hpp"
 #include "kernel/reduce_args.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <class R>
 struct AllReduceOneShot {
@@ -54,4 +54,4 @@ struct AllReduceOneShot {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -11,7 +11,7 @@
 namespace peerheap::ops {
 namespace {
 
-using protocol::AllReduceKernels;
+using kernel::AllReduceKernels;
 
 /// An algorithm in numbers. Traffic is in multiples of the message, for one rank.
 struct Counts {
@@ -29,7 +29,7 @@ struct Counts {
 double others(const AllReduceProblem& problem) { return static_cast<double>(problem.ranks - 1); }
 
 Counts count_push(const AllReduceProblem& problem) {
-  return {.kernel = &AllReduceKernels::reducing_id<protocol::AllReducePush>,
+  return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReducePush>,
           .sends_packets = true,
           .room = problem.inbox_slot / 2,
           .sent = 2 * others(problem),
@@ -37,7 +37,7 @@ Counts count_push(const AllReduceProblem& problem) {
 }
 
 Counts count_one_shot(const AllReduceProblem& problem) {
-  return {.kernel = &AllReduceKernels::reducing_id<protocol::AllReduceOneShot>,
+  return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceOneShot>,
           .room = problem.staging_slot,
           .fences = 1,
           .sent = others(problem),
@@ -48,7 +48,7 @@ Counts count_two_shot(const AllReduceProblem& problem) {
   const auto ranks = static_cast<double>(problem.ranks);
   const double sent = 2 * others(problem) / ranks;
   if (problem.direct) {
-    return {.kernel = &AllReduceKernels::reducing_id<protocol::AllReduceTwoShot>,
+    return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceTwoShot>,
             .staged = false,
             .slices = problem.ranks,
             .room = byte_limit,
@@ -57,7 +57,7 @@ Counts count_two_shot(const AllReduceProblem& problem) {
             .sent = sent,
             .moved = 2};
   }
-  return {.kernel = &AllReduceKernels::reducing_id<protocol::AllReduceTwoShotStaged>,
+  return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceTwoShotStaged>,
           .slices = problem.ranks,
           .room = problem.staging_slot,
           .hops = 3,
@@ -76,29 +76,29 @@ constexpr auto variants = std::to_array<Variant>(
 
 AllReduceSchedule cut_up(const AllReduceProblem& problem, Algorithm algorithm, const Counts& counts) {
   const Shares shares = Shares::of(problem.bytes, counts.slices, counts.room, problem.block_cap, problem.link);
-  const std::size_t lanes = counts.sends_packets ? shares.bytes / protocol::packet_payload
+  const std::size_t lanes = counts.sends_packets ? shares.bytes / kernel::packet_payload
                                                  : shares.bytes / 16 * (counts.staged ? problem.ranks : 1);
   return {{algorithm, shares.blocks, counts.staged, shares.launches,
            static_cast<std::size_t>(counts.sent * static_cast<double>(problem.bytes))},
           shares.bytes,
           shares.whole,
           shares.last,
-          threads_for(lanes),
+          tuning::threads_for(lanes),
           counts.kernel};
 }
 
-Traffic traffic(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {
+tuning::Traffic traffic(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {
   const auto bytes = static_cast<double>(problem.bytes);
   // Each thread's first packet travels while other latencies pass. Later ones cost about three times as much.
   const double overlapped =
-      std::min(bytes, static_cast<double>(protocol::packet_payload * protocol::block_threads) * plan.blocks);
+      std::min(bytes, static_cast<double>(kernel::packet_payload * kernel::block_threads) * plan.blocks);
   const double weighted = counts.sends_packets ? overlapped + (3 * (bytes - overlapped)) : 0;
   return {plan.launches,
           counts.hops,
           counts.fences,
           plan.bytes_sent,
           static_cast<std::size_t>(counts.moved * bytes),
-          static_cast<std::size_t>(counts.sent * weighted / sizeof(protocol::WordPair)),
+          static_cast<std::size_t>(counts.sent * weighted / sizeof(kernel::WordPair)),
           plan.blocks};
 }
 
@@ -111,7 +111,7 @@ AllReduceSchedule schedule_all_reduce(const AllReduceProblem& problem) {
     if (problem.algorithm != Algorithm::automatic && problem.algorithm != algorithm) continue;
     const Counts counts = count(problem);
     const AllReduceSchedule schedule = cut_up(problem, algorithm, counts);
-    if (const double cost = microseconds(problem.link, traffic(problem, counts, schedule.plan));
+    if (const double cost = tuning::microseconds(problem.link, traffic(problem, counts, schedule.plan));
         !best || cost < least) {
       best = schedule;
       least = cost;

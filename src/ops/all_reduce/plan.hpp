@@ -40,11 +40,11 @@ struct AllReduceProblem {
   bool operator==(const AllReduceProblem&) const = default;
 };
 
-using AllReduceKernel = protocol::KernelId (*)(DataType type, ReduceOp op, int ranks);
+using AllReduceKernel = kernel::KernelId (*)(DataType type, ReduceOp op, int ranks);
 
 struct AllReduceSchedule {
   AllReducePlan plan;
-  std::uint32_t share;  // these three as in protocol::AllReduceArgs
+  std::uint32_t share;  // these three as in kernel::AllReduceArgs
   std::uint32_t whole_shares;
   std::uint32_t last_share;
   int threads;

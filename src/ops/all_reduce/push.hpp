@@ -9,7 +9,7 @@
 #include "kernel/packet_sum.hpp"
 #include "kernel/reduce_args.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <class R>
 struct AllReducePush {
@@ -57,4 +57,4 @@ struct AllReducePush {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

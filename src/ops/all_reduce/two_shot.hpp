@@ -6,7 +6,7 @@
 #include "kernel/reduce.hpp"
 #include "kernel/reduce_args.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// On aligned symmetric buffers, with no staging copy.
 ///
@@ -97,4 +97,4 @@ struct AllReduceTwoShotStaged {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -73,15 +73,15 @@ void CollectiveCall::also_agree_on(std::uint64_t value) {
   description.output = bootstrap::fingerprint(bootstrap::pack(description.output, value));
 }
 
-void add_poison(const CollectiveCall& call, exec::Schedule& schedule, const Checked& output, exec::Track track,
-                exec::Schedule::Mark after) {
+void add_poison(const CollectiveCall& call, exec::Schedule& schedule, const Checked& output,
+                exec::StreamSlot stream_slot, exec::Schedule::Mark after) {
   if (call.for_kernel(output).nan_bytes == 0) return;
-  const protocol::Poison::Args args{call.context().workspace().comm, output.data, output.bytes};
+  const kernel::Poison::Args args{call.context().workspace().comm, output.data, output.bytes};
   // Few threads, so that it finds room beside a matmul. It hardly ever has work.
   const int blocks = std::min(call.context().copy_blocks(output.bytes), exec::multiprocessors_for_copies);
-  schedule.add(exec::Launch{protocol::CommonKernels::id<protocol::Poison>(), &args, sizeof(args),
-                            exec::Ordering::stream, blocks, 4 * protocol::warp_size},
-               track, {after});
+  schedule.add(exec::Launch{kernel::CommonKernels::id<kernel::Poison>(), &args, sizeof(args), exec::Ordering::stream,
+                            blocks, 4 * kernel::warp_size},
+               stream_slot, {after});
 }
 
 }  // namespace peerheap::ops

@@ -33,8 +33,8 @@ class CollectiveCall : public Invocation {
         description{.operation = operation, .layout = layout & Call::layout_mask},
         range_(to_string(operation)) {}
 
-  /// A part of `whole` within this machine, for `schedule`. Its arrays are the library's, its ranks are seats, and its
-  /// steps go by the description and the number of `whole`.
+  /// A part of `whole` within this machine, for `schedule`. Its arrays are the library's, its ranks are local ranks,
+  /// and its steps go by the description and the number of `whole`.
   CollectiveCall(const CollectiveCall& whole, exec::Schedule& schedule)
       : Invocation(whole), recording(&schedule), whole_(&whole), range_(whole.name()) {
     arrays_are_ours_ = true;
@@ -42,23 +42,23 @@ class CollectiveCall : public Invocation {
 
   [[nodiscard]] bool spans_machines() const { return context().cluster() != nullptr && whole_ == nullptr; }
   [[nodiscard]] std::size_t ranks() const {
-    return static_cast<std::size_t>(spans_machines() ? context().roster().size() : context().size());
+    return static_cast<std::size_t>(spans_machines() ? context().rank_map().size() : context().size());
   }
   [[nodiscard]] std::size_t self() const {
-    return static_cast<std::size_t>(spans_machines() ? context().roster().rank() : context().rank());
+    return static_cast<std::size_t>(spans_machines() ? context().rank_map().rank() : context().rank());
   }
-  [[nodiscard]] protocol::RankMask everyone() const { return ~protocol::RankMask{0} >> (rank_limit - ranks()); }
-  [[nodiscard]] protocol::RankMask all_but(int rank) const { return everyone() & ~(protocol::RankMask{1} << rank); }
+  [[nodiscard]] kernel::RankMask everyone() const { return ~kernel::RankMask{0} >> (rank_limit - ranks()); }
+  [[nodiscard]] kernel::RankMask all_but(int rank) const { return everyone() & ~(kernel::RankMask{1} << rank); }
 
   /// Checks the options for `operation`, which may be a part of this call. Returns the most blocks that it may take.
   [[nodiscard]] std::size_t check_options(Operation operation, Algorithm algorithm, int max_blocks) const;
 
   /// What was asked for; or else what `peerheap tune` has found best, if it has been run.
   [[nodiscard]] Algorithm tuned(Algorithm asked, Operation operation, bool symmetric, std::size_t bytes) const {
-    const Site& site = context().site();
+    const runtime::Topology& topology = context().topology();
     return asked != Algorithm::automatic
                ? asked
-               : site.tuning.choose({site.link, context().size(), operation, symmetric}, bytes);
+               : topology.tuning.choose({topology.link, context().size(), operation, symmetric}, bytes);
   }
 
   void check_reduction(DataType type, ReduceOp op) const;
@@ -90,8 +90,8 @@ class CollectiveCall : public Invocation {
   void also_agree_on(std::uint64_t value);
 
   /// `output` is what a failure fills with NaN, if the type has one.
-  [[nodiscard]] protocol::Collective for_kernel(const Checked& output) const {
-    if (whole_ != nullptr) return {context().patient_workspace(), whole_->description.pack(), output.data, 0};
+  [[nodiscard]] kernel::Collective for_kernel(const Checked& output) const {
+    if (whole_ != nullptr) return {context().workspace_with_margin(), whole_->description.pack(), output.data, 0};
     return {context().workspace(), description.pack(), output.data,
             element_types[description.element].has_nan ? output.bytes : 0};
   }
@@ -111,7 +111,7 @@ class CollectiveCall : public Invocation {
 };
 
 /// Fills an output with NaN if the call has failed by then, which copies and matmuls know nothing of.
-void add_poison(const CollectiveCall& call, exec::Schedule& schedule, const Checked& output, exec::Track track,
-                exec::Schedule::Mark after);
+void add_poison(const CollectiveCall& call, exec::Schedule& schedule, const Checked& output,
+                exec::StreamSlot stream_slot, exec::Schedule::Mark after);
 
 }  // namespace peerheap::ops

@@ -12,48 +12,48 @@ namespace {
 ExchangePlan plan_push(const ExchangeProblem& problem) {
   const std::size_t longest = std::max<std::size_t>(problem.longest, 1);
   const std::size_t pieces = divide_up(longest, problem.inbox_slot / 2);
-  const std::size_t piece_bytes = round_up(divide_up(longest, pieces), protocol::share_grain);
-  const std::size_t lanes = problem.ranks * round_up(protocol::packets_for(piece_bytes), protocol::warp_size);
+  const std::size_t piece_bytes = round_up(divide_up(longest, pieces), kernel::share_grain);
+  const std::size_t lanes = problem.ranks * round_up(kernel::packets_for(piece_bytes), kernel::warp_size);
   const auto blocks = static_cast<int>(
-      std::min(divide_up(lanes * protocol::packet_payload, costs_of(problem.link).share), problem.block_cap));
+      std::min(divide_up(lanes * kernel::packet_payload, tuning::costs_of(problem.link).share), problem.block_cap));
   const std::size_t payload = (problem.ranks - 1) * problem.longest;
-  const Traffic traffic{.launches = pieces,
-                        .hops = 1,
-                        .sent = 2 * payload,
-                        .moved = 2 * problem.ranks * problem.longest,
-                        .packets = payload / protocol::packet_payload,
-                        .blocks = blocks};
+  const tuning::Traffic traffic{.launches = pieces,
+                                .hops = 1,
+                                .sent = 2 * payload,
+                                .moved = 2 * problem.ranks * problem.longest,
+                                .packets = payload / kernel::packet_payload,
+                                .blocks = blocks};
   return {.algorithm = Algorithm::push,
           .blocks = blocks,
-          .threads = threads_for(divide_up(lanes, static_cast<std::size_t>(blocks))),
+          .threads = tuning::threads_for(divide_up(lanes, static_cast<std::size_t>(blocks))),
           .pieces = static_cast<std::uint32_t>(pieces),
           .piece_bytes = static_cast<std::uint32_t>(piece_bytes),
           .rounds = {},
           .bytes_sent = traffic.sent,
-          .microseconds = microseconds(problem.link, traffic)};
+          .microseconds = tuning::microseconds(problem.link, traffic)};
 }
 
 ExchangePlan plan_one_shot(const ExchangeProblem& problem) {
   const std::size_t blocks =
-      std::clamp<std::size_t>(divide_up(problem.longest, costs_of(problem.link).share), 1,
+      std::clamp<std::size_t>(divide_up(problem.longest, tuning::costs_of(problem.link).share), 1,
                               std::min(problem.block_cap, blocks_for_slot(problem.staging_slot)));
-  const auto rounds = protocol::Rounds::of(problem.longest, blocks, problem.staging_slot, problem.direct);
+  const auto rounds = kernel::Rounds::of(problem.longest, blocks, problem.staging_slot, problem.direct);
   const std::size_t payload = (problem.ranks - 1) * problem.longest;
   const std::size_t staging = problem.same_for_all ? problem.longest : 2 * payload;
-  const Traffic traffic{.launches = rounds.count,
-                        .hops = problem.direct || problem.same_for_all ? 2 : 1,
-                        .fences = problem.direct && problem.link == Link::pinned ? 2 : 1,
-                        .sent = payload,
-                        .moved = (2 * problem.ranks * problem.longest) + (problem.direct ? 0 : staging),
-                        .blocks = static_cast<int>(blocks)};
+  const tuning::Traffic traffic{.launches = rounds.count,
+                                .hops = problem.direct || problem.same_for_all ? 2 : 1,
+                                .fences = problem.direct && problem.link == Link::pinned ? 2 : 1,
+                                .sent = payload,
+                                .moved = (2 * problem.ranks * problem.longest) + (problem.direct ? 0 : staging),
+                                .blocks = static_cast<int>(blocks)};
   return {.algorithm = Algorithm::one_shot,
           .blocks = traffic.blocks,
-          .threads = protocol::block_threads,
+          .threads = kernel::block_threads,
           .pieces = 1,
           .piece_bytes = 0,
           .rounds = rounds,
           .bytes_sent = payload,
-          .microseconds = microseconds(problem.link, traffic)};
+          .microseconds = tuning::microseconds(problem.link, traffic)};
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ struct ExchangePlan {
   int threads;
   std::uint32_t pieces;  // these two for `push`
   std::uint32_t piece_bytes;
-  protocol::Rounds rounds;  // for `one_shot`
+  kernel::Rounds rounds;  // for `one_shot`
   std::size_t bytes_sent;
   double microseconds;
 };
@@ -36,6 +36,6 @@ struct ExchangePlan {
 ExchangePlan plan_exchange(const ExchangeProblem& problem);
 
 /// The most blocks that a staging slot has room for.
-inline std::size_t blocks_for_slot(std::size_t staging_slot) { return staging_slot / 2 / protocol::share_grain; }
+inline std::size_t blocks_for_slot(std::size_t staging_slot) { return staging_slot / 2 / kernel::share_grain; }
 
 }  // namespace peerheap::ops

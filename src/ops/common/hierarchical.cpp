@@ -4,44 +4,45 @@
 
 #include "kernel/kernels.hpp"
 
-namespace peerheap::ops::across {
+namespace peerheap::ops::internode {
 
-using exec::Track;
+using exec::StreamSlot;
 
-TwoLevels::TwoLevels(CollectiveCall& whole, int block_limit)
+Hierarchical::Hierarchical(CollectiveCall& whole, int block_limit)
     : call(whole),
-      roster(whole.context().roster()),
+      rank_map(whole.context().rank_map()),
       schedule(whole.recording != nullptr ? *whole.recording : own_schedule_),
       max_blocks(block_limit),
       cluster_(*whole.context().cluster()) {
   // Which buffer an array lies in does not matter here, since no peer reaches it.
   call.description.input = 0;
-  call.description.blocks = static_cast<std::uint16_t>(std::min(max_blocks, protocol::block_limit));
+  call.description.blocks = static_cast<std::uint16_t>(std::min(max_blocks, kernel::block_limit));
   call.description.algorithm = Algorithm::two_shot;
   bootstrap::RankSet partners = 0;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    if (!roster.is_near(rank) && (stands_for(rank) || roster.gateway(roster.machine_of(rank), me()) == rank))
+  for (int rank = 0; rank < rank_map.size(); ++rank) {
+    if (!rank_map.is_local(rank) && (stands_for(rank) || rank_map.gateway(rank_map.machine_of(rank), me()) == rank))
       partners |= bootstrap::only(rank);
   }
-  cluster_.collectives().exchange(schedule, Track::own, call.description, {}, partners);
+  cluster_.collectives().exchange(schedule, StreamSlot::own, call.description, {}, partners);
   meet(/*last=*/false);
 }
 
-std::vector<int> TwoLevels::order_for(int seats) const {
-  std::vector<int> ranks(static_cast<std::size_t>(roster.size()));
+std::vector<int> Hierarchical::order_for(int local_ranks) const {
+  std::vector<int> ranks(static_cast<std::size_t>(rank_map.size()));
   std::iota(ranks.begin(), ranks.end(), 0);
-  std::ranges::stable_sort(ranks, {},
-                           [&](int rank) { return std::pair(roster.seat_of(rank) % seats, roster.seat_of(rank)); });
+  std::ranges::stable_sort(ranks, {}, [&](int rank) {
+    return std::pair(rank_map.local_rank_of(rank) % local_ranks, rank_map.local_rank_of(rank));
+  });
   return ranks;
 }
 
-std::size_t TwoLevels::piece_bytes(std::size_t parts) const {
-  return round_down(cluster_.scratch().size() / ((2 * parts) + static_cast<std::size_t>(roster.machines())),
+std::size_t Hierarchical::piece_bytes(std::size_t parts) const {
+  return round_down(cluster_.scratch().size() / ((2 * parts) + static_cast<std::size_t>(rank_map.machines())),
                     part_grain);
 }
 
-void TwoLevels::for_each_piece(const Parts& parts,
-                               const std::function<void(const Parts&, std::size_t, std::size_t)>& function) const {
+void Hierarchical::for_each_piece(const Parts& parts,
+                                  const std::function<void(const Parts&, std::size_t, std::size_t)>& function) const {
   const auto busy =
       static_cast<std::size_t>(std::ranges::count_if(parts, [](const auto& part) { return !part.empty(); }));
   const std::size_t most = piece_bytes(busy);
@@ -49,73 +50,73 @@ void TwoLevels::for_each_piece(const Parts& parts,
   for (std::size_t done = 0; done < longest; done += most) function(cut(parts, done, most), done, busy * most);
 }
 
-std::pair<std::vector<std::size_t>, std::size_t> TwoLevels::seats_shares(const Packing& packing, const Parts& piece,
-                                                                         std::size_t unit) const {
+std::pair<std::vector<std::size_t>, std::size_t> Hierarchical::local_shares(const Packing& packing, const Parts& piece,
+                                                                            std::size_t unit) const {
   std::vector<std::size_t> counts(static_cast<std::size_t>(call.context().size()));
   std::size_t first = packing.bytes();
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    counts[static_cast<std::size_t>(roster.seat_of(rank)) % counts.size()] += at(piece, rank).size() / unit;
+  for (int rank = 0; rank < rank_map.size(); ++rank) {
+    counts[static_cast<std::size_t>(rank_map.local_rank_of(rank)) % counts.size()] += at(piece, rank).size() / unit;
     if (stands_for(rank)) first = std::min(first, packing.offset(rank));
   }
   return {counts, first};
 }
 
-void TwoLevels::cross(const Parts& piece, bool to_owners, const Address& for_rank, const Address& for_machine) {
+void Hierarchical::cross(const Parts& piece, bool to_owners, const Address& for_rank, const Address& for_machine) {
   std::vector<nccl::Transfer> transfers;
-  for (int rank = 0; rank < roster.size(); ++rank) {
+  for (int rank = 0; rank < rank_map.size(); ++rank) {
     if (rank != me() && stands_for(rank) && !at(piece, rank).empty())
       transfers.push_back({rank, for_rank(rank), at(piece, rank).size(), to_owners});
   }
-  for (int machine = 0; machine < roster.machines() && !own(piece).empty(); ++machine) {
-    if (machine != roster.machine())
-      transfers.push_back({roster.gateway(machine, me()), for_machine(machine), own(piece).size(), !to_owners});
+  for (int machine = 0; machine < rank_map.machines() && !own(piece).empty(); ++machine) {
+    if (machine != rank_map.machine())
+      transfers.push_back({rank_map.gateway(machine, me()), for_machine(machine), own(piece).size(), !to_owners});
   }
   send(transfers);
 }
 
-void TwoLevels::send(const std::vector<nccl::Transfer>& transfers) {
+void Hierarchical::send(const std::vector<nccl::Transfer>& transfers) {
   for (const nccl::Transfer& transfer : transfers) bytes_sent_ += transfer.sends ? transfer.bytes : 0;
-  cluster_.collectives().exchange(schedule, Track::own, call.description, transfers);
+  cluster_.collectives().exchange(schedule, StreamSlot::own, call.description, transfers);
 }
 
 /// The kernel takes the machines for its ranks.
-void TwoLevels::combine(const std::byte* received, std::size_t stride, const std::byte* own_machines,
-                        std::span<std::byte> output) {
+void Hierarchical::combine(const std::byte* received, std::size_t stride, const std::byte* own_machines,
+                           std::span<std::byte> output) {
   if (output.empty()) return;
-  protocol::ReduceSlabsArgs args{.workspace = call.context().workspace(),
-                                 .received = received,
-                                 .received_stride = stride,
-                                 .own = own_machines,
-                                 .output = output.data(),
-                                 .received_pitch = 0,
-                                 .own_pitch = 0,
-                                 .output_pitch = 0,
-                                 .slabs = {1, output.size()},
-                                 .op = call.description.op,
-                                 .divisor = roster.size()};
-  args.workspace.comm.rank = roster.machine();
-  args.workspace.comm.size = roster.machines();
+  kernel::ReduceSlabsArgs args{.workspace = call.context().workspace(),
+                               .received = received,
+                               .received_stride = stride,
+                               .own = own_machines,
+                               .output = output.data(),
+                               .received_pitch = 0,
+                               .own_pitch = 0,
+                               .output_pitch = 0,
+                               .slabs = {1, output.size()},
+                               .op = call.description.op,
+                               .divisor = rank_map.size()};
+  args.workspace.comm.rank = rank_map.machine();
+  args.workspace.comm.size = rank_map.machines();
   schedule.add(exec::Launch{
-      protocol::CommonKernels::reducing_id<protocol::ReduceSlabs>(call.description.type(), args.op, roster.machines()),
-      &args, sizeof(args), exec::Ordering::stream, call.context().copy_blocks(output.size()), protocol::block_threads});
+      kernel::CommonKernels::reducing_id<kernel::ReduceSlabs>(call.description.type(), args.op, rank_map.machines()),
+      &args, sizeof(args), exec::Ordering::stream, call.context().copy_blocks(output.size()), kernel::block_threads});
 }
 
-Choice TwoLevels::finish(const Checked& output) {
+Choice Hierarchical::finish(const Checked& output) {
   meet(/*last=*/true);
-  add_poison(call, schedule, output, Track::own, exec::Schedule::none);
+  add_poison(call, schedule, output, StreamSlot::own, exec::Schedule::none);
   if (call.recording == nullptr) call.launch(std::move(own_schedule_));
   return {Algorithm::two_shot, call.context().block_cap(max_blocks), bytes_sent_};
 }
 
 /// Only the last step counts the collective as done.
-void TwoLevels::meet(bool last) {
-  const protocol::Barrier::Args args = CollectiveCall(call, schedule).for_kernel({nullptr, 0});
+void Hierarchical::meet(bool last) {
+  const kernel::Barrier::Args args = CollectiveCall(call, schedule).for_kernel({nullptr, 0});
   const std::uint32_t piece = last ? 1 : 0;
-  schedule.add(exec::Launch{protocol::CommonKernels::id<protocol::Barrier>(), &args, sizeof(args),
-                            exec::Ordering::collective, 1, protocol::warp_size, 2, piece, piece + 1});
+  schedule.add(exec::Launch{kernel::CommonKernels::id<kernel::Barrier>(), &args, sizeof(args),
+                            exec::Ordering::collective, 1, kernel::warp_size, 2, piece, piece + 1});
 }
 
-Parts by_shards(const CollectiveCall& call, const Checked& array, const protocol::Shards& shards) {
+Parts by_shards(const CollectiveCall& call, const Checked& array, const kernel::Shards& shards) {
   Parts parts(call.ranks());
   for (int rank = 0; auto& part : parts) {
     part = {array.data + shards.start[rank], shards.bytes(rank)};
@@ -127,7 +128,7 @@ Parts by_shards(const CollectiveCall& call, const Checked& array, const protocol
 Parts in_turn(std::span<std::byte> array, std::size_t share, const std::vector<int>& order) {
   Parts parts(order.size());
   for (std::size_t index = 0; const int rank : order) {
-    const protocol::Range range = protocol::share_of(array.size(), share, index++);
+    const kernel::Range range = kernel::share_of(array.size(), share, index++);
     parts[static_cast<std::size_t>(rank)] = array.subspan(range.begin, range.bytes);
   }
   return parts;
@@ -139,4 +140,4 @@ Parts all_of_root(const CollectiveCall& call, const Checked& array, int root) {
   return parts;
 }
 
-}  // namespace peerheap::ops::across
+}  // namespace peerheap::ops::internode

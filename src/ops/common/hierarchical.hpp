@@ -1,11 +1,11 @@
 // Collectives between machines: peerheap's own within each, and NCCL's sends and receives between them.
 //
-// Every byte belongs to one rank, which has a gateway on each machine (Roster::gateway). A reduction goes first to the
+// Every byte belongs to one rank, which has a gateway on each machine (RankMap::gateway). A reduction goes first to the
 // gateways, within each machine, and then from them to the owner, which combines the machines in order. A gather goes
 // the other way. So a byte crosses the network once for each machine that gives or needs it, and has one value on all
 // ranks. The other collectives are made of those two. A small all-reduce saves the gather: every rank owns all of it.
 //
-// A collective opens with a roll call, whose shape does not depend on the call: each rank swaps tickets with its
+// A collective opens with a roll call, whose shape does not depend on the call: each rank swaps call headers with its
 // gateways and with those whose gateway it is, and then meets its own machine. So all know that all made the same call
 // before NCCL is given a size that a peer could disagree with.
 #pragma once
@@ -14,27 +14,27 @@
 #include "ops/common/collective_call.hpp"
 #include "ops/common/packing.hpp"
 
-namespace peerheap::ops::across {
+namespace peerheap::ops::internode {
 
 inline constexpr std::size_t part_grain = 256;
 
 /// The steps that all of them share. A collective launches at `finish`, unless its call is being recorded.
-class TwoLevels {
+class Hierarchical {
  public:
   /// The call's description must be complete.
-  TwoLevels(CollectiveCall& whole, int block_limit);
+  Hierarchical(CollectiveCall& whole, int block_limit);
 
-  [[nodiscard]] int me() const { return roster.rank(); }
-  [[nodiscard]] std::size_t seat() const { return static_cast<std::size_t>(roster.seat_of(me())); }
+  [[nodiscard]] int me() const { return rank_map.rank(); }
+  [[nodiscard]] std::size_t local_rank() const { return static_cast<std::size_t>(rank_map.local_rank_of(me())); }
   [[nodiscard]] std::span<std::byte> own(const Parts& parts) const { return at(parts, me()); }
   [[nodiscard]] std::byte* scratch() const { return cluster_.scratch().data(); }
   [[nodiscard]] ReduceOp op_within_a_machine() const {
     return call.description.op == ReduceOp::average ? ReduceOp::sum : call.description.op;
   }
 
-  /// The ranks, by their gateways on a machine with so many seats. Where all machines have that many, it is the same on
-  /// all.
-  [[nodiscard]] std::vector<int> order_for(int seats) const;
+  /// The ranks, by their gateways on a machine with so many local ranks. Where all machines have that many, it is the
+  /// same on all.
+  [[nodiscard]] std::vector<int> order_for(int local_ranks) const;
   [[nodiscard]] std::vector<int> order() const { return order_for(call.context().size()); }
 
   /// The most bytes of each of so many parts that go in one piece.
@@ -45,7 +45,7 @@ class TwoLevels {
                       const std::function<void(const Parts&, std::size_t, std::size_t)>& function) const;
 
   /// How many units each rank of this machine is the gateway for, and the byte of the packing where this rank's start.
-  [[nodiscard]] std::pair<std::vector<std::size_t>, std::size_t> seats_shares(const Packing& packing,
+  [[nodiscard]] std::pair<std::vector<std::size_t>, std::size_t> local_shares(const Packing& packing,
                                                                               const Parts& piece,
                                                                               std::size_t unit) const;
 
@@ -63,24 +63,24 @@ class TwoLevels {
   Choice finish(const Checked& output);
 
   CollectiveCall& call;
-  const bootstrap::Roster& roster;
+  const bootstrap::RankMap& rank_map;
   exec::Schedule& schedule;
   const int max_blocks;
 
  private:
-  [[nodiscard]] bool stands_for(int rank) const { return roster.gateway(roster.machine(), rank) == me(); }
+  [[nodiscard]] bool stands_for(int rank) const { return rank_map.gateway(rank_map.machine(), rank) == me(); }
   void meet(bool last);
 
-  const Cluster& cluster_;
+  const runtime::Cluster& cluster_;
   exec::Schedule own_schedule_;
   std::size_t bytes_sent_ = 0;
 };
 
-Parts by_shards(const CollectiveCall& call, const Checked& array, const protocol::Shards& shards);
+Parts by_shards(const CollectiveCall& call, const Checked& array, const kernel::Shards& shards);
 
 /// `order` says whose part comes first, and so on.
 Parts in_turn(std::span<std::byte> array, std::size_t share, const std::vector<int>& order);
 
 Parts all_of_root(const CollectiveCall& call, const Checked& array, int root);
 
-}  // namespace peerheap::ops::across
+}  // namespace peerheap::ops::internode

@@ -14,7 +14,7 @@ void detail::check_peer(const char* operation, int peer, int ranks) {
 
 namespace {
 
-[[noreturn]] void refuse_far_peer(const char* operation, int peer) {
+[[noreturn]] void refuse_inter_node_peer(const char* operation, int peer) {
   throw InvalidArgument(
       text(operation, ": rank ", peer, " is on another machine, whose memory only collectives and messages reach"),
       peer, operation);
@@ -22,12 +22,13 @@ namespace {
 
 }  // namespace
 
-int detail::seat_of(const Allocation* allocation, int rank) {
+int detail::local_rank_of(const Allocation* allocation, int rank) {
   constexpr const char* operation = "Buffer::peer";
   check_peer(operation, rank, allocation != nullptr ? allocation->ranks : 0);
-  const int seat = allocation->seats.at(static_cast<std::size_t>(rank));  // NOLINT(bugprone-signed-char-misuse)
-  if (seat < 0) refuse_far_peer(operation, rank);
-  return seat;
+  const int local_rank =
+      allocation->local_ranks.at(static_cast<std::size_t>(rank));  // NOLINT(bugprone-signed-char-misuse)
+  if (local_rank < 0) refuse_inter_node_peer(operation, rank);
+  return local_rank;
 }
 
 void detail::check_one_machine(const char* operation, bool spans_machines) {
@@ -46,12 +47,12 @@ void detail::check_slice(std::size_t offset, std::size_t count, std::size_t size
 
 namespace ops {
 
-int Invocation::seat_of(int rank) const {
-  const bootstrap::Roster& roster = context_.roster();
-  detail::check_peer(name_, rank, roster.size());
-  if (!roster.is_near(rank)) refuse_far_peer(name_, rank);
+int Invocation::local_rank_of(int rank) const {
+  const bootstrap::RankMap& rank_map = context_.rank_map();
+  detail::check_peer(name_, rank, rank_map.size());
+  if (!rank_map.is_local(rank)) refuse_inter_node_peer(name_, rank);
   entry_.peer = rank;
-  return roster.seat_of(rank);
+  return rank_map.local_rank_of(rank);
 }
 
 Checked Invocation::check_array(const char* argument, const ConstArrayRef& array) const {
@@ -98,7 +99,7 @@ void Invocation::check_aligned(const char* argument, const void* data, std::size
 std::shared_ptr<exec::Completion> Invocation::launch(exec::Schedule&& schedule) const {
   const bool collective = schedule.ordering() == exec::Ordering::collective;
   std::shared_ptr<exec::Completion> completion;
-  enter_in_journal();
+  record();
   try {
     completion = context_.executor().launch(name_, std::move(schedule), stream_);
   } catch (const InvalidArgument&) {

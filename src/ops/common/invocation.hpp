@@ -7,9 +7,12 @@
 #include "base/names.hpp"
 #include "base/text.hpp"
 #include "peerheap/array_ref.hpp"
+#include "runtime/call.hpp"
 #include "runtime/context.hpp"
 
 namespace peerheap::ops {
+
+using runtime::Call;
 
 /// An array that has passed its checks.
 struct Checked {
@@ -37,7 +40,7 @@ class Invocation {
   [[nodiscard]] StreamRef stream() const { return stream_; }
 
   /// The number by which kernels know a rank. Refuses one that does not exist, or is on another machine.
-  [[nodiscard]] int seat_of(int rank) const;
+  [[nodiscard]] int local_rank_of(int rank) const;
 
   [[nodiscard]] Checked check_array(const char* argument, const ConstArrayRef& array) const;
   void check_same_shape(const char* first_name, const ConstArrayRef& first, const char* second_name,
@@ -54,7 +57,7 @@ class Invocation {
   }
 
   void launch(const exec::Launch& launch) const {
-    enter_in_journal();
+    record();
     context_.executor().launch(name_, launch, stream_);
     check_if_complete();
   }
@@ -63,13 +66,13 @@ class Invocation {
 
   /// A launch that has already run, as on the CPU without a stream, throws here if it failed.
   void check_if_complete() const {
-    if (!context_.site().gpu && detail::queue_of(stream_) == nullptr) context_.watchdog().check();
+    if (!context_.topology().gpu && detail::queue_of(stream_) == nullptr) context_.watchdog().check();
   }
 
   /// Once, however many launches it has. It notes the first array and peer that were checked, unless `peer` is given.
-  void enter_in_journal(int peer = -1) const {
+  void record(int peer = -1) const {
     if (peer >= 0) entry_.peer = peer;
-    if (!std::exchange(in_journal_, true)) context_.journal().add(entry_);
+    if (!std::exchange(recorded_, true)) context_.flight_recorder().add(entry_);
   }
 
  protected:
@@ -79,8 +82,8 @@ class Invocation {
   const char* name_;
   detail::Context& context_;
   StreamRef stream_;
-  mutable Journal::Entry entry_{name_};
-  mutable bool in_journal_ = false;
+  mutable runtime::FlightRecorder::Entry entry_{name_};
+  mutable bool recorded_ = false;
 };
 
 }  // namespace peerheap::ops

@@ -7,7 +7,7 @@
 
 #include "exec/schedule.hpp"
 
-namespace peerheap::ops::across {
+namespace peerheap::ops::internode {
 
 /// By rank.
 using Parts = std::vector<std::span<std::byte>>;
@@ -61,4 +61,4 @@ class Packing {
   std::vector<std::span<std::byte>> runs_;
 };
 
-}  // namespace peerheap::ops::across
+}  // namespace peerheap::ops::internode

@@ -11,7 +11,7 @@ ExchangeProblem exchange_problem(const CollectiveCall& call, std::size_t longest
           context.workspace().inbox_slot,
           context.workspace().staging_slot,
           reached.identity != 0,
-          context.site().link,
+          context.topology().link,
           algorithm};
 }
 

@@ -13,7 +13,7 @@ ExchangeProblem exchange_problem(const CollectiveCall& call, std::size_t longest
 
 /// The ranks' shards of an array, in bytes.
 struct ShardSizes {
-  protocol::Shards shards{};
+  kernel::Shards shards{};
   std::size_t longest = 0;
   bool equal = true;
 

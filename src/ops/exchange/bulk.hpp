@@ -6,7 +6,7 @@
 #include "kernel/subgroups.hpp"
 #include "ops/exchange/pattern.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// The step's call has been posted, as `Rounds::run` says.
 template <Group G, class Pattern>
@@ -54,4 +54,4 @@ struct Exchange {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

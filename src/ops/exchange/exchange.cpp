@@ -8,13 +8,13 @@ namespace peerheap {
 namespace ops {
 namespace {
 
-using protocol::EvenPattern;
-using protocol::ExchangeKernels;
+using kernel::EvenPattern;
+using kernel::ExchangeKernels;
 using Cell = EvenPattern::Cell;
 
 /// The pattern, if a sender's receivers get different bytes.
 const EvenPattern* if_distinct(const EvenPattern& pattern) { return pattern.same_for_all() ? nullptr : &pattern; }
-const EvenPattern* if_distinct(const protocol::UnevenPattern& /*pattern*/) { return nullptr; }
+const EvenPattern* if_distinct(const kernel::UnevenPattern& /*pattern*/) { return nullptr; }
 
 /// The launches from one array into another.
 class Exchanger {
@@ -27,7 +27,7 @@ class Exchanger {
 
   void keep_output_on_failure() { output_.bytes = 0; }
 
-  [[nodiscard]] protocol::Ends ends() const { return {call_.for_kernel(output_), input_.data, output_.stride}; }
+  [[nodiscard]] kernel::Ends ends() const { return {call_.for_kernel(output_), input_.data, output_.stride}; }
 
   [[nodiscard]] ExchangePlan plan(std::size_t longest, Algorithm algorithm, std::size_t block_cap,
                                   bool same_for_all = false) const {
@@ -46,12 +46,12 @@ class Exchanger {
                     plan.threads, plan.pieces + steps_to_come, 0, plan.pieces});
     };
     if (plan.algorithm == Algorithm::push) {
-      submit.template operator()<protocol::ExchangePush<Pattern>>({ends(), plan.piece_bytes, pattern});
+      submit.template operator()<kernel::ExchangePush<Pattern>>({ends(), plan.piece_bytes, pattern});
     } else if (const EvenPattern* distinct = if_distinct(pattern)) {
-      submit.template operator()<protocol::Exchange>({ends(), plan.rounds, *distinct});
+      submit.template operator()<kernel::Exchange>({ends(), plan.rounds, *distinct});
     } else {
-      using Spread = protocol::Spread<Pattern>;
-      submit.template operator()<Spread>(Spread::Args::of(ends(), plan.rounds, pattern));
+      using FanOut = kernel::FanOut<Pattern>;
+      submit.template operator()<FanOut>(FanOut::Args::of(ends(), plan.rounds, pattern));
     }
     return {plan.algorithm, plan.blocks, plan.bytes_sent};
   }
@@ -90,14 +90,14 @@ Choice all_to_all_by_splits(CollectiveCall& call, const ConstArrayRef& input, co
   const auto blocks = static_cast<int>(std::min(block_cap, blocks_for_slot(call.context().workspace().staging_slot)));
   call.description.algorithm = Algorithm::one_shot;
   call.description.blocks = static_cast<std::uint16_t>(blocks);
-  const protocol::ExchangeBySplits::Args args{.ends = exchanger.ends(),
-                                              .splits = reinterpret_cast<const std::int64_t*>(sent.data),
-                                              .received_splits = reinterpret_cast<std::int64_t*>(received.data),
-                                              .row_bytes = row * size_of(input.type()),
-                                              .input_rows = input.count() / row,
-                                              .output_rows = output.count() / row};
-  call.submit({ExchangeKernels::id<protocol::ExchangeBySplits>(), &args, sizeof(args), exec::Ordering::collective,
-               blocks, protocol::block_threads});
+  const kernel::ExchangeBySplits::Args args{.ends = exchanger.ends(),
+                                            .splits = reinterpret_cast<const std::int64_t*>(sent.data),
+                                            .received_splits = reinterpret_cast<std::int64_t*>(received.data),
+                                            .row_bytes = row * size_of(input.type()),
+                                            .input_rows = input.count() / row,
+                                            .output_rows = output.count() / row};
+  call.submit({ExchangeKernels::id<kernel::ExchangeBySplits>(), &args, sizeof(args), exec::Ordering::collective, blocks,
+               kernel::block_threads});
   return {Algorithm::one_shot, blocks, in.bytes / call.ranks() * (call.ranks() - 1)};
 }
 
@@ -113,11 +113,11 @@ Choice all_gather(CollectiveCall& call, const ConstArrayRef& input, const ArrayR
   call.check_apart_or_at("input", in, "output", out, shards.start[self]);
 
   Exchanger exchanger(call, output, in, out);
-  if (call.spans_machines()) return across::all_gather(call, in, out, shards, options.max_blocks);
+  if (call.spans_machines()) return internode::all_gather(call, in, out, shards, options.max_blocks);
   const ExchangePlan plan =
       exchanger.plan(longest, call.tuned(options.algorithm, Operation::all_gather, out.identity != 0, longest),
                      block_cap, /*same_for_all=*/true);
-  if (!equal) return exchanger.run(protocol::UnevenPattern{shards}, plan);
+  if (!equal) return exchanger.run(kernel::UnevenPattern{shards}, plan);
   return exchanger.run(EvenPattern{longest, out.bytes, call.everyone(), call.everyone(), Cell::first, Cell::senders},
                        plan);
 }
@@ -127,18 +127,18 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
   call.check_root(root);
   const Checked array = call.check_array("data", data);
   Exchanger exchanger(call, data, array, array);
-  if (call.spans_machines()) return across::broadcast(call, array, root, options.max_blocks);
+  if (call.spans_machines()) return internode::broadcast(call, array, root, options.max_blocks);
   if (call.context().rank() == root) exchanger.keep_output_on_failure();
-  const protocol::RankMask from_root = protocol::RankMask{1} << root;
+  const kernel::RankMask from_root = kernel::RankMask{1} << root;
 
-  const bool must_relay = options.algorithm == Algorithm::two_shot;
-  const std::size_t slice = round_up(divide_up(array.bytes, call.ranks()), protocol::share_grain);
-  const ExchangePlan straight = exchanger.plan(array.bytes, must_relay ? Algorithm::automatic : options.algorithm,
+  const bool must_forward = options.algorithm == Algorithm::two_shot;
+  const std::size_t slice = round_up(divide_up(array.bytes, call.ranks()), kernel::share_grain);
+  const ExchangePlan straight = exchanger.plan(array.bytes, must_forward ? Algorithm::automatic : options.algorithm,
                                                block_cap, /*same_for_all=*/true);
   const ExchangePlan half = exchanger.plan(slice, Algorithm::automatic, block_cap);
   constexpr double launch_us = 1;
   const bool pays = call.ranks() > 2 && (2 * half.microseconds) + launch_us < straight.microseconds;
-  if (!must_relay && (options.algorithm != Algorithm::automatic || !pays)) {
+  if (!must_forward && (options.algorithm != Algorithm::automatic || !pays)) {
     return exchanger.run(EvenPattern{array.bytes, array.bytes, from_root, call.all_but(root), Cell::first, Cell::first},
                          straight);
   }
@@ -171,7 +171,7 @@ Choice all_to_all(CollectiveCall& call, const ConstArrayRef& input, const ArrayR
   const std::size_t part = ShardSizes::of(call, "input", input, {}).longest;
   call.check_apart("input", in, "output", out);
   Exchanger exchanger(call, output, in, out);
-  if (call.spans_machines()) return across::all_to_all(call, in, out, options.max_blocks);
+  if (call.spans_machines()) return internode::all_to_all(call, in, out, options.max_blocks);
   return exchanger.run(
       EvenPattern{part, out.bytes, call.everyone(), call.everyone(), Cell::receivers, Cell::senders},
       exchanger.plan(part, call.tuned(options.algorithm, Operation::all_to_all, out.identity != 0, part), block_cap));

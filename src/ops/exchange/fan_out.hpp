@@ -7,7 +7,7 @@
 #include "kernel/subgroups.hpp"
 #include "ops/exchange/pattern.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// Copies whole vectors to `destination(i)` for each i below `count`, skipping null ones, and loads each vector once.
 /// Returns how many bytes that was: none if an address is unaligned, or on the CPU, where memcpy is faster.
@@ -48,7 +48,7 @@ PEERHEAP_HOST_DEVICE std::uint32_t spread([[maybe_unused]] Lanes lanes, [[maybe_
 }
 
 template <class Pattern>
-struct Spread {
+struct FanOut {
   struct Args {
     Ends ends;
     Rounds rounds;
@@ -111,4 +111,4 @@ struct Spread {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

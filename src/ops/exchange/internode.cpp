@@ -4,73 +4,73 @@
 
 #include "ops/exchange/exchange.hpp"
 
-namespace peerheap::ops::across {
+namespace peerheap::ops::internode {
 namespace {
 
 /// Each part goes straight to its rank.
-void swap_parts(TwoLevels& levels, const Parts& inputs, const Parts& outputs) {
+void swap_parts(Hierarchical& steps, const Parts& inputs, const Parts& outputs) {
   std::vector<nccl::Transfer> transfers;
-  for (int rank = 0; rank < levels.roster.size(); ++rank) {
-    if (levels.roster.is_near(rank) || at(inputs, rank).empty()) continue;
+  for (int rank = 0; rank < steps.rank_map.size(); ++rank) {
+    if (steps.rank_map.is_local(rank) || at(inputs, rank).empty()) continue;
     transfers.push_back({rank, at(inputs, rank).data(), at(inputs, rank).size(), true});
     transfers.push_back({rank, at(outputs, rank).data(), at(outputs, rank).size(), false});
   }
-  levels.send(transfers);
-  const std::vector<int>& near = levels.roster.ranks_on(levels.roster.machine());
-  const std::size_t most = levels.piece_bytes(near.size());
-  for (std::size_t done = 0; done < levels.own(inputs).size(); done += most) {
-    const Packing from(cut(inputs, done, most), near, levels.scratch());
-    const Packing to(cut(outputs, done, most), near, levels.scratch() + (near.size() * most));
-    from.pack(levels.schedule);
-    CollectiveCall step(levels.call, levels.schedule);
+  steps.send(transfers);
+  const std::vector<int>& intra_node = steps.rank_map.ranks_on(steps.rank_map.machine());
+  const std::size_t most = steps.piece_bytes(intra_node.size());
+  for (std::size_t done = 0; done < steps.own(inputs).size(); done += most) {
+    const Packing from(cut(inputs, done, most), intra_node, steps.scratch());
+    const Packing to(cut(outputs, done, most), intra_node, steps.scratch() + (intra_node.size() * most));
+    from.pack(steps.schedule);
+    CollectiveCall step(steps.call, steps.schedule);
     ops::all_to_all(step, {from.data(), from.bytes(), DataType::byte}, {to.data(), to.bytes(), DataType::byte},
-                    {.max_blocks = levels.max_blocks});
-    to.unpack(levels.schedule);
+                    {.max_blocks = steps.max_blocks});
+    to.unpack(steps.schedule);
   }
 }
 
 }  // namespace
 
-void gather_parts(TwoLevels& levels, std::byte* input, const Parts& parts) {
-  levels.for_each_piece(parts, [&](const Parts& piece, std::size_t done, std::size_t /*area*/) {
-    const Packing packing(piece, levels.order(), levels.scratch());
+void gather_parts(Hierarchical& steps, std::byte* input, const Parts& parts) {
+  steps.for_each_piece(parts, [&](const Parts& piece, std::size_t done, std::size_t /*area*/) {
+    const Packing packing(piece, steps.order(), steps.scratch());
     const auto place_of = [&](int rank) { return packing.data() + packing.offset(rank); };
-    const auto [counts, first] = levels.seats_shares(packing, piece, 1);
-    if (!levels.own(piece).empty() && place_of(levels.me()) != input + done)
-      levels.schedule.add(exec::Copy{place_of(levels.me()), input + done, levels.own(piece).size()});
-    levels.cross(piece, /*to_owners=*/false, place_of, [&](int /*machine*/) { return place_of(levels.me()); });
-    CollectiveCall step(levels.call, levels.schedule);
-    ops::all_gather(step, {packing.data() + first, counts[levels.seat()], DataType::byte},
+    const auto [counts, first] = steps.local_shares(packing, piece, 1);
+    if (!steps.own(piece).empty() && place_of(steps.me()) != input + done)
+      steps.schedule.add(exec::Copy{place_of(steps.me()), input + done, steps.own(piece).size()});
+    steps.cross(piece, /*to_owners=*/false, place_of, [&](int /*machine*/) { return place_of(steps.me()); });
+    CollectiveCall step(steps.call, steps.schedule);
+    ops::all_gather(step, {packing.data() + first, counts[steps.local_rank()], DataType::byte},
                     {packing.data(), packing.bytes(), DataType::byte},
-                    {.counts = counts, .max_blocks = levels.max_blocks});
-    packing.unpack(levels.schedule);
+                    {.counts = counts, .max_blocks = steps.max_blocks});
+    packing.unpack(steps.schedule);
   });
 }
 
-Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& output, const protocol::Shards& shards,
+Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& output, const kernel::Shards& shards,
                   int max_blocks) {
-  TwoLevels levels(call, max_blocks);
-  gather_parts(levels, input.data, by_shards(call, output, shards));
-  return levels.finish(output);
+  Hierarchical steps(call, max_blocks);
+  gather_parts(steps, input.data, by_shards(call, output, shards));
+  return steps.finish(output);
 }
 
 Choice broadcast(CollectiveCall& call, const Checked& data, int root, int max_blocks) {
-  TwoLevels levels(call, max_blocks);
-  gather_parts(levels, data.data, all_of_root(call, data, root));
-  return levels.finish(call.self() == static_cast<std::size_t>(root) ? Checked{nullptr, 0} : data);
+  Hierarchical steps(call, max_blocks);
+  gather_parts(steps, data.data, all_of_root(call, data, root));
+  return steps.finish(call.self() == static_cast<std::size_t>(root) ? Checked{nullptr, 0} : data);
 }
 
 Choice all_to_all(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks) {
-  TwoLevels levels(call, max_blocks);
+  Hierarchical steps(call, max_blocks);
   const std::size_t share = input.bytes / call.ranks();
   const std::vector<int> by_rank = [&] {
     std::vector<int> ranks(call.ranks());
     std::iota(ranks.begin(), ranks.end(), 0);
     return ranks;
   }();
-  swap_parts(levels, in_turn({input.data, input.bytes}, share, by_rank),
+  swap_parts(steps, in_turn({input.data, input.bytes}, share, by_rank),
              in_turn({output.data, output.bytes}, share, by_rank));
-  return levels.finish(output);
+  return steps.finish(output);
 }
 
-}  // namespace peerheap::ops::across
+}  // namespace peerheap::ops::internode

@@ -6,10 +6,10 @@
 #include "ops/exchange/push.hpp"
 #include "ops/exchange/splits.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 using ExchangeKernels = KernelList<ExchangePush<EvenPattern>, ExchangePush<UnevenPattern>, Exchange,
-                                   Spread<EvenPattern>, Spread<UnevenPattern>, ExchangeBySplits>;
+                                   FanOut<EvenPattern>, FanOut<UnevenPattern>, ExchangeBySplits>;
 PEERHEAP_REGISTER_KERNELS(ExchangeKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

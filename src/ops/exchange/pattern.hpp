@@ -6,7 +6,7 @@
 #include "kernel/shards.hpp"
 #include "kernel/workspace.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// Offsets in the sender's input and in the receiver's output.
 struct Segment {
@@ -59,4 +59,4 @@ struct Ends {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

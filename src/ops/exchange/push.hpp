@@ -1,7 +1,7 @@
 // An exchange of short segments, as packets. One hop and no fence; a rank sends twice its segments.
 //
 // Rank r alone writes `inbox[parity][r]` of each peer. Nothing is released or acquired, since each word carries its own
-// flag. step.hpp says why the inbox can be reused. Each rank, this one too, has a team of the grid's threads.
+// flag. step.hpp says why the inbox can be reused. Each rank, this one too, has a subgroup of the grid's threads.
 #pragma once
 
 #include "kernel/float16.hpp"
@@ -9,7 +9,7 @@
 #include "kernel/subgroups.hpp"
 #include "ops/exchange/pattern.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <class Pattern>
 struct ExchangePush {
@@ -152,4 +152,4 @@ struct ExchangePush {
   };
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

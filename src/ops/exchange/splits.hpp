@@ -8,7 +8,7 @@
 
 #include "ops/exchange/bulk.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 struct ExchangeBySplits {
   struct Args {
@@ -155,4 +155,4 @@ struct ExchangeBySplits {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -5,7 +5,7 @@
 #include "ops/halo/device/pack.hpp"
 #include "ops/halo/device/reverse.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// A short exchange is faster in a kernel that has only one way to move a box.
 template <template <Wire, class> class... Kernel>
@@ -18,4 +18,4 @@ using HaloKernels = Join<KernelList<HaloPack<Direction::forward>, HaloPack<Direc
                          ForWiresAndUnits<HaloBegin, HaloExchange>>;
 PEERHEAP_REGISTER_KERNELS(HaloKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -10,32 +10,33 @@
 namespace peerheap::detail {
 namespace {
 
+using kernel::HaloKernels;
+using kernel::Wire;
 using ops::halo_planning;
-using protocol::HaloKernels;
-using protocol::Wire;
 
 template <template <Wire, class> class Kernel>
-protocol::KernelId kernel_on(const ops::Wiring& wiring, std::size_t unit) {
-  if (!wiring.sends_packets()) return HaloKernels::id<Kernel<Wire::payload, protocol::AnyUnit>>();
+kernel::KernelId kernel_on(const ops::BufferLayout& buffer_layout, std::size_t unit) {
+  if (!buffer_layout.sends_packets()) return HaloKernels::id<Kernel<Wire::payload, kernel::AnyUnit>>();
   switch (unit) {
-    case 16: return HaloKernels::id<Kernel<Wire::packets, protocol::Item>>();
+    case 16: return HaloKernels::id<Kernel<Wire::packets, kernel::Item>>();
     case 8: return HaloKernels::id<Kernel<Wire::packets, std::uint64_t>>();
     case 4: return HaloKernels::id<Kernel<Wire::packets, std::uint32_t>>();
     case 2: return HaloKernels::id<Kernel<Wire::packets, std::uint16_t>>();
-    default: return HaloKernels::id<Kernel<Wire::packets, protocol::AnyUnit>>();
+    default: return HaloKernels::id<Kernel<Wire::packets, kernel::AnyUnit>>();
   }
 }
 
-protocol::KernelId kernel_for(HaloPlan::Call call, const ops::Wiring& wiring, std::size_t unit) {
-  if (call == HaloPlan::Call::begin) return kernel_on<protocol::HaloBegin>(wiring, unit);
-  if (call != HaloPlan::Call::reverse) return kernel_on<protocol::HaloExchange>(wiring, unit);
-  return wiring.sends_packets() ? HaloKernels::id<protocol::HaloReverse<Wire::packets>>()
-                                : HaloKernels::id<protocol::HaloReverse<Wire::payload>>();
+kernel::KernelId kernel_for(HaloPlan::Call call, const ops::BufferLayout& buffer_layout, std::size_t unit) {
+  if (call == HaloPlan::Call::begin) return kernel_on<kernel::HaloBegin>(buffer_layout, unit);
+  if (call != HaloPlan::Call::reverse) return kernel_on<kernel::HaloExchange>(buffer_layout, unit);
+  return buffer_layout.sends_packets() ? HaloKernels::id<kernel::HaloReverse<Wire::packets>>()
+                                       : HaloKernels::id<kernel::HaloReverse<Wire::payload>>();
 }
 
 ops::HaloGrid gather_requests(Context& context, const ops::HaloRequest& own) {
   std::vector<ops::HaloRequest> requests;
-  for (const auto& part : context.agree(halo_planning, [&] { return own.checked(context.roster().size()).encode(); })) {
+  for (const auto& part :
+       context.agree(halo_planning, [&] { return own.checked(context.rank_map().size()).encode(); })) {
     requests.push_back(ops::HaloRequest::decode(part.bytes));
   }
   return ops::HaloGrid(std::move(requests));
@@ -69,25 +70,25 @@ const char* HaloPlan::name_of(Call call) {
 HaloPlan::HaloPlan(Context& context, const ops::HaloRequest& request) {
   const ops::ProfilerRange range(halo_planning);
   context.watchdog().check();
-  context.with_team([&](bootstrap::Team& team) {
+  context.with_host_group([&](bootstrap::HostGroup& host_group) {
     ops::HaloGrid grid = gather_requests(context, request);
-    ops::Wiring wired(grid, team.name(), context.site().link,
-                      static_cast<std::size_t>(context.block_cap(request.options.max_blocks)));
+    ops::BufferLayout placed(grid, host_group.name(), context.topology().link,
+                             static_cast<std::size_t>(context.block_cap(request.options.max_blocks)));
     shared_ = std::make_shared<Shared>(
-        Shared{context.lifeline(), std::move(grid), std::move(wired), context.number_a_plan()});
-    const std::size_t bytes = shared_->wiring.shared_bytes();
+        Shared{context.context_ref(), std::move(grid), std::move(placed), context.number_a_plan()});
+    const std::size_t bytes = shared_->buffer_layout.shared_bytes();
     context.on_all_machines(halo_planning, "", [&] {
       const auto& inbox = shared_->inbox =
           context.heap().allocate(halo_planning, bytes, 1, text("an inbox of ", bytes, " bytes"));
-      team.together(halo_planning, [&] {
-        const std::size_t flagged = wiring().sends_packets() ? bytes : wiring().flag_bytes;
-        context.executor().clear(inbox->first + (static_cast<std::size_t>(inbox->seat) * inbox->stride), flagged);
-        shared_->rounds = context.executor().allocate_private(wiring().blocks * sizeof(protocol::Word));
-        if (const ops::Border border(wiring(), team.roster()); border.bytes() != 0) {
-          shared_->border = context.executor().allocate_private(border.bytes());
-          shared_->transfers = border.transfers(shared_->border.get());
+      host_group.together(halo_planning, [&] {
+        const std::size_t flagged = buffer_layout().sends_packets() ? bytes : buffer_layout().flag_bytes;
+        context.executor().clear(inbox->first + (static_cast<std::size_t>(inbox->local_rank) * inbox->stride), flagged);
+        shared_->rounds = context.executor().allocate_private(buffer_layout().blocks * sizeof(kernel::Word));
+        if (const ops::RemoteFaces remote_faces(buffer_layout(), host_group.rank_map()); remote_faces.bytes() != 0) {
+          shared_->remote_faces = context.executor().allocate_private(remote_faces.bytes());
+          shared_->transfers = remote_faces.transfers(shared_->remote_faces.get());
         }
-        bind(context, {shared_->grid.request(team.name()).fields});
+        bind(context, {shared_->grid.request(host_group.name()).fields});
       });
     });
   });
@@ -95,7 +96,7 @@ HaloPlan::HaloPlan(Context& context, const ops::HaloRequest& request) {
 
 HaloPlan HaloPlan::for_rows(const std::vector<ops::Lengths>& strides) const {
   Context& context = Context::usable(*shared_->context);
-  FieldLayout row = shared_->grid.request(context.roster().rank()).fields.front();
+  FieldLayout row = shared_->grid.request(context.rank_map().rank()).fields.front();
   if (row.shape.front() != 4 || strides.size() != 4) throw InvalidArgument("halo: the plan is not for four rows");
   row.shape.front() = 1;
   ops::HaloArrays arrays{{}, /*rows_apart=*/true};
@@ -109,39 +110,39 @@ HaloPlan HaloPlan::for_rows(const std::vector<ops::Lengths>& strides) const {
 }
 
 void HaloPlan::bind(Context& context, ops::HaloArrays arrays) {
-  const ops::HaloTables tables(shared_->grid, context.roster(), wiring(), arrays);
+  const ops::HaloTables tables(shared_->grid, context.rank_map(), buffer_layout(), arrays);
   Image image;
-  const std::array offsets{image.add(tables.faces),  image.add(tables.sums),     image.add(tables.addends),
-                           image.add(tables.levels), image.add(tables.reversed), image.add(tables.near),
-                           image.add(tables.far),    image.add(tables.packed)};
+  const std::array offsets{image.add(tables.faces),      image.add(tables.sums),     image.add(tables.addends),
+                           image.add(tables.levels),     image.add(tables.reversed), image.add(tables.intra_node),
+                           image.add(tables.inter_node), image.add(tables.packed)};
   table_bytes_ = image.bytes().size();
-  tables_ = context.executor().allocate_private(table_bytes_ + sizeof(protocol::FaceTask));
+  tables_ = context.executor().allocate_private(table_bytes_ + sizeof(kernel::FaceTask));
   if (table_bytes_ != 0) context.executor().write(tables_.get(), image.bytes().data(), table_bytes_);
 
-  const auto table = [&](std::size_t offset, const std::vector<protocol::FaceTask>& tasks) {
-    return Table(reinterpret_cast<const protocol::FaceTask*>(tables_.get() + offset), tasks.size());
+  const auto table = [&](std::size_t offset, const std::vector<kernel::FaceTask>& tasks) {
+    return Table(reinterpret_cast<const kernel::FaceTask*>(tables_.get() + offset), tasks.size());
   };
   unit_ = tables.unit();
   reversed_ = table(offsets[4], tables.reversed);
-  near_ = table(offsets[5], tables.near);
-  far_ = table(offsets[6], tables.far);
+  intra_node_ = table(offsets[5], tables.intra_node);
+  inter_node_ = table(offsets[6], tables.inter_node);
   packed_ = table(offsets[7], tables.packed);
-  args_ = {.collective = {context.patient_workspace(), {}, nullptr, 0},
+  args_ = {.collective = {context.workspace_with_margin(), {}, nullptr, 0},
            .shared = shared_->inbox->first,
            .peer_stride = shared_->inbox->stride,
-           .halves = {wiring().flag_bytes, wiring().flag_bytes + wiring().half_bytes},
-           .rounds = reinterpret_cast<protocol::Word*>(shared_->rounds.get()),
-           .faces = reinterpret_cast<const protocol::FaceTask*>(tables_.get() + offsets[0]),
-           .sums = reinterpret_cast<const protocol::SumTask*>(tables_.get() + offsets[1]),
-           .addends = reinterpret_cast<const protocol::Addend*>(tables_.get() + offsets[2]),
-           .levels = reinterpret_cast<const protocol::Level*>(tables_.get() + offsets[3]),
+           .halves = {buffer_layout().flag_bytes, buffer_layout().flag_bytes + buffer_layout().half_bytes},
+           .rounds = reinterpret_cast<kernel::Word*>(shared_->rounds.get()),
+           .faces = reinterpret_cast<const kernel::FaceTask*>(tables_.get() + offsets[0]),
+           .sums = reinterpret_cast<const kernel::SumTask*>(tables_.get() + offsets[1]),
+           .addends = reinterpret_cast<const kernel::Addend*>(tables_.get() + offsets[2]),
+           .levels = reinterpret_cast<const kernel::Level*>(tables_.get() + offsets[3]),
            .face_count = static_cast<std::uint32_t>(tables.faces.size()),
            .sum_count = static_cast<std::uint32_t>(tables.sums.size()),
-           .warps = static_cast<std::uint32_t>(wiring().warps),
+           .warps = static_cast<std::uint32_t>(buffer_layout().warps),
            .floating = 0,
            .sends = true,
            .arrays = {}};
-  args_.arrays[halo_field_limit] = shared_->border.get();
+  args_.arrays[halo_field_limit] = shared_->remote_faces.get();
   names_.clear();
   for (const FieldLayout& layout : arrays.layouts) {
     if (is_floating(layout.type)) args_.floating |= 1U << names_.size();
@@ -178,42 +179,42 @@ std::byte* HaloPlan::check_array(const ops::Invocation& invocation, Call call, s
   return invocation.check_array(name, {array.data(), count, layout.type}).data;
 }
 
-exec::Launch HaloPlan::launch_of(Call call, const protocol::HaloArgs& args) const {
+exec::Launch HaloPlan::launch_of(Call call, const kernel::HaloArgs& args) const {
   std::uintptr_t bits = unit_;
   for (const std::byte* array : args.arrays) bits |= reinterpret_cast<std::uintptr_t>(array);
-  return {kernel_for(call, wiring(), lowest_bit(bits)),
+  return {kernel_for(call, buffer_layout(), lowest_bit(bits)),
           &args,
           sizeof(args),
           exec::Ordering::collective,
-          static_cast<int>(wiring().blocks),
-          static_cast<int>(wiring().threads)};
+          static_cast<int>(buffer_layout().blocks),
+          static_cast<int>(buffer_layout().threads)};
 }
 
 /// After `begin`, the network runs beside the stream. `end`, like any later collective, waits for it.
-void HaloPlan::cross_border(const ops::Invocation& invocation, Call call, const protocol::HaloArgs& args) const {
-  using protocol::Direction, protocol::HaloPack;
+void HaloPlan::exchange_remote_faces(const ops::Invocation& invocation, Call call, const kernel::HaloArgs& args) const {
+  using kernel::Direction, kernel::HaloPack;
   const auto with = [&](Table table) {
-    protocol::HaloArgs changed = args;
+    kernel::HaloArgs changed = args;
     changed.faces = table.data();
     changed.face_count = static_cast<std::uint32_t>(table.size());
     return changed;
   };
-  const bool aside = call == Call::begin;
-  const exec::Track track = aside ? exec::Track::side : exec::Track::own;
+  const bool async = call == Call::begin;
+  const exec::StreamSlot stream_slot = async ? exec::StreamSlot::side : exec::StreamSlot::own;
   exec::Schedule schedule(exec::Ordering::collective,
-                          aside ? exec::Schedule::Join::later : exec::Schedule::Join::in_stream);
+                          async ? exec::Schedule::Join::later : exec::Schedule::Join::in_stream);
 
-  protocol::HaloArgs packing = with(packed_);
-  packing.shared = shared_->border.get();
+  kernel::HaloArgs packing = with(packed_);
+  packing.shared = shared_->remote_faces.get();
   const auto packed = schedule.add(exec::Launch{
       call == Call::reverse ? HaloKernels::id<HaloPack<Direction::reverse>>()
                             : HaloKernels::id<HaloPack<Direction::forward>>(),
       &packing, sizeof(packing), exec::Ordering::stream,
-      std::min(static_cast<int>(packed_.size()), invocation.context().block_cap(0)), protocol::block_threads});
-  if (aside) schedule.add(launch_of(call, with(near_)));
-  invocation.context().cluster()->collectives().exchange(schedule, track, ops::Call::unpack(args.collective.call),
-                                                         shared_->transfers, 0, packed);
-  schedule.add(launch_of(call, call == Call::exchange ? args : with(aside ? far_ : reversed_)), track);
+      std::min(static_cast<int>(packed_.size()), invocation.context().block_cap(0)), kernel::block_threads});
+  if (async) schedule.add(launch_of(call, with(intra_node_)));
+  invocation.context().cluster()->collectives().exchange(
+      schedule, stream_slot, runtime::Call::unpack(args.collective.call), shared_->transfers, 0, packed);
+  schedule.add(launch_of(call, call == Call::exchange ? args : with(async ? inter_node_ : reversed_)), stream_slot);
   invocation.launch(std::move(schedule));
 }
 
@@ -224,7 +225,7 @@ void HaloPlan::run(Call call, std::span<const peerheap::ArrayRef> arrays, Stream
   if (arrays.size() != names_.size())
     invocation.refuse("the plan has ", names_.size(), " fields, and the call ", arrays.size());
 
-  protocol::HaloArgs args = args_;
+  kernel::HaloArgs args = args_;
   for (std::size_t index = 0; index < arrays.size(); ++index) {
     args.arrays[index] = check_array(invocation, call, index, arrays[index]);
     // Fields may interleave, as the members of a struct do, so only the plainest overlap can be told.
@@ -235,12 +236,13 @@ void HaloPlan::run(Call call, std::span<const peerheap::ArrayRef> arrays, Stream
   }
   args.sends = call != Call::end;
   args.collective.call =
-      ops::Call{.operation = call == Call::reverse ? Operation::halo_reverse : Operation::halo_exchange,
-                .input = shared_->number}
+      runtime::Call{.operation = call == Call::reverse ? Operation::halo_reverse : Operation::halo_exchange,
+                    .input = shared_->number}
           .pack();
 
   // `begin` too goes in the order of the collectives, which puts it behind the plan's last round on whatever stream.
-  shared_->border&& call != Call::end ? cross_border(invocation, call, args) : invocation.launch(launch_of(call, args));
+  shared_->remote_faces&& call != Call::end ? exchange_remote_faces(invocation, call, args)
+                                            : invocation.launch(launch_of(call, args));
   shared_->begun = call == Call::begin;
   if (shared_->begun) shared_->begun_in_capture = invocation.context().executor().capture_of(stream);
 }

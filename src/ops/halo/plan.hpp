@@ -23,32 +23,32 @@ class HaloPlan {
 
   void run(Call call, std::span<const peerheap::ArrayRef> arrays, StreamRef stream);
 
-  [[nodiscard]] const ops::Wiring& wiring() const { return shared_->wiring; }
-  [[nodiscard]] std::size_t workspace_bytes() const { return wiring().shared_bytes() + table_bytes_; }
+  [[nodiscard]] const ops::BufferLayout& buffer_layout() const { return shared_->buffer_layout; }
+  [[nodiscard]] std::size_t workspace_bytes() const { return buffer_layout().shared_bytes() + table_bytes_; }
 
   static const char* name_of(Call call);
 
   /// Each block's count of finished rounds, in the processor's memory.
-  [[nodiscard]] std::span<protocol::Word> rounds() const { return {args_.rounds, wiring().blocks}; }
+  [[nodiscard]] std::span<kernel::Word> rounds() const { return {args_.rounds, buffer_layout().blocks}; }
 
  private:
   /// What the ranks have made together.
   struct Shared {
-    Context::Lifeline context;
+    Context::ContextRef context;
     ops::HaloGrid grid;
-    ops::Wiring wiring;
+    ops::BufferLayout buffer_layout;
     std::uint64_t number;
     std::shared_ptr<const Allocation> inbox{};
     std::shared_ptr<std::byte> rounds{};
-    std::shared_ptr<std::byte> border{};  // null if no face crosses to another machine
+    std::shared_ptr<std::byte> remote_faces{};  // null if no face crosses to another machine
     std::vector<nccl::Transfer> transfers{};
     bool begun = false;
     std::optional<std::uint64_t> begun_in_capture{};
   };
 
   void bind(Context& context, ops::HaloArrays arrays);
-  [[nodiscard]] exec::Launch launch_of(Call call, const protocol::HaloArgs& args) const;
-  void cross_border(const ops::Invocation& invocation, Call call, const protocol::HaloArgs& args) const;
+  [[nodiscard]] exec::Launch launch_of(Call call, const kernel::HaloArgs& args) const;
+  void exchange_remote_faces(const ops::Invocation& invocation, Call call, const kernel::HaloArgs& args) const;
   void check_turn(const ops::Invocation& invocation, Call call, StreamRef stream) const;
   [[nodiscard]] std::byte* check_array(const ops::Invocation& invocation, Call call, std::size_t index,
                                        const peerheap::ArrayRef& array) const;
@@ -58,14 +58,14 @@ class HaloPlan {
   std::vector<std::string> names_;  // of the arrays, for errors
   std::shared_ptr<std::byte> tables_;
   std::size_t table_bytes_ = 0;
-  protocol::HaloArgs args_{};
+  kernel::HaloArgs args_{};
 
   /// As in HaloTables.
-  using Table = std::span<const protocol::FaceTask>;
+  using Table = std::span<const kernel::FaceTask>;
   std::size_t unit_ = 0;
   Table reversed_;
-  Table near_;
-  Table far_;
+  Table intra_node_;
+  Table inter_node_;
   Table packed_;
 };
 

@@ -7,14 +7,15 @@
 
 namespace peerheap::ops {
 
-Border::Border(const Wiring& wiring, const bootstrap::Roster& roster) : places_(wiring.faces.size()) {
+RemoteFaces::RemoteFaces(const BufferLayout& buffer_layout, const bootstrap::RankMap& rank_map)
+    : places_(buffer_layout.faces.size()) {
   std::map<int, std::vector<std::size_t>> by_peer;
-  for (std::size_t index = 0; index < wiring.faces.size(); ++index) {
-    if (const auto peer = wiring.faces[index].face.peer; peer && !roster.is_near(*peer))
+  for (std::size_t index = 0; index < buffer_layout.faces.size(); ++index) {
+    if (const auto peer = buffer_layout.faces[index].face.peer; peer && !rank_map.is_local(*peer))
       by_peer[*peer].push_back(index);
   }
   const auto take = [&](std::size_t face) {
-    return std::exchange(bytes_, bytes_ + round_up(wiring.faces[face].face.bytes, protocol::item_bytes));
+    return std::exchange(bytes_, bytes_ + round_up(buffer_layout.faces[face].face.bytes, kernel::item_bytes));
   };
   for (auto& [peer, faces] : by_peer) {
     const std::size_t begin = bytes_;
@@ -22,12 +23,12 @@ Border::Border(const Wiring& wiring, const bootstrap::Roster& roster) : places_(
     for (const std::size_t face : faces) out[face] = take(face);
     runs_.push_back({peer, begin, bytes_ - begin});
     // A transfer has the faces in its sender's order.
-    std::ranges::sort(faces, {}, [&](std::size_t face) { return wiring.faces[face].peers_index; });
+    std::ranges::sort(faces, {}, [&](std::size_t face) { return buffer_layout.faces[face].peers_index; });
     for (const std::size_t face : faces) places_[face] = {out[face], take(face)};
   }
 }
 
-std::vector<nccl::Transfer> Border::transfers(std::byte* memory) const {
+std::vector<nccl::Transfer> RemoteFaces::transfers(std::byte* memory) const {
   std::vector<nccl::Transfer> all;
   for (const auto& [peer, begin, bytes] : runs_) {
     all.push_back({peer, memory + begin, bytes, true});

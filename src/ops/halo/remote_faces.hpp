@@ -5,22 +5,22 @@
 // as on one machine.
 #pragma once
 
-#include "bootstrap/roster.hpp"
+#include "bootstrap/rank_map.hpp"
 #include "nccl/comm.hpp"
 #include "ops/halo/buffer_layout.hpp"
 
 namespace peerheap::ops {
 
-class Border {
+class RemoteFaces {
  public:
   struct Place {
     std::size_t out;
     std::size_t in;
   };
 
-  Border(const Wiring& wiring, const bootstrap::Roster& roster);
+  RemoteFaces(const BufferLayout& buffer_layout, const bootstrap::RankMap& rank_map);
 
-  /// Offsets in one piece of memory that has `bytes`. Nothing for a face of Wiring::faces that does not cross.
+  /// Offsets in one piece of memory that has `bytes`. Nothing for a face of BufferLayout::faces that does not cross.
   [[nodiscard]] const std::optional<Place>& place(std::size_t face) const { return places_[face]; }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 

@@ -8,42 +8,47 @@
 namespace peerheap::ops {
 namespace {
 
-using protocol::Box;
-using protocol::Divisor;
-using protocol::FaceTask;
-using protocol::SumTask;
+using kernel::Box;
+using kernel::Divisor;
+using kernel::FaceTask;
+using kernel::SumTask;
 
 class Builder {
  public:
-  Builder(HaloTables& tables, const HaloGrid& grid, const bootstrap::Roster& roster, const Wiring& wiring,
-          const HaloArrays& arrays)
-      : tables_(tables), grid_(grid), roster_(roster), rank_(roster.rank()), wiring_(wiring), arrays_(arrays) {}
+  Builder(HaloTables& tables, const HaloGrid& grid, const bootstrap::RankMap& rank_map,
+          const BufferLayout& buffer_layout, const HaloArrays& arrays)
+      : tables_(tables),
+        grid_(grid),
+        rank_map_(rank_map),
+        rank_(rank_map.rank()),
+        buffer_layout_(buffer_layout),
+        arrays_(arrays) {}
 
   void add_faces() {
-    const Border border(wiring_, roster_);
-    for (std::size_t index = 0; index < wiring_.faces.size(); ++index) {
-      const WiredFace& wired = wiring_.faces[index];
-      const Face& face = wired.face;
-      const auto& place = border.place(index);
+    const RemoteFaces remote_faces(buffer_layout_, rank_map_);
+    for (std::size_t index = 0; index < buffer_layout_.faces.size(); ++index) {
+      const PlacedFace& placed = buffer_layout_.faces[index];
+      const Face& face = placed.face;
+      const auto& place = remote_faces.place(index);
       const auto [edge_array, edge] = in_array(face.field, face.edge);
       const auto [halo_array, halo] = in_array(face.field, face.halo);
-      const Slot& remote = place ? wired.local : wired.remote;
+      const Slot& remote = place ? placed.local : placed.remote;
       FaceTask whole{.edge = edge,
                      .halo = halo,
                      .remote = remote.offset,
-                     .local = wired.local.offset,
+                     .local = placed.local.offset,
                      .begin = 0,
                      .end = static_cast<std::uint32_t>(face.bytes),
                      .remote_flag = static_cast<std::uint16_t>(remote.first_flag),
-                     .local_flag = static_cast<std::uint16_t>(wired.local.first_flag),
-                     .peer = static_cast<std::int8_t>(face.peer ? seat_for(*face.peer) : FaceTask::nobody),
+                     .local_flag = static_cast<std::uint16_t>(placed.local.first_flag),
+                     .peer = static_cast<std::int8_t>(face.peer ? local_rank_for(*face.peer) : FaceTask::nobody),
                      .edge_array = edge_array,
                      .halo_array = halo_array};
       if (!place) {
-        add_parts(tables_.faces, whole, wired.part);
-        if (border.bytes() != 0) {
-          add_parts(tables_.reversed, whole, wired.part);
-          add_parts(tables_.near, whole, wired.part);
+        add_parts(tables_.faces, whole, placed.part);
+        if (remote_faces.bytes() != 0) {
+          add_parts(tables_.reversed, whole, placed.part);
+          add_parts(tables_.intra_node, whole, placed.part);
         }
         continue;
       }
@@ -53,14 +58,14 @@ class Builder {
       FaceTask reverse = whole;
       forward.edge = reverse.halo = arrived;
       forward.edge_array = reverse.halo_array = halo_field_limit;
-      add_parts(tables_.faces, forward, wired.part);
-      add_parts(tables_.far, forward, wired.part);
-      add_parts(tables_.reversed, reverse, wired.part);
+      add_parts(tables_.faces, forward, placed.part);
+      add_parts(tables_.inter_node, forward, placed.part);
+      add_parts(tables_.reversed, reverse, placed.part);
       whole.remote = place->out;
       add_parts(tables_.packed, whole, 16 * kib);
     }
-    for (std::vector<FaceTask>* table : {&tables_.faces, &tables_.reversed, &tables_.near}) {
-      // Opposite faces have the same shape, so this brings their parts together in pairs: see Team.
+    for (std::vector<FaceTask>* table : {&tables_.faces, &tables_.reversed, &tables_.intra_node}) {
+      // Opposite faces have the same shape, so this brings their parts together in pairs: see ThreadSubgroup.
       std::ranges::stable_sort(*table, {}, [](const FaceTask& task) {
         return std::tuple(task.edge_array, task.edge.outer_stride, task.edge.run.value, task.begin);
       });
@@ -79,7 +84,7 @@ class Builder {
     }
     for (SumTask task : whole) {
       const std::size_t bytes = task.end;
-      const std::size_t part = Wiring::part_of(bytes, total, wiring_.teams);
+      const std::size_t part = BufferLayout::part_of(bytes, total, buffer_layout_.subgroups);
       for (std::size_t begin = 0; begin < bytes; begin += part) {
         task.begin = static_cast<std::uint32_t>(begin);
         task.end = static_cast<std::uint32_t>(std::min(begin + part, bytes));
@@ -100,9 +105,11 @@ class Builder {
   }
 
   /// This rank itself stands in for one on another machine.
-  [[nodiscard]] int seat_for(int peer) const { return roster_.seat_of(roster_.is_near(peer) ? peer : rank_); }
+  [[nodiscard]] int local_rank_for(int peer) const {
+    return rank_map_.local_rank_of(rank_map_.is_local(peer) ? peer : rank_);
+  }
 
-  /// Teams take tasks in turn, so those that get a second get a short one.
+  /// Subgroups take tasks in turn, so those that get a second get a short one.
   template <class Task>
   static void longest_first(std::vector<Task>& tasks) {
     std::ranges::stable_sort(tasks, std::greater(), [](const Task& task) { return task.end - task.begin; });
@@ -112,18 +119,18 @@ class Builder {
 
   std::optional<SumTask> sum_for(std::size_t field, const Region& piece) {
     const std::size_t first = tables_.addends.size();
-    std::uint32_t units = protocol::item_bytes;
-    for (const WiredFace& wired : wiring_.faces) {
-      const Face& face = wired.face;
+    std::uint32_t units = kernel::item_bytes;
+    for (const PlacedFace& placed : buffer_layout_.faces) {
+      const Face& face = placed.face;
       if (face.field != field || !face.peer || !face.edge.contains(piece)) continue;
-      tables_.addends.push_back({in_stream(face, piece), wired.local.offset, seat_for(*face.peer)});
+      tables_.addends.push_back({in_stream(face, piece), placed.local.offset, local_rank_for(*face.peer)});
       units |= tables_.addends.back().cells.unit;
     }
     if (tables_.addends.size() == first) return std::nullopt;
 
     auto [array, cells] = in_array(field, piece);
     // Packets are read one at a time, so a step must be contiguous in every face.
-    if (wiring_.sends_packets()) cells.unit = static_cast<std::uint32_t>(lowest_bit(units | cells.unit)) & 0x1FU;
+    if (buffer_layout_.sends_packets()) cells.unit = static_cast<std::uint32_t>(lowest_bit(units | cells.unit)) & 0x1FU;
     return SumTask{.cells = cells,
                    .begin = 0,
                    .end = static_cast<std::uint32_t>(piece.count() * layout(field).element_bytes),
@@ -131,7 +138,7 @@ class Builder {
                    .addends = static_cast<std::uint16_t>(tables_.addends.size() - first),
                    .array = array,
                    .type = layout(field).type,
-                   .step = static_cast<std::uint8_t>(wiring_.sends_packets() ? cells.unit : protocol::item_bytes)};
+                   .step = static_cast<std::uint8_t>(buffer_layout_.sends_packets() ? cells.unit : kernel::item_bytes)};
   }
 
   std::pair<std::uint8_t, Box> in_array(std::size_t field, Region region) {
@@ -169,12 +176,12 @@ class Builder {
     }
 
     const std::size_t first_level = tables_.levels.size();
-    std::size_t bits = protocol::item_bytes | origin | merged.front().length;
+    std::size_t bits = kernel::item_bytes | origin | merged.front().length;
     for (std::size_t i = 1; i < merged.size(); ++i) {
       bits |= merged[i].stride;
       if (i + 1 < merged.size()) tables_.levels.push_back({Divisor::of(merged[i].length), merged[i].stride});
     }
-    const bool starts_rows = merged.size() > 1 && merged[0].length < protocol::item_bytes && merged[1].stride != 0 &&
+    const bool starts_rows = merged.size() > 1 && merged[0].length < kernel::item_bytes && merged[1].stride != 0 &&
                              2 * (origin % merged[1].stride) < merged[1].stride;
     return {.origin = origin,
             .outer_stride = merged.size() == 1 ? 0 : merged.back().stride,
@@ -187,23 +194,23 @@ class Builder {
 
   HaloTables& tables_;
   const HaloGrid& grid_;
-  const bootstrap::Roster& roster_;
+  const bootstrap::RankMap& rank_map_;
   int rank_;
-  const Wiring& wiring_;
+  const BufferLayout& buffer_layout_;
   const HaloArrays& arrays_;
 };
 
 }  // namespace
 
-HaloTables::HaloTables(const HaloGrid& grid, const bootstrap::Roster& roster, const Wiring& wiring,
+HaloTables::HaloTables(const HaloGrid& grid, const bootstrap::RankMap& rank_map, const BufferLayout& buffer_layout,
                        const HaloArrays& arrays) {
-  Builder builder(*this, grid, roster, wiring, arrays);
+  Builder builder(*this, grid, rank_map, buffer_layout, arrays);
   builder.add_faces();
   builder.add_sums();
 }
 
 std::size_t HaloTables::unit() const {
-  std::size_t bits = protocol::item_bytes;
+  std::size_t bits = kernel::item_bytes;
   for (const FaceTask& task : faces) bits |= task.edge.unit | task.halo.unit;
   return lowest_bit(bits);
 }

@@ -18,22 +18,23 @@ struct HaloArrays {
 };
 
 struct HaloTables {
-  HaloTables(const HaloGrid& grid, const bootstrap::Roster& roster, const Wiring& wiring, const HaloArrays& arrays);
+  HaloTables(const HaloGrid& grid, const bootstrap::RankMap& rank_map, const BufferLayout& buffer_layout,
+             const HaloArrays& arrays);
 
   /// The most bytes that all of `faces` can be moved in at a time, if the arrays are aligned.
   [[nodiscard]] std::size_t unit() const;
 
-  std::vector<protocol::FaceTask> faces;
+  std::vector<kernel::FaceTask> faces;
 
-  /// Only if there is a Border: `faces` for the reverse exchange, its two halves, and what HaloPack takes.
-  std::vector<protocol::FaceTask> reversed;
-  std::vector<protocol::FaceTask> near;
-  std::vector<protocol::FaceTask> far;
-  std::vector<protocol::FaceTask> packed;
+  /// Only if there is a RemoteFaces: `faces` for the reverse exchange, its two halves, and what HaloPack takes.
+  std::vector<kernel::FaceTask> reversed;
+  std::vector<kernel::FaceTask> intra_node;
+  std::vector<kernel::FaceTask> inter_node;
+  std::vector<kernel::FaceTask> packed;
 
-  std::vector<protocol::SumTask> sums;
-  std::vector<protocol::Addend> addends;
-  std::vector<protocol::Level> levels;
+  std::vector<kernel::SumTask> sums;
+  std::vector<kernel::Addend> addends;
+  std::vector<kernel::Level> levels;
 };
 
 }  // namespace peerheap::ops

@@ -21,10 +21,10 @@ std::string shape_text(const Matrix& matrix) {
 }
 
 /// One call's checks. A call with no GPU in it does not start CUDA.
-class Gathering {
+class ToOneDeviceCall {
  public:
-  Gathering(const char* name, std::span<const ConstMatrixRef> inputs, std::span<const MatrixRef> outputs,
-            DeviceStreams streams)
+  ToOneDeviceCall(const char* name, std::span<const ConstMatrixRef> inputs, std::span<const MatrixRef> outputs,
+                  DeviceStreams streams)
       : range_(name), call_{name, outputs.empty() ? cpu_device : outputs.front().device, streams} {
     if (inputs.empty()) refuse("the list of inputs is empty");
     if (std::ranges::any_of(streams, &detail::queue_of)) refuse("it takes no CpuStream");
@@ -117,7 +117,7 @@ class Gathering {
   std::vector<peer::Delivery> deliveries_;
 };
 
-void check_like(const Gathering& call, std::size_t index, const ConstMatrixRef& input, const MatrixRef& output) {
+void check_like(const ToOneDeviceCall& call, std::size_t index, const ConstMatrixRef& input, const MatrixRef& output) {
   if (input.type != output.type || input.rows != output.rows || input.columns != output.columns)
     call.refuse("input ", index, " is ", shape_text(input), ", and its output is ", shape_text(output));
 }
@@ -126,7 +126,7 @@ void check_like(const Gathering& call, std::size_t index, const ConstMatrixRef& 
 
 void all_to_one_device(std::span<const ConstMatrixRef> inputs, std::span<const MatrixRef> outputs,
                        DeviceStreams streams) {
-  Gathering call("all_to_one_device", inputs, outputs, streams);
+  ToOneDeviceCall call("all_to_one_device", inputs, outputs, streams);
   if (inputs.size() != outputs.size())
     call.refuse("there are ", inputs.size(), " inputs and ", outputs.size(), " outputs");
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -138,7 +138,7 @@ void all_to_one_device(std::span<const ConstMatrixRef> inputs, std::span<const M
 
 void merge_pooled_embeddings(std::span<const ConstMatrixRef> inputs, std::size_t uncat_dim_size,
                              const MatrixRef& output, int cat_dim, DeviceStreams streams) {
-  Gathering call("merge_pooled_embeddings", inputs, {&output, 1}, streams);
+  ToOneDeviceCall call("merge_pooled_embeddings", inputs, {&output, 1}, streams);
   if (cat_dim != 0 && cat_dim != 1) call.refuse("cat_dim is ", cat_dim, ", and must be 0 or 1");
   const auto lengths = [&](const auto& matrix) {
     return cat_dim == 0 ? std::pair(matrix.rows, matrix.columns) : std::pair(matrix.columns, matrix.rows);
@@ -164,7 +164,7 @@ void merge_pooled_embeddings(std::span<const ConstMatrixRef> inputs, std::size_t
 }
 
 void sum_reduce_to_one(std::span<const ConstMatrixRef> inputs, const MatrixRef& output, DeviceStreams streams) {
-  const Gathering call("sum_reduce_to_one", inputs, {&output, 1}, streams);
+  const ToOneDeviceCall call("sum_reduce_to_one", inputs, {&output, 1}, streams);
   if (output.type == DataType::byte) call.refuse("the arrays must be ", reducible_type_names());
   const std::size_t size = size_of(output.type);
   peer::Sum sum{

@@ -8,7 +8,7 @@
 
 #include "kernel/kernel.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 enum class PadAction : std::uint8_t { put_signal, wait_signal, barrier };
 
@@ -43,4 +43,4 @@ struct SignalPad {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -7,9 +7,9 @@
 
 namespace peerheap::ops {
 
-void signal_pad(Communicator& comm, protocol::PadAction action, std::span<std::uint32_t> pad, int peer, int channel,
+void signal_pad(Communicator& comm, kernel::PadAction action, std::span<std::uint32_t> pad, int peer, int channel,
                 os::Duration timeout, StreamRef stream) {
-  const char* name = pad_action_name(static_cast<std::size_t>(action));
+  const char* name = runtime::pad_action_name(static_cast<std::size_t>(action));
   const ProfilerRange range(name);
   const Invocation call(name, comm, stream);
   detail::check_peer(name, peer, comm.size());
@@ -20,21 +20,21 @@ void signal_pad(Communicator& comm, protocol::PadAction action, std::span<std::u
   const Checked words = call.check_array("the signal pad", pad);
   if (words.identity == 0) call.refuse("the signal pad is not symmetric");
 
-  protocol::Handle handle = call.context().workspace().comm;
+  kernel::Handle handle = call.context().workspace().comm;
   if (timeout.count() != 0)
-    handle.timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(resolve_timeout(timeout)).count());
+    handle.timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(runtime::resolve_timeout(timeout)).count());
   const Call description{.operation = Operation::signal_pad,
                          .channel = static_cast<std::uint16_t>(channel),
                          .input = static_cast<std::uint64_t>(action),
                          .output = handle.timeout_ns};
-  const protocol::SignalPad::Args args{
+  const kernel::SignalPad::Args args{
       handle,
       description.pack(),
       reinterpret_cast<std::uint32_t*>(words.data) + (static_cast<std::size_t>(channel) * ranks),
       static_cast<std::ptrdiff_t>(words.stride / sizeof(std::uint32_t)),
       action,
       peer};
-  call.launch({protocol::OneSidedKernels::id<protocol::SignalPad>(), &args, sizeof(args), exec::Ordering::stream});
+  call.launch({kernel::OneSidedKernels::id<kernel::SignalPad>(), &args, sizeof(args), exec::Ordering::stream});
 }
 
 }  // namespace peerheap::ops

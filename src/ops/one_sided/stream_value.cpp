@@ -41,10 +41,10 @@ void wait_for_value(const char* name, Communicator& comm, std::span<const Word> 
   const int writer = options.writer.value_or(comm.rank());
   if (writer < 0 || writer >= comm.size())
     call.refuse("writer ", writer, " is out of range for ", comm.size(), " ranks");
-  using Kernel = protocol::WaitValue<Word>;
+  using Kernel = kernel::WaitValue<Word>;
   const typename Kernel::Args args{call.context().workspace().comm, check_words(call, words, offset, 1), value,
-                                   call.seat_of(writer), options.until == Until::equal};
-  call.launch({protocol::OneSidedKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::stream});
+                                   call.local_rank_of(writer), options.until == Until::equal};
+  call.launch({kernel::OneSidedKernels::id<Kernel>(), &args, sizeof(args), exec::Ordering::stream});
 }
 
 }  // namespace

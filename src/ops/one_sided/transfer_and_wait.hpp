@@ -5,7 +5,7 @@
 #include "peerheap/device/signal.hpp"
 #include "peerheap/device/value.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// A put or a get, then optionally a signal. A launch that signals must have one block.
 struct Transfer {
@@ -67,4 +67,4 @@ struct WaitValue {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -1,10 +1,10 @@
 // A rank puts piece k of its shard into its own staging area and enters barrier k, and its peers then copy it out. It
 // overwrites that half with piece k + 2 after barrier k + 1, which each peer enters only once it has copied piece k.
-#include "ops/overlap/relay.hpp"
+#include "ops/overlap/copy_pipeline.hpp"
 
 namespace peerheap::ops {
 
-using exec::Track;
+using exec::StreamSlot;
 
 namespace {
 
@@ -20,24 +20,25 @@ void begin_short(std::vector<Box>& pieces) {
 
 }  // namespace
 
-void place_own_shard(Relay& relay, const Sharding& sharding, const std::byte* input, std::byte* output) {
-  const std::size_t self = relay.call.self();
+void place_own_shard(CopyEnginePipeline& pipeline, const Sharding& sharding, const std::byte* input,
+                     std::byte* output) {
+  const std::size_t self = pipeline.call.self();
   const Box all{0, sharding.slabs, 0, sharding.shard_pitch(self)};
   std::byte* place = output + sharding.in_whole(self, all);
   if (!all.empty() && place != input)
-    relay.schedule.add(exec::Copy{place, input, all.length, all.slabs, sharding.whole_pitch(), all.length});
+    pipeline.schedule.add(exec::Copy{place, input, all.length, all.slabs, sharding.whole_pitch(), all.length});
 }
 
-Mark gather_by_copies(Relay& relay, const Sharding& sharding, const Checked& input, std::byte* output,
+Mark gather_by_copies(CopyEnginePipeline& pipeline, const Sharding& sharding, const Checked& input, std::byte* output,
                       const std::vector<Box>& bands, const OnArrival& on_arrival) {
-  const std::size_t self = relay.call.self();
-  const std::vector<std::size_t> peers = relay.peers();
-  Mark met = relay.meet();  // until then a peer may be fetching an earlier collective's data from here
+  const std::size_t self = pipeline.call.self();
+  const std::vector<std::size_t> peers = pipeline.peers();
+  Mark met = pipeline.meet();  // until then a peer may be fetching an earlier collective's data from here
   const auto fetch = [&](std::size_t peer, const Box& part, const std::byte* source, std::size_t source_pitch) {
     if (part.empty()) return met;
-    return relay.schedule.add(exec::Copy{output + sharding.in_whole(peer, part), source, part.length, part.slabs,
-                                         sharding.whole_pitch(), source_pitch},
-                              Track::side);
+    return pipeline.schedule.add(exec::Copy{output + sharding.in_whole(peer, part), source, part.length, part.slabs,
+                                            sharding.whole_pitch(), source_pitch},
+                                 StreamSlot::side);
   };
 
   if (input.identity != 0) {
@@ -48,30 +49,31 @@ Mark gather_by_copies(Relay& relay, const Sharding& sharding, const Checked& inp
         on_arrival(peer, band, fetch(peer, part, theirs + sharding.in_shard(peer, part), sharding.shard_pitch(peer)));
       }
     }
-    return relay.close();
+    return pipeline.close();
   }
 
   std::size_t number = 0;
   for (std::size_t band = 0; band < bands.size() && !peers.empty(); ++band) {
-    std::vector<Box> pieces = sharding.pieces(bands[band], relay.call.ranks() * relay.slot_bytes());
+    std::vector<Box> pieces = sharding.pieces(bands[band], pipeline.call.ranks() * pipeline.slot_bytes());
     if (band == 0) begin_short(pieces);
     for (const Box& piece : pieces) {
       Mark offered = exec::Schedule::none;
       if (const Box own = piece.within(sharding.shard_pitch(self)); !own.empty()) {
-        offered = relay.schedule.add(exec::Copy{relay.slot(number, self), input.data + sharding.in_shard(self, own),
-                                                own.length, own.slabs, staged_pitch(piece), sharding.shard_pitch(self)},
-                                     Track::second_side, {met});
+        offered =
+            pipeline.schedule.add(exec::Copy{pipeline.slot(number, self), input.data + sharding.in_shard(self, own),
+                                             own.length, own.slabs, staged_pitch(piece), sharding.shard_pitch(self)},
+                                  StreamSlot::second_side, {met});
       }
-      met = relay.meet(offered);
+      met = pipeline.meet(offered);
       for (const std::size_t peer : peers) {
         const Mark fetched =
-            fetch(peer, piece.within(sharding.shard_pitch(peer)), relay.slot(number, peer), staged_pitch(piece));
+            fetch(peer, piece.within(sharding.shard_pitch(peer)), pipeline.slot(number, peer), staged_pitch(piece));
         if (&piece == &pieces.back()) on_arrival(peer, band, fetched);
       }
       ++number;
     }
   }
-  return relay.close();
+  return pipeline.close();
 }
 
 }  // namespace peerheap::ops

@@ -3,7 +3,7 @@
 #include <climits>
 
 #include "ops/exchange/exchange.hpp"
-#include "ops/overlap/relay.hpp"
+#include "ops/overlap/copy_pipeline.hpp"
 #include "ops/reduce_scatter/reduce_scatter.hpp"
 
 namespace peerheap {
@@ -23,12 +23,12 @@ class FusedMatmul {
       : call_(call), type_(type), shape_(shape) {
     call.check_model_type(type);
     call.description.element = element_of(type);
-    call.description.count = elements({shape.batch, shape.rows, width}) & ops::Call::count_mask;
+    call.description.count = elements({shape.batch, shape.rows, width}) & runtime::Call::count_mask;
     sharding = {shape.batch, width * size_of(type), call.share_out("the shards' rows", shape.shard_rows, shape.rows)};
     for (const std::size_t value : {shape.batch, width, chunk_rows}) call.also_agree_on(value);
 
     const Box whole = sharding.whole();
-    const ops::LinkCosts& link = ops::costs_of(call.context().site().link);
+    const tuning::LinkCosts& link = tuning::costs_of(call.context().topology().link);
     // The matmul before a scatter is usually the narrower of a layer's two, and so needs more rows to fill a GPU.
     const std::size_t least_rows =
         link.matmul_rows / (call.description.operation == Operation::all_gather_matmul ? 4 : 2);
@@ -72,7 +72,7 @@ class FusedMatmul {
         exec::Matmul{type_, address(input, shape_.depth), weight.data, address(output, product.columns), rows.length,
                      shape_.depth, product.columns, product.layout == WeightLayout::columns_by_depth, rows.slabs,
                      batched ? input.pitch : 0, batched ? output.pitch : 0, multiprocessors()},
-        exec::Track::own, {after});
+        exec::StreamSlot::own, {after});
   }
 
   Mark multiply_all(const MatmulProduct& product, const Checked& weight, const Checked& input, const Checked& output,
@@ -127,8 +127,8 @@ class FusedMatmul {
   /// A matmul that filled the GPU would hold up the barriers and copies, and a warp that waits would hold up a block of
   /// it.
   [[nodiscard]] int multiprocessors() const {
-    const ops::Site& site = call_.context().site();
-    return overlaps && site.gpu ? std::max(site.gpu->multiprocessors - exec::multiprocessors_for_copies, 0) : 0;
+    const runtime::Topology& topology = call_.context().topology();
+    return overlaps && topology.gpu ? std::max(topology.gpu->multiprocessors - exec::multiprocessors_for_copies, 0) : 0;
   }
 
   CollectiveCall& call_;
@@ -196,17 +196,17 @@ void all_gather_matmul(Communicator& comm, ConstArrayRef shard, ArrayRef gathere
       fused.multiply(product, weight, input, fused.in_whole(output, rank), band.within(sharding.rows(rank)), after);
   };
   for (const Box& band : fused.bands) multiply(self, {in.data, 0, sharding.rows(self)}, band, Schedule::none);
-  ops::Relay relay(call, fused.schedule);
-  place_own_shard(relay, sharding, in.data, whole.data);
-  const Mark closed = gather_by_copies(relay, sharding, {in.data, in.bytes}, whole.data, fused.bands,
+  ops::CopyEnginePipeline pipeline(call, fused.schedule);
+  place_own_shard(pipeline, sharding, in.data, whole.data);
+  const Mark closed = gather_by_copies(pipeline, sharding, {in.data, in.bytes}, whole.data, fused.bands,
                                        [&](std::size_t peer, std::size_t band, Mark mark) {
                                          multiply(peer, fused.in_whole(whole, peer), fused.bands[band], mark);
                                        });
   for (const auto& [product, weight, output] : all) {
     if (!fused.overlaps) fused.multiply_all(product, weight, whole, output, closed);
-    relay.poison(output, exec::Track::own, closed);
+    pipeline.poison(output, exec::StreamSlot::own, closed);
   }
-  relay.poison(whole, exec::Track::own, closed);
+  pipeline.poison(whole, exec::StreamSlot::own, closed);
   call.launch(std::move(fused.schedule));
 }
 
@@ -234,14 +234,14 @@ void matmul_reduce_scatter(Communicator& comm, ConstArrayRef input, ArrayRef par
       ops::reduce_scatter(call, slab, part, {.op = options.op, .counts = fused.counts()});
     });
   } else {
-    ops::Relay relay(call, fused.schedule);
+    ops::CopyEnginePipeline pipeline(call, fused.schedule);
     const auto produce = [&](std::size_t rank, const Box& band) {
       if (!fused.overlaps) return made;
       return fused.multiply(product, weight, fused.in_whole(in, rank), fused.in_whole(whole, rank),
                             band.within(sharding.rows(rank)), Schedule::none);
     };
-    relay.poison(out, exec::Track::own,
-                 reduce_scatter_by_copies(relay, sharding, whole.data, out.data, fused.bands, produce));
+    pipeline.poison(out, exec::StreamSlot::own,
+                    reduce_scatter_by_copies(pipeline, sharding, whole.data, out.data, fused.bands, produce));
   }
   call.launch(std::move(fused.schedule));
 }

@@ -1,7 +1,7 @@
 #include "ops/overlap/progress.hpp"
 #include "ops/common/shards.hpp"
 #include "ops/exchange/internode.hpp"
-#include "ops/overlap/relay.hpp"
+#include "ops/overlap/copy_pipeline.hpp"
 #include "ops/p2p/request.hpp"
 
 namespace peerheap {
@@ -35,23 +35,23 @@ Request ops::all_gather_with_progress(CollectiveCall& call, const ConstArrayRef&
   for (std::size_t begin = 0; begin < count; begin += chunk) bands.push_back(Box{0, 1, begin, chunk}.within(count));
 
   exec::Schedule schedule(exec::Ordering::collective, exec::Schedule::Join::later);
-  Relay relay(call, schedule);
+  CopyEnginePipeline pipeline(call, schedule);
   const Mark cleared = chunks != 0 ? schedule.add(exec::Fill{words, 0, chunks * call.ranks()}) : exec::Schedule::none;
   if (call.spans_machines()) {
     call.recording = &schedule;
-    across::all_gather(call, in, out, ShardSizes::of(call, "output", output, {}).shards, 0);
+    internode::all_gather(call, in, out, ShardSizes::of(call, "output", output, {}).shards, 0);
     if (chunks != 0) schedule.add(exec::Fill{words, 1, chunks * call.ranks()});
   } else {
-    place_own_shard(relay, sharding, in.data, out.data);
+    place_own_shard(pipeline, sharding, in.data, out.data);
     const Mark placed = chunks != 0 ? schedule.add(exec::Fill{words + (call.self() * chunks), 1, chunks}) : cleared;
     const auto tell = [&](std::size_t rank, std::size_t band, Mark /*mark*/) {
-      schedule.add(exec::Write{words + (rank * chunks) + band, 1, sizeof(*words)}, exec::Track::side, {cleared});
+      schedule.add(exec::Write{words + (rank * chunks) + band, 1, sizeof(*words)}, exec::StreamSlot::side, {cleared});
     };
-    gather_by_copies(relay, sharding, in, out.data, bands, tell);
-    relay.poison(out, exec::Track::side, placed);
+    gather_by_copies(pipeline, sharding, in, out.data, bands, tell);
+    pipeline.poison(out, exec::StreamSlot::side, placed);
   }
   return detail::make_request(std::make_shared<detail::RequestState>(
-      detail::RequestState{call.context().lifeline(), call.launch(std::move(schedule))}));
+      detail::RequestState{call.context().context_ref(), call.launch(std::move(schedule))}));
 }
 
 Request all_gather_with_progress(Communicator& comm, ConstArrayRef input, ArrayRef output,

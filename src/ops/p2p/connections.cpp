@@ -19,54 +19,55 @@ struct InboxThread : os::SharedThread {
 constexpr std::size_t largest_ring = 18 * mib;
 constexpr std::size_t store_bytes = p2p::unexpected_limit * sizeof(p2p::Unexpected);
 
-/// Half of the rank's share leaves room for an escort beside a wait. A user who raises the cap on blocks gets all of
+/// Half of the rank's share leaves room for a poller beside a wait. A user who raises the cap on blocks gets all of
 /// it.
-int blocks_at(const Site& site) {
-  const int room = site.options.max_blocks > default_gpu_blocks ? site.block_budget : site.block_budget / 2;
-  return std::clamp(std::min(site.options.max_blocks, room), 1, int{p2p::strand_limit});
+int blocks_at(const runtime::Topology& topology) {
+  const int room =
+      topology.options.max_blocks > runtime::default_gpu_blocks ? topology.block_budget : topology.block_budget / 2;
+  return std::clamp(std::min(topology.options.max_blocks, room), 1, int{p2p::channel_limit});
 }
 
 /// On the CPU, a short ring stays in the cache.
-std::uint32_t chunk_bytes_at(const Site& site, std::uint32_t strands) {
+std::uint32_t chunk_bytes_at(const runtime::Topology& topology, std::uint32_t channels) {
   constexpr std::size_t in_flight = 60 * kib;  // for the 15 warps of a block that copy
-  const std::size_t ring = site.gpu ? largest_ring : mib;
-  return static_cast<std::uint32_t>(std::max(round_down(ring / p2p::ring_rows / strands, in_flight), in_flight));
+  const std::size_t ring = topology.gpu ? largest_ring : mib;
+  return static_cast<std::uint32_t>(std::max(round_down(ring / p2p::ring_rows / channels, in_flight), in_flight));
 }
 
-void tell(protocol::Word& word, const std::byte* address) {
-  protocol::store<protocol::Order::synchronizing>(&word, reinterpret_cast<protocol::Word>(address));
+void tell(kernel::Word& word, const std::byte* address) {
+  kernel::store<kernel::Order::synchronizing>(&word, reinterpret_cast<kernel::Word>(address));
 }
 
 }  // namespace
 
-Connections::Connections(bootstrap::Team& team, const Site& site, memory::Backend& backend, exec::Executor& executor,
-                         p2p::HostWords& host)
-    : team_(team),
+Connections::Connections(bootstrap::HostGroup& host_group, const runtime::Topology& topology, memory::Backend& backend,
+                         exec::Executor& executor, p2p::HostWords& host)
+    : host_group_(host_group),
       backend_(backend),
       executor_(executor),
       host_(host),
-      blocks_(blocks_at(site)),
-      strands_(static_cast<std::uint32_t>(blocks_ > 8 ? blocks_ - 1 : blocks_)),
-      chunk_bytes_(chunk_bytes_at(site, strands_)),
-      pairs_(static_cast<std::size_t>(team.size())) {
+      blocks_(blocks_at(topology)),
+      channels_(static_cast<std::uint32_t>(blocks_ > 8 ? blocks_ - 1 : blocks_)),
+      chunk_bytes_(chunk_bytes_at(topology, channels_)),
+      pairs_(static_cast<std::size_t>(host_group.size())) {
   auto& task = task_.emplace(os::per_process<InboxThread>(), [this](bool /*woken*/) {
-    team_.answer(connecting, [this](int sender, std::uint8_t size) {
+    host_group_.answer(connecting, [this](int sender, std::uint8_t size) {
       return bootstrap::Part{{}, own_memory(sender, static_cast<SizeClass>(size % p2p::size_classes))};
     });
   });
-  team_.on_request([&task] { task.wake(); });
+  host_group_.on_request([&task] { task.wake(); });
 }
 
-Connections::~Connections() { team_.on_request(nullptr); }
+Connections::~Connections() { host_group_.on_request(nullptr); }
 
 bool Connections::stop_answering() {
-  team_.on_request(nullptr);
+  host_group_.on_request(nullptr);
   task_.reset();
   return in_use_;
 }
 
 Connections::Layout Connections::layout_of(SizeClass size) const {
-  const std::size_t part = size == SizeClass::large ? std::size_t{p2p::ring_rows} * strands_ * chunk_bytes_
+  const std::size_t part = size == SizeClass::large ? std::size_t{p2p::ring_rows} * channels_ * chunk_bytes_
                                                     : std::size_t{p2p::Slots::count(size)} * p2p::Slots::room(size);
   const std::size_t bytes = round_up(part, backend_.granularity());
   return {part, static_cast<int>(bytes / part), bytes};
@@ -98,8 +99,8 @@ std::byte* Connections::open(int peer, bool sending, SizeClass size) {
   if (part.mapping) return part.address;
 
   if (!sending) make_store(peer);
-  const int sender = sending ? team_.rank() : peer;
-  const auto fd = sending && peer != sender ? team_.ask(connecting, peer, index).fd : own_memory(sender, size);
+  const int sender = sending ? host_group_.rank() : peer;
+  const auto fd = sending && peer != sender ? host_group_.ask(connecting, peer, index).fd : own_memory(sender, size);
   if (!fd) os::throw_system_error("cannot receive a peer's memory", EMFILE);
   const Layout layout = layout_of(size);
   part.mapping = backend_.map(std::array{fd->get()}, layout.bytes);
@@ -118,7 +119,7 @@ std::size_t Connections::bytes_for(int peer) {
     const std::scoped_lock lock(pair(first).mutex);
     const bool is_used =
         layout.parts == 1 ? pair(first).own.at(index) != nullptr : pair(peer).receiving.at(index).address != nullptr;
-    if (is_used) total += layout.bytes / static_cast<std::size_t>(std::min(layout.parts, team_.size() - first));
+    if (is_used) total += layout.bytes / static_cast<std::size_t>(std::min(layout.parts, host_group_.size() - first));
   }
   const std::scoped_lock lock(pair(peer).mutex);
   return total + (pair(peer).unexpected ? store_bytes : 0);

@@ -12,7 +12,7 @@
 #include <mutex>
 
 #include "base/os/shared_thread.hpp"
-#include "bootstrap/team.hpp"
+#include "bootstrap/host_group.hpp"
 #include "exec/executor.hpp"
 #include "memory/backend.hpp"
 #include "ops/p2p/device/args.hpp"
@@ -20,14 +20,14 @@
 
 namespace peerheap::ops {
 
-namespace p2p = protocol::p2p;
+namespace p2p = kernel::p2p;
 
 /// Thread-safe.
 class Connections {
  public:
   /// It tells the kernels of each address through `host`.
-  Connections(bootstrap::Team& team, const Site& site, memory::Backend& backend, exec::Executor& executor,
-              p2p::HostWords& host);
+  Connections(bootstrap::HostGroup& host_group, const runtime::Topology& topology, memory::Backend& backend,
+              exec::Executor& executor, p2p::HostWords& host);
   Connections(const Connections&) = delete;
   Connections& operator=(const Connections&) = delete;
   ~Connections();
@@ -43,10 +43,10 @@ class Connections {
   [[nodiscard]] bool in_use() const { return in_use_; }
 
   /// The shape of a ring, which is the same on all ranks.
-  [[nodiscard]] std::uint32_t strands() const { return strands_; }
+  [[nodiscard]] std::uint32_t channels() const { return channels_; }
   [[nodiscard]] std::uint32_t chunk_bytes() const { return chunk_bytes_; }
 
-  /// For a large message: one for each strand, and if those are many, one more that leads.
+  /// For a large message: one for each channel, and if those are many, one more that leads.
   [[nodiscard]] int blocks() const { return blocks_; }
 
   /// The memory that this rank has given to a peer's messages.
@@ -80,12 +80,12 @@ class Connections {
   std::shared_ptr<const os::Fd> own_memory(int sender, p2p::SizeClass size);
   void make_store(int sender);
 
-  bootstrap::Team& team_;
+  bootstrap::HostGroup& host_group_;
   memory::Backend& backend_;
   exec::Executor& executor_;
   p2p::HostWords& host_;
   int blocks_;
-  std::uint32_t strands_;
+  std::uint32_t channels_;
   std::uint32_t chunk_bytes_;
   std::deque<Pair> pairs_;
   std::atomic<bool> in_use_ = false;

@@ -5,45 +5,46 @@
 namespace peerheap::ops {
 namespace {
 
-using protocol::Ticket;
+using kernel::CallHeader;
 
 // No call within a machine has it, and all calls between machines do.
 constexpr std::uint64_t the_network = ~std::uint64_t{0};
 
-std::size_t room_for(const p2p::Descriptor& message) { return round_up(sizeof(Ticket) + message.bytes, 256); }
+std::size_t room_for(const p2p::Descriptor& message) { return round_up(sizeof(CallHeader) + message.bytes, 256); }
 
-exec::Schedule plan_far(const detail::Context& context, std::span<const p2p::Descriptor> messages, std::byte* room) {
+exec::Schedule plan_inter_node(const detail::Context& context, std::span<const p2p::Descriptor> messages,
+                               std::byte* room) {
   exec::Schedule schedule(exec::Ordering::stream);
-  std::vector<protocol::Leg> legs;
+  std::vector<kernel::PeerTransfer> peer_transfers;
   std::vector<nccl::Transfer> transfers;
   for (const p2p::Descriptor& message : messages) {
-    auto* ticket = reinterpret_cast<Ticket*>(room);
-    protocol::Leg leg{p2p::pack_message(message), message.sends ? ticket : nullptr, message.sends ? nullptr : ticket,
-                      message.peer};
-    for (protocol::Leg& earlier : legs) {
-      if (earlier.peer != leg.peer || (earlier.out != nullptr) != message.sends) continue;
+    auto* header = reinterpret_cast<CallHeader*>(room);
+    kernel::PeerTransfer transfer{p2p::pack_message(message), message.sends ? header : nullptr,
+                                  message.sends ? nullptr : header, message.peer};
+    for (kernel::PeerTransfer& earlier : peer_transfers) {
+      if (earlier.peer != transfer.peer || (earlier.out != nullptr) != message.sends) continue;
       earlier.last = false;
-      ++leg.earlier;
+      ++transfer.earlier;
     }
-    legs.push_back(leg);
-    transfers.push_back({message.peer, room, sizeof(Ticket) + message.bytes, message.sends});
-    if (message.sends && message.bytes != 0) schedule.add(exec::Copy{ticket + 1, message.data, message.bytes});
+    peer_transfers.push_back(transfer);
+    transfers.push_back({message.peer, room, sizeof(CallHeader) + message.bytes, message.sends});
+    if (message.sends && message.bytes != 0) schedule.add(exec::Copy{header + 1, message.data, message.bytes});
     room += room_for(message);
   }
-  context.cluster()->messages().cross(schedule, exec::Track::own, legs, std::move(transfers));
+  context.cluster()->messages().cross(schedule, exec::StreamSlot::own, peer_transfers, std::move(transfers));
   for (std::size_t index = 0; index < messages.size(); ++index) {
     const p2p::Descriptor& message = messages[index];
     if (message.sends || message.bytes == 0) continue;
     const int blocks = context.copy_blocks(message.bytes);
-    const protocol::Transfer::Args args{
+    const kernel::Transfer::Args args{
         .comm = context.workspace().comm,
         .destination = message.data,
-        .source = reinterpret_cast<const std::byte*>(legs[index].in + 1),
+        .source = reinterpret_cast<const std::byte*>(peer_transfers[index].in + 1),
         .bytes = message.bytes,
         .share = round_up(divide_up(message.bytes, static_cast<std::size_t>(blocks)), 128),
         .nan_on_failure = message.floating};
-    schedule.add(exec::Launch{protocol::OneSidedKernels::id<protocol::Transfer>(), &args, sizeof(args),
-                              exec::Ordering::stream, blocks, protocol::block_threads});
+    schedule.add(exec::Launch{kernel::OneSidedKernels::id<kernel::Transfer>(), &args, sizeof(args),
+                              exec::Ordering::stream, blocks, kernel::block_threads});
   }
   return schedule;
 }
@@ -69,17 +70,18 @@ class Both final : public exec::Completion {
 
 }  // namespace
 
-std::shared_ptr<exec::Completion> post_far(const Invocation& call, std::span<const p2p::Descriptor> messages,
-                                           Flow flow) {
+std::shared_ptr<exec::Completion> post_inter_node(const Invocation& call, std::span<const p2p::Descriptor> messages,
+                                                  Flow flow) {
   detail::Context& context = call.context();
   std::size_t bytes = 0;
   for (const p2p::Descriptor& message : messages) bytes += room_for(message);
   std::shared_ptr<exec::Completion> end;
   context.cluster()->with_message_room(bytes, context.executor().capture_of(call.stream()), [&](std::byte* room) {
-    const exec::Schedule schedule = plan_far(context, messages, room);
-    exec::Chain chain{{}, {the_network}, flow == Flow::in_stream ? exec::Placement::in_stream : aside_for(messages)};
-    for (const exec::Schedule::Entry& entry : schedule.entries()) chain.tasks.push_back(entry.task);
-    end = context.executor().launch(call.name(), chain, call.stream());
+    const exec::Schedule schedule = plan_inter_node(context, messages, room);
+    exec::TaskSequence sequence{
+        {}, {the_network}, flow == Flow::in_stream ? exec::Placement::in_stream : async_placement_for(messages)};
+    for (const exec::Schedule::Entry& entry : schedule.entries()) sequence.tasks.push_back(entry.task);
+    end = context.executor().launch(call.name(), sequence, call.stream());
   });
   return end;
 }

@@ -1,8 +1,8 @@
 // Messages between machines, as one group of NCCL's sends and receives.
 //
-// NCCL runs a group's transfers with one peer in rounds, a send and a receive in each. A ticket that travelled apart
-// from its message would put the data into a second round, and a call that sends x and receives what the peer makes of
-// x would deadlock. So each message is copied behind its ticket, and the two are one transfer.
+// NCCL runs a group's transfers with one peer in rounds, a send and a receive in each. A call header that travelled
+// apart from its message would put the data into a second round, and a call that sends x and receives what the peer
+// makes of x would deadlock. So each message is copied behind its call header, and the two are one transfer.
 #pragma once
 
 #include <span>
@@ -12,9 +12,9 @@
 
 namespace peerheap::ops {
 
-/// The peers in the descriptors are ranks, not seats.
-std::shared_ptr<exec::Completion> post_far(const Invocation& call, std::span<const p2p::Descriptor> messages,
-                                           Flow flow);
+/// The peers in the descriptors are ranks, not local ranks.
+std::shared_ptr<exec::Completion> post_inter_node(const Invocation& call, std::span<const p2p::Descriptor> messages,
+                                                  Flow flow);
 
 /// Stands for both.
 std::shared_ptr<exec::Completion> both(std::shared_ptr<exec::Completion> first,

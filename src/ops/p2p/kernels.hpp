@@ -3,9 +3,9 @@
 #include "kernel/registry.hpp"
 #include "ops/p2p/device/eager.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 using P2pKernels = KernelList<p2p::ProgressKernel, p2p::EagerKernel>;
 PEERHEAP_REGISTER_KERNELS(P2pKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

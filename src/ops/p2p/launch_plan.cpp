@@ -9,10 +9,10 @@
 namespace peerheap::ops {
 namespace {
 
-namespace p2p = protocol::p2p;
+namespace p2p = kernel::p2p;
 using ProgressArgs = p2p::ProgressKernel::Args;
 
-// A late large message takes a launch, for its blocks. Any beyond these get one block, unless an escort has more.
+// A late large message takes a launch, for its blocks. Any beyond these get one block, unless a poller has more.
 constexpr std::size_t most_further_launches = 4;
 
 std::uint64_t key_of(std::uint32_t tag, int peer, bool sends) {
@@ -22,24 +22,23 @@ std::uint64_t key_of(std::uint32_t tag, int peer, bool sends) {
 }  // namespace
 
 std::size_t blocks_for_eager(std::size_t bytes, std::size_t most) {
-  return std::clamp<std::size_t>(divide_up(bytes, std::size_t{protocol::block_threads} * protocol::item_bytes), 1,
-                                 most);
+  return std::clamp<std::size_t>(divide_up(bytes, std::size_t{kernel::block_threads} * kernel::item_bytes), 1, most);
 }
 
 exec::Launch progress_launch(const ProgressArgs& args, int blocks) {
-  return {protocol::P2pKernels::id<p2p::ProgressKernel>(),
+  return {kernel::P2pKernels::id<p2p::ProgressKernel>(),
           &args,
           sizeof(args),
           exec::Ordering::stream,
           blocks,
-          protocol::block_threads};
+          kernel::block_threads};
 }
 
 void LaunchPlan::post(std::span<const Descriptor> messages) {
   for (const Descriptor& message : messages) {
     const bool any = message.peer == p2p::any_peer;
     for (int peer = any ? 0 : message.peer; peer < (any ? call_.at.comm.size : message.peer + 1); ++peer)
-      chain.keys.push_back(key_of(message.tag, peer, message.sends));
+      sequence.keys.push_back(key_of(message.tag, peer, message.sends));
   }
   if (post_eagerly(messages)) return;
 
@@ -51,7 +50,7 @@ void LaunchPlan::post(std::span<const Descriptor> messages) {
     std::ranges::copy(part, args.messages);
     if (first + part.size() < messages.size()) {
       args.role = p2p::Role::post;
-      args.escorted = false;
+      args.has_poller = false;
       add_launches(args, 0);
     } else if (const auto copied = std::ranges::find_if(messages, &Descriptor::by_engine); copied != messages.end()) {
       args.by_engine = static_cast<std::int32_t>(copied - messages.begin());
@@ -72,7 +71,8 @@ bool LaunchPlan::post_eagerly(std::span<const Descriptor> messages) {
     if (message.may_be_large() || message.up_to || message.peer == p2p::any_peer || message.queue == p2p::shared_queue)
       return false;
   }
-  if (std::ranges::any_of(chain.keys, [&](auto key) { return std::ranges::count(chain.keys, key) > 1; })) return false;
+  if (std::ranges::any_of(sequence.keys, [&](auto key) { return std::ranges::count(sequence.keys, key) > 1; }))
+    return false;
 
   static_cast<Call&>(eager_) = call_;
   eager_.count = static_cast<std::uint32_t>(messages.size());
@@ -84,9 +84,9 @@ bool LaunchPlan::post_eagerly(std::span<const Descriptor> messages) {
     blocks += own;
   }
   const bool short_ones = std::ranges::max(messages, {}, &Descriptor::bytes).bytes <= 4 * kib;
-  chain.tasks.emplace_back(exec::Launch{protocol::P2pKernels::id<p2p::EagerKernel>(), &eager_, sizeof(eager_),
-                                        exec::Ordering::stream, static_cast<int>(blocks),
-                                        short_ones ? protocol::block_threads / 2 : protocol::block_threads});
+  sequence.tasks.emplace_back(exec::Launch{kernel::P2pKernels::id<p2p::EagerKernel>(), &eager_, sizeof(eager_),
+                                           exec::Ordering::stream, static_cast<int>(blocks),
+                                           short_ones ? kernel::block_threads / 2 : kernel::block_threads});
   return true;
 }
 
@@ -96,7 +96,7 @@ void LaunchPlan::add_launches(const ProgressArgs& args, std::size_t large) {
     launch.end_piece = launch.pieces = 1 + static_cast<std::uint32_t>(std::min(large, most_further_launches));
   if (args.role == p2p::Role::post_in_graph && large != 0)
     launch.pieces = 2;  // if it waits, the wait's launches follow
-  chain.tasks.emplace_back(launch);
+  sequence.tasks.emplace_back(launch);
 }
 
 void LaunchPlan::add_copies(const ProgressArgs& args, const Descriptor& message) {
@@ -108,12 +108,12 @@ void LaunchPlan::add_copies(const ProgressArgs& args, const Descriptor& message)
     launch.pieces = 1 + segments;
     launch.first_piece = segment;
     launch.end_piece = segment + 1;
-    chain.tasks.emplace_back(launch);
+    sequence.tasks.emplace_back(launch);
     if (segment == segments) break;
-    const protocol::Range part = protocol::share_of(message.bytes, segment_bytes, segment);
+    const kernel::Range part = kernel::share_of(message.bytes, segment_bytes, segment);
     std::byte* own = message.data + part.begin;
     std::byte* place = message.slots + rows.in_ring(segment * p2p::Rows::in_segment);
-    chain.tasks.emplace_back(exec::Copy{message.sends ? place : own, message.sends ? own : place, part.bytes});
+    sequence.tasks.emplace_back(exec::Copy{message.sends ? place : own, message.sends ? own : place, part.bytes});
   }
 }
 

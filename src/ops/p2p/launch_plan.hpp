@@ -4,7 +4,7 @@
 #include <list>
 #include <span>
 
-#include "exec/chain.hpp"
+#include "exec/task_sequence.hpp"
 #include "ops/p2p/device/progress.hpp"
 
 namespace peerheap::ops {
@@ -13,12 +13,12 @@ namespace peerheap::ops {
 std::size_t blocks_for_eager(std::size_t bytes, std::size_t most);
 
 /// A launch of the progress kernel, which points to `args`.
-exec::Launch progress_launch(const protocol::p2p::ProgressKernel::Args& args, int blocks);
+exec::Launch progress_launch(const kernel::p2p::ProgressKernel::Args& args, int blocks);
 
 class LaunchPlan {
  public:
-  using Call = protocol::p2p::Call;
-  using Descriptor = protocol::p2p::Descriptor;
+  using Call = kernel::p2p::Call;
+  using Descriptor = kernel::p2p::Descriptor;
 
   /// `blocks` are those for a large message.
   LaunchPlan(const Call& call, int blocks) : call_(call), blocks_(blocks) {}
@@ -32,17 +32,17 @@ class LaunchPlan {
   void follow(std::size_t large);
 
   /// Its launches point into this object.
-  exec::Chain chain{};
+  exec::TaskSequence sequence{};
 
  private:
   bool post_eagerly(std::span<const Descriptor> messages);
-  void add_launches(const protocol::p2p::ProgressKernel::Args& args, std::size_t large);
-  void add_copies(const protocol::p2p::ProgressKernel::Args& args, const Descriptor& message);
+  void add_launches(const kernel::p2p::ProgressKernel::Args& args, std::size_t large);
+  void add_copies(const kernel::p2p::ProgressKernel::Args& args, const Descriptor& message);
 
   Call call_;
   int blocks_;
-  protocol::p2p::CallWith<4> eager_;
-  std::list<protocol::p2p::ProgressKernel::Args> launches_;
+  kernel::p2p::CallWith<4> eager_;
+  std::list<kernel::p2p::ProgressKernel::Args> launches_;
 };
 
 }  // namespace peerheap::ops

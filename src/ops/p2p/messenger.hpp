@@ -15,17 +15,17 @@
 
 namespace peerheap::ops {
 
-enum class Flow : std::uint8_t { in_stream, aside };
+enum class Flow : std::uint8_t { in_stream, async };
 
 /// For a request whose own launches wait for its peers.
-exec::Placement aside_for(std::span<const p2p::Descriptor> messages);
+exec::Placement async_placement_for(std::span<const p2p::Descriptor> messages);
 
 /// Thread-safe.
-class Messenger final : public MessageService {
+class Messenger final : public runtime::MessageService {
  public:
   /// `control_blocks` is where those start in each rank's workspace.
-  Messenger(bootstrap::Team& team, const Site& site, memory::Backend& backend, exec::Executor& executor,
-            const protocol::Handle& comm, std::uint32_t control_blocks);
+  Messenger(bootstrap::HostGroup& host_group, const runtime::Topology& topology, memory::Backend& backend,
+            exec::Executor& executor, const kernel::Handle& comm, std::uint32_t control_blocks);
   Messenger(const Messenger&) = delete;
   Messenger& operator=(const Messenger&) = delete;
   ~Messenger() override;
@@ -38,19 +38,19 @@ class Messenger final : public MessageService {
   /// Connects to the messages' peers, and fills in their slots and queues. Throws InvalidArgument past `request_limit`.
   void prepare(std::span<p2p::Descriptor> messages, Flow flow, const char* operation);
 
-  std::shared_ptr<Delivery> post(const char* operation, std::span<const p2p::Descriptor> messages, StreamRef stream,
-                                 Flow flow);
+  std::shared_ptr<PostedBatch> post(const char* operation, std::span<const p2p::Descriptor> messages, StreamRef stream,
+                                    Flow flow);
 
-  /// For Delivery. Without a stream, it holds none.
-  void wait(const char* operation, Delivery& delivery, std::optional<StreamRef> stream);
-  void nudge() { escorts_.nudge(); }
+  /// For PostedBatch. Without a stream, it holds none.
+  void wait(const char* operation, PostedBatch& posted_batch, std::optional<StreamRef> stream);
+  void nudge() { pollers_.nudge(); }
 
-  [[nodiscard]] bool has_finished(Unmatched unmatched) override;
+  [[nodiscard]] bool has_finished(runtime::Unmatched unmatched) override;
   [[nodiscard]] bool has_pending() const override;
   [[nodiscard]] bool has_request_on(std::span<const std::byte> memory) override {
     return outstanding_.overlaps(memory);
   }
-  void stop() override { escorts_.stop(); }
+  void stop() override { pollers_.stop(); }
 
  private:
   /// A post that is a branch of a graph.
@@ -59,13 +59,13 @@ class Messenger final : public MessageService {
     std::shared_ptr<exec::Completion> post;
   };
 
-  void capture_request(const char* operation, Delivery& delivery, StreamRef stream, std::uint64_t capture);
-  void follow_post(const char* operation, Delivery& delivery, StreamRef stream);
+  void capture_request(const char* operation, PostedBatch& posted_batch, StreamRef stream, std::uint64_t capture);
+  void follow_post(const char* operation, PostedBatch& posted_batch, StreamRef stream);
   void join_branch(const char* operation, StreamRef stream, std::uint64_t capture);
-  [[nodiscard]] p2p::Call call_for(const Delivery& delivery, p2p::Role role) const;
+  [[nodiscard]] p2p::Call call_for(const PostedBatch& posted_batch, p2p::Role role) const;
   void launch_finish(p2p::Role role);
 
-  bootstrap::Team& team_;
+  bootstrap::HostGroup& host_group_;
   exec::Executor& executor_;
   bool on_gpu_;
   bool has_few_work_queues_;
@@ -75,11 +75,11 @@ class Messenger final : public MessageService {
   Connections connections_;
   p2p::Endpoint endpoint_;
   RecordPool records_;
-  Escorts escorts_;
+  Pollers pollers_;
   std::shared_ptr<MessengerLink> link_ = std::make_shared<MessengerLink>();
 
   Outstanding outstanding_;
-  std::atomic<const Delivery*> latest_ = nullptr;  // only to compare with
+  std::atomic<const PostedBatch*> latest_ = nullptr;  // only to compare with
 
   std::mutex branches_mutex_;
   std::map<CUstream_st*, Branch> branches_;  // the last of each stream, until it is joined

@@ -23,10 +23,10 @@ const Outstanding::Descriptor* Outstanding::first_excess(std::span<const Descrip
   return excess != messages.end() ? &*excess : nullptr;
 }
 
-void Outstanding::add(std::shared_ptr<const exec::Completion> end, const Delivery& delivery,
+void Outstanding::add(std::shared_ptr<const exec::Completion> end, const PostedBatch& posted_batch,
                       std::span<const Descriptor> counted) {
   const std::uint64_t stream = end->holds;
-  Use use{std::move(end), delivery.records, delivery.messages, std::vector<std::uint8_t>(counted.size())};
+  Use use{std::move(end), posted_batch.records, posted_batch.messages, std::vector<std::uint8_t>(counted.size())};
   std::ranges::transform(counted, use.counters.begin(), counter_of);
   for (const Descriptor& message : counted) {
     const auto address = reinterpret_cast<std::uintptr_t>(message.data);

@@ -16,14 +16,15 @@ namespace peerheap::ops {
 /// For calls outside graphs. Thread-safe.
 class Outstanding {
  public:
-  using Descriptor = protocol::p2p::Descriptor;
+  using Descriptor = kernel::p2p::Descriptor;
 
   /// The first of a request's messages that would be past `request_limit`, or null.
   const Descriptor* first_excess(std::span<const Descriptor> messages);
 
-  /// `end` is that of a launch which uses the delivery's records. The `counted` messages are outstanding until then,
+  /// `end` is that of a launch which uses the batch's records. The `counted` messages are outstanding until then,
   /// and until they are complete.
-  void add(std::shared_ptr<const exec::Completion> end, const Delivery& delivery, std::span<const Descriptor> counted);
+  void add(std::shared_ptr<const exec::Completion> end, const PostedBatch& posted_batch,
+           std::span<const Descriptor> counted);
 
   /// Whether a request that is not complete may have an array in `memory`.
   bool overlaps(std::span<const std::byte> memory);

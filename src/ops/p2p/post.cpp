@@ -20,26 +20,25 @@ class Checks {
   Checks(const Invocation& call, bool numbered) : call_(call), numbered_(numbered) {}
 
   /// All of it but where its buffers are.
-  Descriptor check(std::size_t index, const Posting& posting) {
+  Descriptor check(std::size_t index, const P2pOp& op) {
     const std::string prefix = numbered_ ? text("message ", index, "'s ") : "";
-    const bootstrap::Roster& roster = call_.context().roster();
-    const int ranks = roster.size();
-    const bool any = posting.peer == any_source && !posting.sends;
-    if (any && roster.machines() > 1)
+    const bootstrap::RankMap& rank_map = call_.context().rank_map();
+    const int ranks = rank_map.size();
+    const bool any = op.peer == any_source && !op.sends;
+    if (any && rank_map.machines() > 1)
       call_.refuse(prefix, "peer is any source, and NCCL has no such receive between machines");
-    if (!any && (posting.peer < 0 || posting.peer >= ranks))
-      call_.refuse(prefix, "peer ", posting.peer, " is out of range for ", ranks, " ranks");
-    if (posting.tag < 0)
-      call_.refuse(prefix, "tag ", posting.tag, " is out of range; tags run from 0 to ", tag_limit - 1);
-    const Checked data = call_.check_array((prefix + "array").c_str(), posting.data);
-    note(index, data, !posting.sends);
+    if (!any && (op.peer < 0 || op.peer >= ranks))
+      call_.refuse(prefix, "peer ", op.peer, " is out of range for ", ranks, " ranks");
+    if (op.tag < 0) call_.refuse(prefix, "tag ", op.tag, " is out of range; tags run from 0 to ", tag_limit - 1);
+    const Checked data = call_.check_array((prefix + "array").c_str(), op.data);
+    note(index, data, !op.sends);
 
-    const auto [up_to, length, copy_engine] = posting.options;
+    const auto [up_to, length, copy_engine] = op.options;
     if (length != nullptr && !up_to) call_.refuse(prefix, "length is only for a receive with up_to");
     if (copy_engine && up_to) call_.refuse(prefix, "copy_engine needs to know the size, and does not go with up_to");
     if (copy_engine && any) call_.refuse(prefix, "copy_engine needs to know the peer, and does not go with any source");
-    const bool near = any || roster.is_near(posting.peer);
-    if (up_to && !near)
+    const bool intra_node = any || rank_map.is_local(op.peer);
+    if (up_to && !intra_node)
       call_.refuse(prefix, "peer is on another machine, and NCCL cannot receive a size that it is not told");
     Checked word{};
     if (length != nullptr) {
@@ -47,27 +46,27 @@ class Checks {
       note(index, word = call_.check_array((prefix + "length").c_str(), {length, 1}), true);
     }
 
-    const int peer = near && !any ? roster.seat_of(posting.peer) : posting.peer;
-    const ElementType& element = element_types.at(posting.element);
+    const int peer = intra_node && !any ? rank_map.local_rank_of(op.peer) : op.peer;
+    const ElementType& element = element_types.at(op.element);
     return {.data = data.data,
             .bytes = data.bytes,
             .slots = nullptr,
             .length = reinterpret_cast<std::int64_t*>(word.data),
-            .tag = static_cast<std::uint32_t>(posting.tag),
-            .layout = posting.layout,
+            .tag = static_cast<std::uint32_t>(op.tag),
+            .layout = op.layout,
             .peer = any ? p2p::any_peer : static_cast<std::uint8_t>(peer),
             .queue = 0,
-            .element = posting.element,
+            .element = op.element,
             .element_bytes = element.bytes,
-            .sends = posting.sends,
+            .sends = op.sends,
             .up_to = up_to,
             .floating = element.has_nan,
-            .by_engine = copy_engine && near && data.bytes > eager_limit};
+            .by_engine = copy_engine && intra_node && data.bytes > eager_limit};
   }
 
-  void check_together(const std::vector<Descriptor>& messages, std::size_t far) {
-    if (far > protocol::leg_limit)
-      call_.refuse("it has ", far, " messages for other machines, and may have ", protocol::leg_limit);
+  void check_together(const std::vector<Descriptor>& messages, std::size_t inter_node) {
+    if (inter_node > kernel::peer_transfer_limit)
+      call_.refuse("it has ", inter_node, " messages for other machines, and may have ", kernel::peer_transfer_limit);
     const auto large = std::ranges::count_if(messages, &Descriptor::may_be_large);
     if (large > 1 && std::ranges::any_of(messages, &Descriptor::by_engine)) {
       call_.refuse("copy_engine is for a batch's only message of over ", eager_limit, " bytes, and this has ", large);
@@ -110,7 +109,7 @@ class Checks {
 
 }  // namespace
 
-Posting::Posting(const Send& send)
+P2pOp::P2pOp(const Send& send)
     : data(send.data),
       peer(send.peer),
       tag(send.tag),
@@ -118,7 +117,7 @@ Posting::Posting(const Send& send)
       options{.copy_engine = send.options.copy_engine},
       element(element_of(data.type())) {}
 
-Posting::Posting(const Recv& recv)
+P2pOp::P2pOp(const Recv& recv)
     : data(recv.data),
       peer(recv.peer),
       tag(recv.tag),
@@ -126,34 +125,33 @@ Posting::Posting(const Recv& recv)
       options(recv.options),
       element(element_of(data.type())) {}
 
-Request post(const char* operation, Communicator& comm, std::span<const Posting> postings, StreamRef stream,
-             Flow flow) {
+Request post(const char* operation, Communicator& comm, std::span<const P2pOp> p2p_ops, StreamRef stream, Flow flow) {
   const ProfilerRange range(operation);
   const Invocation call(operation, comm, stream);
-  if (postings.empty()) return {};
+  if (p2p_ops.empty()) return {};
   detail::Context& context = call.context();
   Checks checks(call, std::string_view(operation) == "batch");
-  std::vector<Descriptor> near;
-  std::vector<Descriptor> far;
-  const auto state = std::make_shared<detail::RequestState>(detail::RequestState{context.lifeline(), {}});
-  const int self = context.roster().rank();
-  for (const Posting& posting : postings) {
-    const Descriptor message = checks.check(near.size() + far.size(), posting);
-    if (flow == Flow::aside) {
-      state->messages.push_back({message.bytes / message.element_bytes, message.sends ? self : posting.peer,
-                                 message.element_bytes, near.size(), message.up_to});
+  std::vector<Descriptor> intra_node;
+  std::vector<Descriptor> inter_node;
+  const auto state = std::make_shared<detail::RequestState>(detail::RequestState{context.context_ref(), {}});
+  const int self = context.rank_map().rank();
+  for (const P2pOp& op : p2p_ops) {
+    const Descriptor message = checks.check(intra_node.size() + inter_node.size(), op);
+    if (flow == Flow::async) {
+      state->messages.push_back({message.bytes / message.element_bytes, message.sends ? self : op.peer,
+                                 message.element_bytes, intra_node.size(), message.up_to});
     }
-    (posting.peer == any_source || context.roster().is_near(posting.peer) ? near : far).push_back(message);
+    (op.peer == any_source || context.rank_map().is_local(op.peer) ? intra_node : inter_node).push_back(message);
   }
-  checks.check_together(near, far.size());
+  checks.check_together(intra_node, inter_node.size());
 
   // All that can be refused comes before the first launch.
-  context.with_peers([&] { Messenger::of(context).prepare(near, flow, operation); });
-  call.enter_in_journal(postings.front().peer);
-  if (!far.empty()) state->end = post_far(call, far, flow);
-  if (!near.empty()) {
-    state->delivery = Messenger::of(context).post(operation, near, stream, flow);
-    state->end = both(state->delivery, state->end);
+  context.with_peers([&] { Messenger::of(context).prepare(intra_node, flow, operation); });
+  call.record(p2p_ops.front().peer);
+  if (!inter_node.empty()) state->end = post_inter_node(call, inter_node, flow);
+  if (!intra_node.empty()) {
+    state->posted_batch = Messenger::of(context).post(operation, intra_node, stream, flow);
+    state->end = both(state->posted_batch, state->end);
   }
   if (flow == Flow::in_stream) call.check_if_complete();
   return detail::make_request(state);
@@ -162,43 +160,43 @@ Request post(const char* operation, Communicator& comm, std::span<const Posting>
 }  // namespace ops
 
 using ops::Flow;
-using ops::Posting;
+using ops::P2pOp;
 
 void connect(Communicator& comm, int peer) {
   const ops::ProfilerRange range("connect");
   const ops::Invocation call("connect", comm, {});
   detail::check_peer("connect", peer, comm.size());
-  if (!call.context().roster().is_near(peer)) return;
+  if (!call.context().rank_map().is_local(peer)) return;
   call.context().with_peers([&] {
     for (const bool sending : {true, false}) {
       for (std::uint8_t size = 0; size < ops::p2p::size_classes; ++size)
         ops::Messenger::of(call.context())
             .connections()
-            .open(call.seat_of(peer), sending, static_cast<ops::p2p::SizeClass>(size));
+            .open(call.local_rank_of(peer), sending, static_cast<ops::p2p::SizeClass>(size));
     }
   });
 }
 
 void send(Communicator& comm, ConstArrayRef data, int peer, int tag, StreamRef stream, const SendOptions& options) {
-  ops::post("send", comm, std::array{Posting(Send{data, peer, tag, options})}, stream, Flow::in_stream);
+  ops::post("send", comm, std::array{P2pOp(Send{data, peer, tag, options})}, stream, Flow::in_stream);
 }
 
 void recv(Communicator& comm, ArrayRef data, int peer, int tag, StreamRef stream, const RecvOptions& options) {
-  ops::post("recv", comm, std::array{Posting(Recv{data, peer, tag, options})}, stream, Flow::in_stream);
+  ops::post("recv", comm, std::array{P2pOp(Recv{data, peer, tag, options})}, stream, Flow::in_stream);
 }
 
 Request isend(Communicator& comm, ConstArrayRef data, int peer, int tag, StreamRef stream, const SendOptions& options) {
-  return ops::post("isend", comm, std::array{Posting(Send{data, peer, tag, options})}, stream, Flow::aside);
+  return ops::post("isend", comm, std::array{P2pOp(Send{data, peer, tag, options})}, stream, Flow::async);
 }
 
 Request irecv(Communicator& comm, ArrayRef data, int peer, int tag, StreamRef stream, const RecvOptions& options) {
-  return ops::post("irecv", comm, std::array{Posting(Recv{data, peer, tag, options})}, stream, Flow::aside);
+  return ops::post("irecv", comm, std::array{P2pOp(Recv{data, peer, tag, options})}, stream, Flow::async);
 }
 
 Request batch(Communicator& comm, std::span<const Message> messages, StreamRef stream) {
-  std::vector<Posting> postings;
-  for (const Message& message : messages) std::visit([&](const auto& one) { postings.emplace_back(one); }, message);
-  return ops::post("batch", comm, postings, stream, Flow::aside);
+  std::vector<P2pOp> p2p_ops;
+  for (const Message& message : messages) std::visit([&](const auto& one) { p2p_ops.emplace_back(one); }, message);
+  return ops::post("batch", comm, p2p_ops, stream, Flow::async);
 }
 
 }  // namespace peerheap

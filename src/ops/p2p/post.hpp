@@ -6,10 +6,10 @@
 
 namespace peerheap::ops {
 
-struct Posting {
+struct P2pOp {
   /// The element is that of the array's type, and the layout row-major.
-  explicit Posting(const Send& send);
-  explicit Posting(const Recv& recv);
+  explicit P2pOp(const Send& send);
+  explicit P2pOp(const Recv& recv);
 
   ConstArrayRef data;
   int peer;
@@ -21,6 +21,6 @@ struct Posting {
 };
 
 /// `operation` is a literal.
-Request post(const char* operation, Communicator& comm, std::span<const Posting> postings, StreamRef stream, Flow flow);
+Request post(const char* operation, Communicator& comm, std::span<const P2pOp> p2p_ops, StreamRef stream, Flow flow);
 
 }  // namespace peerheap::ops

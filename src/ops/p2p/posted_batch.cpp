@@ -5,29 +5,29 @@
 
 namespace peerheap::ops {
 
-bool Delivery::passed() const { return captured() || (!has_pending() && posted->passed() && !has_pending()); }
+bool PostedBatch::passed() const { return captured() || (!has_pending() && posted->passed() && !has_pending()); }
 
-bool Delivery::has_pending() const { return records->has_pending(messages); }
+bool PostedBatch::has_pending() const { return records->has_pending(messages); }
 
-void Delivery::hold(const char* operation, StreamRef stream) {
+void PostedBatch::hold(const char* operation, StreamRef stream) {
   if (const std::shared_lock lock(link->mutex); link->messenger != nullptr)
     return link->messenger->wait(operation, *this, stream);
   posted->hold(operation, stream);
   if (os::poll_unless_interrupted([this] { return passed(); })) check_not_cancelled(operation);
 }
 
-void Delivery::wait_aside(const char* operation) {
+void PostedBatch::wait_async(const char* operation) {
   if (!os::poll_unless_interrupted([this] { return posted->passed(); })) return;
   const std::shared_lock lock(link->mutex);
   if (link->messenger != nullptr) link->messenger->wait(operation, *this, std::nullopt);
 }
 
-void Delivery::nudge() const {
+void PostedBatch::nudge() const {
   const std::shared_lock lock(link->mutex);
   if (link->messenger != nullptr) link->messenger->nudge();
 }
 
-void Delivery::check_not_cancelled(const char* operation) const {
+void PostedBatch::check_not_cancelled(const char* operation) const {
   for (std::size_t index = 0; index < messages; ++index) {
     if (result(index) == p2p::Outcome::cancelled) {
       throw InvalidArgument(

@@ -5,7 +5,7 @@
 #include <shared_mutex>
 #include <vector>
 
-#include "exec/chain.hpp"
+#include "exec/task_sequence.hpp"
 #include "ops/p2p/records.hpp"
 
 namespace peerheap::ops {
@@ -19,7 +19,7 @@ struct MessengerLink {
 };
 
 /// A request's messages within the machine. Holding a stream for it launches the kernel that waits for them.
-class Delivery final : public exec::Completion {
+class PostedBatch final : public exec::Completion {
  public:
   [[nodiscard]] bool passed() const override;
   [[nodiscard]] bool captured() const override { return posted->captured(); }
@@ -29,14 +29,14 @@ class Delivery final : public exec::Completion {
   [[nodiscard]] bool has_pending() const;
 
   /// For a host that polls `passed`: starts the deadline, or only makes sure that the messages move.
-  void wait_aside(const char* operation);
+  void wait_async(const char* operation);
   void nudge() const;
 
   /// Throws InvalidArgument if `close` has cancelled one of its receives.
   void check_not_cancelled(const char* operation) const;
 
-  [[nodiscard]] protocol::Word result(std::size_t index) const {
-    return protocol::load<protocol::Order::relaxed>(&records->outcomes[index].result);
+  [[nodiscard]] kernel::Word result(std::size_t index) const {
+    return kernel::load<kernel::Order::relaxed>(&records->outcomes[index].result);
   }
 
   std::shared_ptr<MessengerLink> link;
@@ -45,7 +45,7 @@ class Delivery final : public exec::Completion {
   std::size_t large = 0;
   std::atomic<bool> waits_by_itself = false;  // as one with a copy engine does, on a side stream
   std::shared_ptr<exec::Completion> posted;
-  std::shared_ptr<exec::Completion> escort;  // in a graph
+  std::shared_ptr<exec::Completion> poller;  // in a graph
 };
 
 }  // namespace peerheap::ops

@@ -6,8 +6,8 @@
 
 namespace peerheap::ops {
 
-using protocol::p2p::Op;
-using protocol::p2p::Outcome;
+using kernel::p2p::Op;
+using kernel::p2p::Outcome;
 
 RecordPool::RecordPool(exec::Executor& executor) : executor_(executor) { add_page(1024); }
 

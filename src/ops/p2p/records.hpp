@@ -13,12 +13,12 @@ namespace peerheap::ops {
 
 /// What the kernels and the host keep for each message of a call.
 struct Records {
-  protocol::p2p::Op* ops;
-  protocol::p2p::Outcome* outcomes;
+  kernel::p2p::Op* ops;
+  kernel::p2p::Outcome* outcomes;
 
   [[nodiscard]] bool has_pending(std::size_t messages) const {
-    return std::any_of(outcomes, outcomes + messages, [](const protocol::p2p::Outcome& it) {
-      return protocol::load<protocol::Order::synchronizing>(&it.pending) != 0;
+    return std::any_of(outcomes, outcomes + messages, [](const kernel::p2p::Outcome& it) {
+      return kernel::load<kernel::Order::synchronizing>(&it.pending) != 0;
     });
   }
 };

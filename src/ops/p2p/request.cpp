@@ -13,7 +13,7 @@ void check_health(const detail::RequestState& state) {
 }
 
 void check_not_cancelled(const char* operation, const detail::RequestState& state) {
-  if (*state.context == nullptr && state.delivery) state.delivery->check_not_cancelled(operation);
+  if (*state.context == nullptr && state.posted_batch) state.posted_batch->check_not_cancelled(operation);
 }
 
 const detail::RequestState::Message& message_of(const char* operation, const detail::RequestState* state,
@@ -26,16 +26,15 @@ const detail::RequestState::Message& message_of(const char* operation, const det
 }
 
 /// Waits for a receive, and gives its Outcome's result; nothing if the thread is interrupted.
-std::optional<protocol::Word> await_result(const char* operation, const detail::RequestState& state,
-                                           std::size_t record) {
+std::optional<kernel::Word> await_result(const char* operation, const detail::RequestState& state, std::size_t record) {
   check_health(state);
-  ops::Delivery& delivery = *state.delivery;
-  if (!delivery.passed()) delivery.wait_aside(operation);
-  if (!os::poll_unless_interrupted([&] { return delivery.passed(); })) return std::nullopt;
+  ops::PostedBatch& posted_batch = *state.posted_batch;
+  if (!posted_batch.passed()) posted_batch.wait_async(operation);
+  if (!os::poll_unless_interrupted([&] { return posted_batch.passed(); })) return std::nullopt;
   check_health(state);
-  delivery.check_not_cancelled(operation);
-  const protocol::Word result = delivery.result(record);
-  if (result == 0 || result == protocol::p2p::Outcome::failed)
+  posted_batch.check_not_cancelled(operation);
+  const kernel::Word result = posted_batch.result(record);
+  if (result == 0 || result == kernel::p2p::Outcome::failed)
     throw InvalidArgument(text(operation, ": the receive has failed, or its graph has not been replayed"));
   return result;
 }
@@ -65,7 +64,7 @@ bool Request::done() const {
     throw InvalidArgument("done: the request is a graph's, whose replays it knows nothing of");
   if (*state_->context != nullptr) detail::Context::usable(*state_->context);
   const bool passed = state_->end->passed();
-  if (!passed && state_->delivery) state_->delivery->nudge();
+  if (!passed && state_->posted_batch) state_->posted_batch->nudge();
   check_health(*state_);
   if (passed) check_not_cancelled("done", *state_);
   return passed;
@@ -75,14 +74,14 @@ std::size_t Request::length(std::size_t index) const {
   const auto& message = message_of("length", state_.get(), index);
   if (!message.up_to) return message.elements;
   const auto result = await_result("length", *state_, message.record);
-  return result ? protocol::p2p::Outcome::bytes_of(*result) / message.element_bytes : 0;
+  return result ? kernel::p2p::Outcome::bytes_of(*result) / message.element_bytes : 0;
 }
 
 int Request::source(std::size_t index) const {
   const auto& message = message_of("source", state_.get(), index);
   if (message.source != any_source) return message.source;
   const auto result = await_result("source", *state_, message.record);
-  return result ? protocol::p2p::Outcome::sender_of(*result) : any_source;
+  return result ? kernel::p2p::Outcome::sender_of(*result) : any_source;
 }
 
 }  // namespace peerheap

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "exec/chain.hpp"
+#include "exec/task_sequence.hpp"
 #include "ops/p2p/posted_batch.hpp"
 #include "runtime/context.hpp"
 
@@ -13,13 +13,13 @@ class RequestState {
     std::size_t elements;
     int source;
     std::size_t element_bytes;
-    std::size_t record;  // in the delivery, for what only the sender decides
+    std::size_t record;  // in the batch, for what only the sender decides
     bool up_to;
   };
 
-  Context::Lifeline context;
+  Context::ContextRef context;
   std::shared_ptr<exec::Completion> end;
-  std::shared_ptr<ops::Delivery> delivery{};  // the part within the machine
+  std::shared_ptr<ops::PostedBatch> posted_batch{};  // the part within the machine
   std::vector<Message> messages{};
 };
 

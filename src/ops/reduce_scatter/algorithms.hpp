@@ -7,7 +7,7 @@
 #include "kernel/rounds.hpp"
 #include "kernel/shards.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// For short, equal shards, which go to their owners as packets. One hop and no fence; a rank sends 2 (W - 1) shards.
 /// The protocol is that of all_reduce_push.hpp. The message of `Args` is one shard, and `input_stride` is its size.
@@ -152,4 +152,4 @@ struct ReduceScatter {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -3,12 +3,12 @@
 
 #include "ops/common/hierarchical.hpp"
 
-namespace peerheap::ops::across {
+namespace peerheap::ops::internode {
 
 /// Reduces each rank's part of all ranks' arrays into that rank's `output`.
-void reduce_parts(TwoLevels& levels, const Parts& parts, std::byte* output);
+void reduce_parts(Hierarchical& steps, const Parts& parts, std::byte* output);
 
-Choice reduce_scatter(CollectiveCall& call, const Checked& input, const Checked& output, const protocol::Shards& shards,
+Choice reduce_scatter(CollectiveCall& call, const Checked& input, const Checked& output, const kernel::Shards& shards,
                       int max_blocks);
 
-}  // namespace peerheap::ops::across
+}  // namespace peerheap::ops::internode

@@ -3,9 +3,9 @@
 #include "kernel/registry.hpp"
 #include "ops/reduce_scatter/algorithms.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 using ReduceScatterKernels = ForAllTypes<ReduceScatterPush, ReduceScatter>;
 PEERHEAP_REGISTER_KERNELS(ReduceScatterKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

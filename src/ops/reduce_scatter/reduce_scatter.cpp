@@ -8,7 +8,7 @@ namespace peerheap {
 
 ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input, const ArrayRef& output,
                                 const ReduceScatterOptions& options) {
-  using protocol::ReduceScatterKernels;
+  using kernel::ReduceScatterKernels;
   const std::size_t block_cap = call.check_options(Operation::reduce_scatter, options.algorithm, options.max_blocks);
   const DataType type = input.type();
   call.check_reduction(type, options.op);
@@ -22,7 +22,7 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
 
   call.describe(input);
   call.description.op = options.op;
-  if (call.spans_machines()) return across::reduce_scatter(call, in, out, shards, options.max_blocks);
+  if (call.spans_machines()) return internode::reduce_scatter(call, in, out, shards, options.max_blocks);
 
   const Algorithm wanted = call.tuned(options.algorithm, Operation::reduce_scatter, in.identity != 0, longest);
   const ExchangeProblem problem = exchange_problem(call, longest, in, equal ? wanted : Algorithm::one_shot, block_cap);
@@ -33,29 +33,29 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
 
   if (plan.algorithm == Algorithm::one_shot) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
-    const protocol::ReduceScatterArgs args{call.for_kernel(out), in.data, in.stride, plan.rounds, options.op, shards};
-    call.submit({ReduceScatterKernels::reducing_id<protocol::ReduceScatter>(type, options.op, ranks), &args,
-                 sizeof(args), exec::Ordering::collective, plan.blocks, plan.threads});
+    const kernel::ReduceScatterArgs args{call.for_kernel(out), in.data, in.stride, plan.rounds, options.op, shards};
+    call.submit({ReduceScatterKernels::reducing_id<kernel::ReduceScatter>(type, options.op, ranks), &args, sizeof(args),
+                 exec::Ordering::collective, plan.blocks, plan.threads});
     return {plan.algorithm, plan.blocks, plan.bytes_sent};
   }
 
   // A thread has the same place in every shard, so the work is cut up as for an all-reduce of one.
   const Shares cut = Shares::of(longest, 1, problem.inbox_slot / 2, block_cap, problem.link);
-  if (longest > cut.bytes * protocol::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
+  if (longest > cut.bytes * kernel::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
   description.blocks = static_cast<std::uint16_t>(cut.blocks);
-  const protocol::AllReduceArgs args{.collective = call.for_kernel(out),
-                                     .input = in.data,
-                                     .input_stride = longest,
-                                     .output_stride = 0,
-                                     .share = cut.bytes,
-                                     .whole_shares = cut.whole,
-                                     .last_share = cut.last,
-                                     .op = options.op,
-                                     .receives = true,
-                                     .receivers = call.all_but(self)};
-  call.submit({ReduceScatterKernels::reducing_id<protocol::ReduceScatterPush>(type, options.op, ranks), &args,
-               sizeof(args), exec::Ordering::collective, cut.blocks, threads_for(cut.bytes / protocol::packet_payload),
-               static_cast<std::uint32_t>(cut.launches)});
+  const kernel::AllReduceArgs args{.collective = call.for_kernel(out),
+                                   .input = in.data,
+                                   .input_stride = longest,
+                                   .output_stride = 0,
+                                   .share = cut.bytes,
+                                   .whole_shares = cut.whole,
+                                   .last_share = cut.last,
+                                   .op = options.op,
+                                   .receives = true,
+                                   .receivers = call.all_but(self)};
+  call.submit({ReduceScatterKernels::reducing_id<kernel::ReduceScatterPush>(type, options.op, ranks), &args,
+               sizeof(args), exec::Ordering::collective, cut.blocks,
+               tuning::threads_for(cut.bytes / kernel::packet_payload), static_cast<std::uint32_t>(cut.launches)});
   return {plan.algorithm, cut.blocks, plan.bytes_sent};
 }
 

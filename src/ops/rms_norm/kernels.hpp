@@ -4,7 +4,7 @@
 #include "ops/rms_norm/norm.hpp"
 #include "ops/rms_norm/push.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <class T>
 using Norms =
@@ -14,4 +14,4 @@ using Norms =
 using RmsNormKernels = Join<ForModelTypes<AllReduceRmsNormPush>, ForEachType<Norms>::Kernels>;
 PEERHEAP_REGISTER_KERNELS(RmsNormKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -3,7 +3,7 @@
 
 #include "ops/rms_norm/tile.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// With `whole`, every row starts at a multiple of a packet's size. The checks for the others would be most of the
 /// code, and a call is so short that fetching it counts.
@@ -122,4 +122,4 @@ struct RmsNorm {
   };
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

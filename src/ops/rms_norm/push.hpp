@@ -5,7 +5,7 @@
 #include "kernel/subgroups.hpp"
 #include "ops/rms_norm/tile.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// For batches that fit the inbox. Ranks exchange their inputs as in all_reduce_push.hpp.
 ///
@@ -122,4 +122,4 @@ struct AllReduceRmsNormPush {
   };
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

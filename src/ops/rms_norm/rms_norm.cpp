@@ -8,10 +8,10 @@
 namespace peerheap {
 namespace {
 
+using kernel::RmsNormArgs;
+using kernel::RmsNormKernels;
 using ops::Checked;
 using ops::CollectiveCall;
-using protocol::RmsNormArgs;
-using protocol::RmsNormKernels;
 
 /// Leaves the collective to be filled in, once the call has its description.
 RmsNormArgs check_norm_arrays(CollectiveCall& call, const RmsNormArrays& arrays, float epsilon) {
@@ -22,8 +22,8 @@ RmsNormArgs check_norm_arrays(CollectiveCall& call, const RmsNormArrays& arrays,
   if (!std::isfinite(epsilon) || epsilon < 0) call.refuse("eps is ", epsilon, ", and must be finite and not negative");
   const Checked input = call.check_array("input", arrays.input);
   const Checked weight = call.check_sized("weight", arrays.weight, width, type);
-  if (width == 0 || weight.bytes > protocol::norm_row_limit)
-    call.refuse("weight has ", width, " elements, and must have from 1 to ", protocol::norm_row_limit / size_of(type));
+  if (width == 0 || weight.bytes > kernel::norm_row_limit)
+    call.refuse("weight has ", width, " elements, and must have from 1 to ", kernel::norm_row_limit / size_of(type));
   if (count % width != 0) call.refuse("input has ", count, " elements, which are not whole rows of ", width);
   const Checked residual = call.check_sized("residual", arrays.residual, count, type);
   const Checked output = call.check_sized("output", arrays.output, count, type);
@@ -36,7 +36,7 @@ RmsNormArgs check_norm_arrays(CollectiveCall& call, const RmsNormArrays& arrays,
   call.check_apart("output", output, "weight", weight);
 
   call.describe(arrays.input);
-  call.description.layout = width & ops::Call::layout_mask;
+  call.description.layout = width & runtime::Call::layout_mask;
   call.description.input = input.identity;
   call.description.output = output.identity;
   return {.collective = call.for_kernel(output),
@@ -47,36 +47,36 @@ RmsNormArgs check_norm_arrays(CollectiveCall& call, const RmsNormArrays& arrays,
           .rows = count / width,
           .peers = call.all_but(call.context().rank()),
           .row_bytes = static_cast<std::uint32_t>(weight.bytes),
-          .tiles = static_cast<std::uint32_t>(round_up(divide_up(weight.bytes, protocol::norm_tile_bytes), 2)),
+          .tiles = static_cast<std::uint32_t>(round_up(divide_up(weight.bytes, kernel::norm_tile_bytes), 2)),
           .epsilon = epsilon};
 }
 
 bool fuses(const CollectiveCall& call, const RmsNormArgs& args, Algorithm asked, Algorithm planned,
            std::size_t block_cap) {
   const std::size_t tiles = args.rows * args.tiles;
-  if (tiles * 2 * protocol::norm_tile_bytes > call.context().workspace().inbox_slot) return false;
-  if (asked != Algorithm::automatic || is_slower(call.context().site().link, Link::nvlink))
+  if (tiles * 2 * kernel::norm_tile_bytes > call.context().workspace().inbox_slot) return false;
+  if (asked != Algorithm::automatic || is_slower(call.context().topology().link, Link::nvlink))
     return planned == Algorithm::push;
   // On a fast link, a second launch costs about as much as three tiles for each warp.
-  return tiles <= 3 * block_cap * ((protocol::block_threads / protocol::warp_size) - 1);
+  return tiles <= 3 * block_cap * ((kernel::block_threads / kernel::warp_size) - 1);
 }
 
 void launch_fused(CollectiveCall& call, RmsNormArgs args, std::size_t block_cap) {
-  const std::size_t lanes = args.rows * args.tiles * protocol::warp_size;
+  const std::size_t lanes = args.rows * args.tiles * kernel::warp_size;
   const std::size_t blocks = std::clamp<std::size_t>(
-      divide_up(lanes * protocol::packet_payload, ops::costs_of(call.context().site().link).share), 1, block_cap);
+      divide_up(lanes * kernel::packet_payload, tuning::costs_of(call.context().topology().link).share), 1, block_cap);
   call.description.algorithm = Algorithm::push;
   call.description.blocks = static_cast<std::uint16_t>(blocks);
   args.collective.call = call.description.pack();
-  call.submit({RmsNormKernels::reducing_id<protocol::AllReduceRmsNormPush>(call.description.type(), ReduceOp::sum,
-                                                                           call.context().size()),
+  call.submit({RmsNormKernels::reducing_id<kernel::AllReduceRmsNormPush>(call.description.type(), ReduceOp::sum,
+                                                                         call.context().size()),
                &args, sizeof(args), exec::Ordering::collective, static_cast<int>(blocks),
-               ops::threads_for(divide_up(lanes, blocks))});
+               tuning::threads_for(divide_up(lanes, blocks))});
 }
 
-template <protocol::RowAlignment alignment>
-protocol::KernelId norm_kernel(DataType type) {
-  return visit_reducible(type, []<class T>() { return RmsNormKernels::id_or_null<protocol::RmsNorm<T, alignment>>(); });
+template <kernel::RowAlignment alignment>
+kernel::KernelId norm_kernel(DataType type) {
+  return visit_reducible(type, []<class T>() { return RmsNormKernels::id_or_null<kernel::RmsNorm<T, alignment>>(); });
 }
 
 void launch_norm(const CollectiveCall& call, const RmsNormArgs& args, std::size_t block_cap) {
@@ -84,14 +84,13 @@ void launch_norm(const CollectiveCall& call, const RmsNormArgs& args, std::size_
   for (const std::byte* array :
        std::initializer_list<const std::byte*>{args.residual, args.weight, args.new_residual, args.collective.output})
     starts |= reinterpret_cast<std::uintptr_t>(array);
-  const protocol::KernelId kernel = starts % protocol::packet_payload == 0
-                                        ? norm_kernel<protocol::RowAlignment::whole>(call.description.type())
-                                        : norm_kernel<protocol::RowAlignment::any>(call.description.type());
+  const kernel::KernelId kernel = starts % kernel::packet_payload == 0
+                                      ? norm_kernel<kernel::RowAlignment::whole>(call.description.type())
+                                      : norm_kernel<kernel::RowAlignment::any>(call.description.type());
   // On a GPU this is computing like any other, and waits for no peer, so the cap on blocks is not for it.
-  const auto& gpu = call.context().site().gpu;
+  const auto& gpu = call.context().topology().gpu;
   const std::size_t most_blocks = gpu ? 4 * static_cast<std::size_t>(gpu->multiprocessors) : block_cap;
-  const std::size_t threads =
-      std::min<std::size_t>(std::size_t{args.tiles} * protocol::warp_size, protocol::block_threads);
+  const std::size_t threads = std::min<std::size_t>(std::size_t{args.tiles} * kernel::warp_size, kernel::block_threads);
   call.submit({kernel, &args, sizeof(args), exec::Ordering::stream,
                static_cast<int>(std::clamp<std::size_t>(args.rows, 1, most_blocks)), static_cast<int>(threads)});
 }

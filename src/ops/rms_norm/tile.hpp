@@ -10,7 +10,7 @@
 #include "kernel/packet.hpp"
 #include "kernel/workspace.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 inline constexpr std::uint32_t norm_tile_bytes = warp_size * packet_payload;
 
@@ -51,7 +51,7 @@ struct Lockstep {
 template <class T>
 struct NormMath {
   using Payload = Chunk<packet_payload>;
-  using Values = Accumulator<Reduction<T, Form::sum_of_2>, packet_payload>;
+  using Values = Accumulator<Reduction<T, Specialization::sum_of_2>, packet_payload>;
 
   /// Zeros beyond the row's end.
   PEERHEAP_HOST_DEVICE static Payload read(const std::byte* row, std::uint32_t at, std::uint32_t row_bytes) {
@@ -115,4 +115,4 @@ struct NormMath {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -3,11 +3,11 @@
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 using bootstrap::Failure;
 
-std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::Team& team, const char* operation,
+std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::HostGroup& host_group, const char* operation,
                                           const std::function<std::string()>& step) {
   std::optional<Failure> own_failure;
   std::string mine;
@@ -18,9 +18,9 @@ std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::Team& te
     mine = own_failure->encode();
   }
   std::vector<std::string> all;
-  team.fail_on_error([&] {
+  host_group.fail_on_error([&] {
     all = hosts.all_gather(bootstrap::pack(std::string_view(operation), !own_failure, mine),
-                           nccl::Patience::of(team, operation));
+                           nccl::WaitPolicy::of(host_group, operation));
   });
   // Each rank shows its own side of a mismatch.
   if (own_failure && own_failure->kind == Failure::Kind::mismatch) own_failure->raise();
@@ -30,8 +30,8 @@ std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::Team& te
     const auto peer = static_cast<int>(parts.size());
     bootstrap::Reader in(said);
     if (const auto theirs = in.get<std::string>(); theirs != operation) {
-      throw Mismatch(text("rank ", team.name(), " called ", operation, ", and rank ", peer, " called ", theirs), peer,
-                     operation);
+      throw Mismatch(text("rank ", host_group.name(), " called ", operation, ", and rank ", peer, " called ", theirs),
+                     peer, operation);
     }
     if (!in.get<bool>()) Failure::decode(in.get<std::string>()).raise();
     parts.push_back({in.get<std::string>()});
@@ -39,27 +39,28 @@ std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::Team& te
   return parts;
 }
 
-Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::Team& team, const char* operation, const Site& site,
-                 exec::Executor& executor, const protocol::Workspace& workspace)
+Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::HostGroup& host_group, const char* operation,
+                 const Topology& topology, exec::Executor& executor, const kernel::Workspace& workspace)
     : executor_(executor),
       hosts_(std::move(hosts)),
-      scratch_bytes_(site.options.workspace_bytes),
+      scratch_bytes_(topology.options.workspace_bytes),
       room_{nullptr, 2 * mib} {
-  std::vector<int> far;
-  for (int rank = 0; rank < team.roster().size(); ++rank) {
-    if (!team.roster().is_near(rank)) far.push_back(rank);
+  std::vector<int> inter_node;
+  for (int rank = 0; rank < host_group.rank_map().size(); ++rank) {
+    if (!host_group.rank_map().is_local(rank)) inter_node.push_back(rank);
   }
   std::array<std::shared_ptr<nccl::Comm>, 2> comms;
-  team.fail_on_error([&] {
+  host_group.fail_on_error([&] {
     for (auto& comm : comms) {
-      comm = hosts_->split(0, team.roster().rank(), nccl::Comm::Purpose::network, nccl::Patience::of(team, operation));
-      comm->connect(far, nccl::Patience::of(team, operation));
+      comm = hosts_->split(0, host_group.rank_map().rank(), nccl::Comm::Purpose::network,
+                           nccl::WaitPolicy::of(host_group, operation));
+      comm->connect(inter_node, nccl::WaitPolicy::of(host_group, operation));
     }
   });
-  agree_across(*hosts_, team, operation, [&] {
-    team.together(operation, [&] {
-      collectives_ = std::make_unique<Lane>(comms[0], executor, workspace.comm, workspace.progress);
-      messages_ = std::make_unique<Lane>(comms[1], executor, workspace.comm, nullptr);
+  agree_across(*hosts_, host_group, operation, [&] {
+    host_group.together(operation, [&] {
+      collectives_ = std::make_unique<NetChannel>(comms[0], executor, workspace.comm, workspace.progress);
+      messages_ = std::make_unique<NetChannel>(comms[1], executor, workspace.comm, nullptr);
       scratch_ = executor.allocate_private(scratch_bytes_);
       room_.memory = executor.allocate_private(room_.bytes);
     });
@@ -106,4 +107,4 @@ std::optional<std::string> Cluster::error() const {
   return first ? first : messages_->error();
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

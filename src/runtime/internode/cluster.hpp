@@ -6,13 +6,13 @@
 #include "runtime/internode/net_channel.hpp"
 #include "runtime/topology.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 
 /// Runs `step` on every rank of every machine, and gives each the bytes that all returned. Collective.
 ///
-/// `step` may be a collective of the machine's team. If one throws, or the ranks name different operations, all throw
-/// and go on. If a rank is late or lost, the team fails.
-std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::Team& team, const char* operation,
+/// `step` may be a collective of the machine's host group. If one throws, or the ranks name different operations, all
+/// throw and go on. If a rank is late or lost, the host group fails.
+std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::HostGroup& host_group, const char* operation,
                                           const std::function<std::string()>& step);
 
 /// What a communicator that spans machines has beyond its own machine's part. It takes three of NCCL's communicators,
@@ -20,11 +20,11 @@ std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::Team& te
 class Cluster {
  public:
   /// Collective.
-  Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::Team& team, const char* operation, const Site& site,
-          exec::Executor& executor, const protocol::Workspace& workspace);
+  Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::HostGroup& host_group, const char* operation,
+          const Topology& topology, exec::Executor& executor, const kernel::Workspace& workspace);
 
-  [[nodiscard]] const Lane& collectives() const { return *collectives_; }
-  [[nodiscard]] const Lane& messages() const { return *messages_; }
+  [[nodiscard]] const NetChannel& collectives() const { return *collectives_; }
+  [[nodiscard]] const NetChannel& messages() const { return *messages_; }
 
   /// For one collective at a time.
   [[nodiscard]] std::span<std::byte> scratch() const { return {scratch_.get(), scratch_bytes_}; }
@@ -34,10 +34,10 @@ class Cluster {
   void with_message_room(std::size_t bytes, std::optional<std::uint64_t> capture,
                          const std::function<void(std::byte*)>& enqueue);
 
-  /// As for a Lane.
+  /// As for a NetChannel.
   std::optional<bootstrap::Failure> look(int rank, os::Duration timeout);
   [[nodiscard]] std::optional<bootstrap::Failure> verdict(int rank, os::Duration timeout) const;
-  [[nodiscard]] bool is_crossing() const { return collectives_->is_crossing() || messages_->is_crossing(); }
+  [[nodiscard]] bool is_transferring() const { return collectives_->is_transferring() || messages_->is_transferring(); }
   void stop() const noexcept;
   [[nodiscard]] std::optional<std::string> error() const;
 
@@ -49,8 +49,8 @@ class Cluster {
 
   exec::Executor& executor_;
   std::shared_ptr<nccl::Comm> hosts_;
-  std::unique_ptr<Lane> collectives_;
-  std::unique_ptr<Lane> messages_;
+  std::unique_ptr<NetChannel> collectives_;
+  std::unique_ptr<NetChannel> messages_;
   std::size_t scratch_bytes_;
   std::shared_ptr<std::byte> scratch_;
 
@@ -59,4 +59,4 @@ class Cluster {
   std::map<std::uint64_t, std::vector<Room>> rooms_of_graphs_;  // by capture
 };
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

@@ -3,9 +3,9 @@
 #include "kernel/registry.hpp"
 #include "runtime/internode/transfer.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
-using InterNodeKernels = KernelList<Depart, Arrive>;
+using InterNodeKernels = KernelList<Prologue, Epilogue>;
 PEERHEAP_REGISTER_KERNELS(InterNodeKernels)
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

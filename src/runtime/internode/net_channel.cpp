@@ -3,75 +3,78 @@
 #include "base/text.hpp"
 #include "runtime/internode/kernels.hpp"
 
-namespace peerheap::ops {
+namespace peerheap::runtime {
 namespace {
 
 using device::detail::Reason;
-using protocol::Order;
+using kernel::Order;
 
 constexpr os::Duration time_for_nccl_to_stop = std::chrono::seconds(1);
 
-// NCCL also fails in a crossing that is still queued. The other machine may then have given up on a rank of this one,
-// and the kernel that waits for that rank here is about to name it.
-constexpr os::Duration time_to_name_a_late_rank = extra_patience_within_a_machine + os::Duration(500);
+// NCCL also fails in an inter-node transfer that is still queued. The other machine may then have given up on a rank of
+// this one, and the kernel that waits for that rank here is about to name it.
+constexpr os::Duration time_to_name_a_late_rank = intra_node_margin + os::Duration(500);
 
 /// Only the first counts. Hosts' threads are the word's only writers.
-void give_verdict(protocol::Gate& gate, Reason verdict) {
-  protocol::Word none = 0;
-  __atomic_compare_exchange_n(&gate.verdict, &none, static_cast<protocol::Word>(verdict), false, __ATOMIC_SEQ_CST,
+void give_verdict(kernel::ProgressFlag& flag, Reason verdict) {
+  kernel::Word none = 0;
+  __atomic_compare_exchange_n(&flag.verdict, &none, static_cast<kernel::Word>(verdict), false, __ATOMIC_SEQ_CST,
                               __ATOMIC_SEQ_CST);
 }
 
 }  // namespace
 
-Lane::Lane(std::shared_ptr<nccl::Comm> comm, exec::Executor& executor, const protocol::Handle& handle,
-           const protocol::Progress* progress)
+NetChannel::NetChannel(std::shared_ptr<nccl::Comm> comm, exec::Executor& executor, const kernel::Handle& handle,
+                       const kernel::Progress* progress)
     : comm_(std::move(comm)),
-      gate_(std::reinterpret_pointer_cast<protocol::Gate>(executor.allocate_mailbox(sizeof(protocol::Gate)))),
+      flag_(
+          std::reinterpret_pointer_cast<kernel::ProgressFlag>(executor.allocate_mailbox(sizeof(kernel::ProgressFlag)))),
       private_(std::reinterpret_pointer_cast<Private>(executor.allocate_private(sizeof(Private)))),
       handle_(handle),
       progress_(progress) {}
 
-void Lane::cross(exec::Schedule& schedule, exec::Track track, std::span<const protocol::Leg> legs,
-                 std::vector<nccl::Transfer> transfers, exec::Schedule::Mark after) const {
-  protocol::CrossingArgs args{
-      handle_, gate_.get(), &private_->stamps, progress_, static_cast<std::uint32_t>(legs.size()), {}};
-  std::ranges::copy(legs, args.legs);
-  const auto launch = [&](protocol::KernelId kernel) {
-    return exec::Launch{kernel, &args, sizeof(args), exec::Ordering::stream, 1, protocol::leg_limit};
+void NetChannel::cross(exec::Schedule& schedule, exec::StreamSlot stream_slot,
+                       std::span<const kernel::PeerTransfer> peer_transfers, std::vector<nccl::Transfer> transfers,
+                       exec::Schedule::Mark after) const {
+  kernel::InterNodeTransferArgs args{
+      handle_, flag_.get(), &private_->sequence_numbers, progress_, static_cast<std::uint32_t>(peer_transfers.size()),
+      {}};
+  std::ranges::copy(peer_transfers, args.peer_transfers);
+  const auto launch = [&](kernel::KernelId kernel) {
+    return exec::Launch{kernel, &args, sizeof(args), exec::Ordering::stream, 1, kernel::peer_transfer_limit};
   };
-  schedule.add(launch(protocol::InterNodeKernels::id<protocol::Depart>()), track, {after});
-  schedule.add(exec::Foreign{[comm = comm_, gate = gate_, all = std::move(transfers)](CUstream_st* stream) {
-                 if (!comm->transfer(all, stream)) give_verdict(*gate, Reason::far_loss);
+  schedule.add(launch(kernel::InterNodeKernels::id<kernel::Prologue>()), stream_slot, {after});
+  schedule.add(exec::ExternalCall{[comm = comm_, flag = flag_, all = std::move(transfers)](CUstream_st* stream) {
+                 if (!comm->transfer(all, stream)) give_verdict(*flag, Reason::inter_node_loss);
                }},
-               track);
-  schedule.add(launch(protocol::InterNodeKernels::id<protocol::Arrive>()), track);
+               stream_slot);
+  schedule.add(launch(kernel::InterNodeKernels::id<kernel::Epilogue>()), stream_slot);
 }
 
-void Lane::exchange(exec::Schedule& schedule, exec::Track track, const Call& call,
-                    std::span<const nccl::Transfer> transfers, bootstrap::RankSet peers,
-                    exec::Schedule::Mark after) const {
+void NetChannel::exchange(exec::Schedule& schedule, exec::StreamSlot stream_slot, const Call& call,
+                          std::span<const nccl::Transfer> transfers, bootstrap::RankSet peers,
+                          exec::Schedule::Mark after) const {
   for (const nccl::Transfer& transfer : transfers) peers |= bootstrap::only(transfer.peer);
   if (peers == 0) return;
-  std::vector<protocol::Leg> legs;
+  std::vector<kernel::PeerTransfer> peer_transfers;
   std::vector<nccl::Transfer> all;
   for (int peer = 0; peer < rank_limit; ++peer) {
     if (!bootstrap::contains(peers, peer)) continue;
-    legs.push_back({call.pack(), private_->out + peer, private_->in + peer, static_cast<std::uint8_t>(peer)});
-    all.push_back({peer, reinterpret_cast<std::byte*>(legs.back().out), sizeof(protocol::Ticket), true});
-    all.push_back({peer, reinterpret_cast<std::byte*>(legs.back().in), sizeof(protocol::Ticket), false});
+    peer_transfers.push_back({call.pack(), private_->out + peer, private_->in + peer, static_cast<std::uint8_t>(peer)});
+    all.push_back({peer, reinterpret_cast<std::byte*>(peer_transfers.back().out), sizeof(kernel::CallHeader), true});
+    all.push_back({peer, reinterpret_cast<std::byte*>(peer_transfers.back().in), sizeof(kernel::CallHeader), false});
   }
   all.insert(all.end(), transfers.begin(), transfers.end());
-  cross(schedule, track, legs, std::move(all), after);
+  cross(schedule, stream_slot, peer_transfers, std::move(all), after);
 }
 
-std::optional<bootstrap::Failure> Lane::look(int rank, os::Duration timeout) {
+std::optional<bootstrap::Failure> NetChannel::look(int rank, os::Duration timeout) {
   const auto now = os::Clock::now();
-  const protocol::Word passages = protocol::load<Order::synchronizing>(&gate_->passages);
-  if (std::exchange(passages_, passages) != passages) passed_at_ = now;
-  const bool under_way = passages % 2 != 0;
-  if (error()) give_verdict(*gate_, Reason::far_loss);
-  if (under_way && now > passed_at_ + timeout) give_verdict(*gate_, Reason::far_timeout);
+  const kernel::Word steps = kernel::load<Order::synchronizing>(&flag_->steps);
+  if (std::exchange(steps_, steps) != steps) passed_at_ = now;
+  const bool under_way = steps % 2 != 0;
+  if (error()) give_verdict(*flag_, Reason::inter_node_loss);
+  if (under_way && now > passed_at_ + timeout) give_verdict(*flag_, Reason::inter_node_timeout);
 
   auto failure = verdict(rank, timeout);
   if (!failure) return std::nullopt;
@@ -82,19 +85,19 @@ std::optional<bootstrap::Failure> Lane::look(int rank, os::Duration timeout) {
   return now < due ? std::nullopt : std::move(failure);
 }
 
-std::optional<bootstrap::Failure> Lane::verdict(int rank, os::Duration timeout) const {
-  const auto reason = static_cast<Reason>(protocol::load<Order::synchronizing>(&gate_->verdict));
-  if (reason == Reason::none || reason == Reason::far_abort) return std::nullopt;
+std::optional<bootstrap::Failure> NetChannel::verdict(int rank, os::Duration timeout) const {
+  const auto reason = static_cast<Reason>(kernel::load<Order::synchronizing>(&flag_->verdict));
+  if (reason == Reason::none || reason == Reason::inter_node_abort) return std::nullopt;
   using Kind = bootstrap::Failure::Kind;
-  if (reason == Reason::far_timeout)
+  if (reason == Reason::inter_node_timeout)
     return {
         {Kind::timeout, text("rank ", rank, " timed out after ", seconds(timeout), " waiting for another machine")}};
   return {{Kind::peer_lost, text("rank ", rank, " has lost another machine: NCCL says ", error().value_or("nothing"))}};
 }
 
-void Lane::stop() const noexcept {
-  give_verdict(*gate_, Reason::far_abort);
+void NetChannel::stop() const noexcept {
+  give_verdict(*flag_, Reason::inter_node_abort);
   comm_->stop();
 }
 
-}  // namespace peerheap::ops
+}  // namespace peerheap::runtime

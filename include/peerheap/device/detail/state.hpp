@@ -67,12 +67,12 @@ enum class Reason : std::uint8_t {
   bad_range,
   bad_splits,
   overflow,
-  // Between machines, where `peer` is a rank and not a seat.
-  far_abort,
-  far_timeout,
-  far_mismatch,
-  far_failure,
-  far_loss
+  // Between machines, where `peer` is a rank and not a local rank.
+  inter_node_abort,
+  inter_node_timeout,
+  inter_node_mismatch,
+  inter_node_failure,
+  inter_node_loss
 };
 
 /// Why a kernel gave up.

@@ -75,7 +75,7 @@ PEERHEAP_HOST_DEVICE void report(const Handle& comm, const Fault& fault) {
 }
 
 /// One wait, between its polls.
-class Vigil {
+class SpinWait {
  public:
   /// Call after a poll that was in vain. Gives a reason to give up, if the deadline has passed, the communicator has
   /// failed, or the rank that `awaited` names has left.
@@ -110,16 +110,16 @@ class Vigil {
   Word left_ = 0;
 };
 
-/// Polls `ready`. Returns false, after reporting why, if its Vigil gives up.
+/// Polls `ready`. Returns false, after reporting why, if its SpinWait gives up.
 template <class Ready, class Awaited>
 PEERHEAP_HOST_DEVICE bool wait_for(const Handle& comm, const PackedCall& call, Word sequence, Ready ready,
                                    Awaited awaited) {
-  Vigil vigil;
+  SpinWait spin_wait;
   PEERHEAP_NO_UNROLL
   while (!ready()) {
     int peer = 0;
     const Reason reason =
-        vigil.pause(comm, [&] { return peer = awaited(); }, [&] { return pack_wait(call.word[0], sequence); });
+        spin_wait.pause(comm, [&] { return peer = awaited(); }, [&] { return pack_wait(call.word[0], sequence); });
     if (reason == Reason::none) continue;
     report(comm, {reason, peer, sequence, call, {}});
     return false;

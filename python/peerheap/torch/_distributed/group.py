@@ -18,9 +18,9 @@ from peerheap._communicator import Communicator
 from peerheap._errors import refusal
 from peerheap.torch._distributed import batches, collectives
 from peerheap.torch._distributed.collectives import Reduction
-from peerheap.torch._distributed.joining import Chosen, Members
+from peerheap.torch._distributed.joining import Defaults, GroupComms
 from peerheap.torch._distributed.threads import spare_threads
-from peerheap.torch._distributed.work import CpuRunner, GpuRunner, Job, Several, Work
+from peerheap.torch._distributed.work import CoalescedWork, CpuRunner, GpuRunner, Job, Work
 
 NAME = "peerheap"
 _CPU = torch.device("cpu")
@@ -62,7 +62,7 @@ def _guard_rendezvous() -> None:
     rendezvous = memory.rendezvous
 
     def guarded(tensor: Tensor, group_name: Any = None) -> Any:
-        if Chosen.memory is None and group_name:
+        if Defaults.memory is None and group_name:
             group = dist.distributed_c10d._resolve_process_group(group_name)
             if isinstance(group, ProcessGroup):
                 _lacks("rendezvous of PyTorch's own memory; first call peerheap.torch.use_for_symmetric_memory()")
@@ -76,7 +76,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
         self._store, self._rank, self._size = store, rank, size
         self._name = self._description = ""
-        self._members = Members(store, rank, size, timeout)
+        self._members = GroupComms(store, rank, size, timeout)
         self._runners: dict[str, CpuRunner | GpuRunner] = {}
         self._open = threading.local()  # the batch that this thread is collecting
         self._on_one_machine, gpu = self._members.survey()
@@ -249,7 +249,8 @@ class ProcessGroup(dist.ProcessGroup):
         if "cuda" in self._runners or not self._on_one_machine:
             named = getattr(opts, "device", _CPU)
             comm = self._runner(
-                "barrier", named if named.type == "cuda" else torch.device("cuda" if Chosen.gpu is None else Chosen.gpu)
+                "barrier",
+                named if named.type == "cuda" else torch.device("cuda" if Defaults.gpu is None else Defaults.gpu),
             ).comm
             comm.barrier()
             comm.synchronize(torch.cuda.current_stream(comm.device))
@@ -276,10 +277,10 @@ class ProcessGroup(dist.ProcessGroup):
         batch: batches.Batch = self._open.batch
         self._open.batch = None
         if not batch.messages:
-            return Several(batch.collectives)
+            return CoalescedWork(batch.collectives)
         where = self._check("send or recv", [message.x for message in batch.messages])
         batch.transfer = batches.post(self._runner("send or recv", where).comm, batch.messages)
-        return Several([*batch.collectives, batch.transfer]) if batch.collectives else batch.transfer
+        return CoalescedWork([*batch.collectives, batch.transfer]) if batch.collectives else batch.transfer
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> NoReturn:
         _lacks("recv without src")
@@ -333,7 +334,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         """PyTorch asks a new group for that of `device_id`, which is the only way to learn it in time."""
         if device.type == "cuda" and device.index is not None:
-            Chosen.gpu = device.index
+            Defaults.gpu = device.index
             self._runner("init", device)
         return SimpleNamespace(name=self.getBackendName, supports_splitting=False, supports_coalescing=False)
 

@@ -16,7 +16,7 @@ from peerheap._communicator import Communicator
 from peerheap._store import Rounds
 
 
-class Chosen:
+class Defaults:
     """What the process has said about all its groups."""
 
     memory: str | None = None  # in use_for_symmetric_memory
@@ -26,10 +26,10 @@ class Chosen:
 def gpu_memory() -> str:
     """The kind that a group has on a GPU."""
     preset = os.environ.get("PEERHEAP_MEMORY", "")
-    return Chosen.memory or (preset if preset in ("pinned", "nccl") else "cuda")
+    return Defaults.memory or (preset if preset in ("pinned", "nccl") else "cuda")
 
 
-class Members:
+class GroupComms:
     """A group's communicators, one for each kind of memory. Making one is collective."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta | None = None) -> None:
@@ -46,11 +46,11 @@ class Members:
     def survey(self) -> tuple[bool, int | None]:
         """Whether the ranks are on one machine, and this one's GPU if all have chosen theirs. Collective."""
         current = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-        gpu = current if Chosen.gpu is None else Chosen.gpu
+        gpu = current if Defaults.gpu is None else Defaults.gpu
         said = [part.decode().split() for part in self._all_gather("survey")(f"{_core.place()} {gpu}".encode())]
         # Ranks that are all on GPU 0 of several, on one machine, have most likely not chosen it.
         suspect = len({tuple(each) for each in said}) < max(self._size, 2) and all(each[1] == "0" for each in said)
-        unchosen = suspect and self.most(Chosen.gpu is None and torch.cuda.device_count() > 1)
+        unchosen = suspect and self.most(Defaults.gpu is None and torch.cuda.device_count() > 1)
         known = all(each[1] != "-1" for each in said) and not unchosen
         return len({each[0] for each in said}) == 1, gpu if known else None
 
@@ -74,14 +74,14 @@ class Members:
                 _core.fail_at_exit(str(error).encode())
 
 
-_of_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Members] = weakref.WeakKeyDictionary()
+_of_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupComms] = weakref.WeakKeyDictionary()
 
 
-def members_of(group: dist.ProcessGroup) -> Members:
+def members_of(group: dist.ProcessGroup) -> GroupComms:
     """For a group of any back end."""
     own = getattr(group, "_members", None)
-    if isinstance(own, Members):
+    if isinstance(own, GroupComms):
         return own
     if group not in _of_groups:
-        _of_groups[group] = Members(group.get_group_store(), group.rank(), group.size())
+        _of_groups[group] = GroupComms(group.get_group_store(), group.rank(), group.size())
     return _of_groups[group]

@@ -159,7 +159,7 @@ class Transfer(Work):
         return done
 
 
-class Several(Work):
+class CoalescedWork(Work):
     def __init__(self, parts: Sequence[Work]) -> None:
         super().__init__([x for part in parts for x in part._outputs])
         self._parts = parts

@@ -56,10 +56,10 @@ struct Tables {
   int global_ranks[rank_limit];
 };
 
-/// The data, and behind it seats for its first groups. Each has a signal pad, so that groups cannot take each other's
-/// signals, and its tables.
+/// The data, and behind it pad slots for its first groups. Each has a signal pad, so that groups cannot take each
+/// other's signals, and its tables.
 struct Block {
-  static constexpr std::size_t seats = 4;
+  static constexpr std::size_t pad_slots = 4;
 
   std::shared_ptr<char> data;
   std::size_t bytes;
@@ -67,8 +67,10 @@ struct Block {
   c10::Device device;
 
   static std::size_t aligned(std::size_t offset) { return (offset + 15) / 16 * 16; }
-  [[nodiscard]] std::size_t seat_bytes() const { return aligned(pad_bytes) + sizeof(Tables); }
-  [[nodiscard]] std::size_t seat_offset(std::size_t seat) const { return aligned(bytes) + (seat * seat_bytes()); }
+  [[nodiscard]] std::size_t pad_slot_bytes() const { return aligned(pad_bytes) + sizeof(Tables); }
+  [[nodiscard]] std::size_t pad_slot_offset(std::size_t pad_slot) const {
+    return aligned(bytes) + (pad_slot * pad_slot_bytes());
+  }
 };
 
 /// Every rank's copy of some bytes.
@@ -81,14 +83,15 @@ struct Copies : Meeting {
   std::shared_ptr<void> owner;
 };
 
-/// One block, among the ranks of one group, which all give the same seat.
+/// One block, among the ranks of one group, which all give the same pad slot.
 struct Peers {
-  Peers(Block shared, const std::string& group, std::size_t seat)
+  Peers(Block shared, const std::string& group, std::size_t pad_slot)
       : group_name(group),
         block(std::move(shared)),
         meeting(block.data.get(), block.bytes, block.device, group),
-        pad(seat < Block::seats ? std::shared_ptr<char>(block.data, block.data.get() + block.seat_offset(seat))
-                                : allocate(block.seat_bytes(), block.device)),
+        pad(pad_slot < Block::pad_slots
+                ? std::shared_ptr<char>(block.data, block.data.get() + block.pad_slot_offset(pad_slot))
+                : allocate(block.pad_slot_bytes(), block.device)),
         pad_copies(pad.get(), block.pad_bytes, block.device, group),
         buffers(meeting.buffers, meeting.buffers + meeting.size),
         pads(pad_copies.buffers, pad_copies.buffers + meeting.size),
@@ -160,7 +163,7 @@ class Allocator final : public symm::SymmetricMemoryAllocator {
     c10::Device device(type_, static_cast<c10::DeviceIndex>(type_ == c10::kCPU ? -1 : index));
     if (device.is_cuda() && index < 0) device = c10::impl::VirtualGuardImpl(type_).getDevice();
     Block block{nullptr, bytes, symm::get_signal_pad_size(), device};
-    block.data = allocate(block.seat_offset(Block::seats), device);
+    block.data = allocate(block.pad_slot_offset(Block::pad_slots), device);
     const std::scoped_lock lock(mutex_);
     entries_.emplace(block.data.get(), Entry{block, group});
     return block.data.get();
@@ -200,12 +203,12 @@ class Allocator final : public symm::SymmetricMemoryAllocator {
     const GroupKey key(group);
     std::unique_lock lock(mutex_);
     if (entry->groups.count(key) == 0) {
-      std::size_t seat = entry->free_seat;
+      std::size_t pad_slot = entry->free_pad_slot;
       lock.unlock();
-      check(hooks.raise_to_most(name->c_str(), &seat));
-      auto peers = std::make_shared<Peers>(entry->block, *name, seat);
+      check(hooks.raise_to_most(name->c_str(), &pad_slot));
+      auto peers = std::make_shared<Peers>(entry->block, *name, pad_slot);
       lock.lock();
-      entry->free_seat = seat + 1;
+      entry->free_pad_slot = pad_slot + 1;
       entry->groups[key].peers = std::move(peers);
     }
     auto& [peers, handles] = entry->groups[key];
@@ -229,7 +232,7 @@ class Allocator final : public symm::SymmetricMemoryAllocator {
     Block block;
     std::optional<std::string> group;
     std::map<GroupKey, InGroup> groups{};
-    std::size_t free_seat = 0;
+    std::size_t free_pad_slot = 0;
   };
 
   Entry* holding(void* data) {

@@ -22,7 +22,7 @@ _MEET = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int, c_char_p, c_void_p)
 _SIGNAL = CFUNCTYPE(c_void_p, c_long, c_int, c_void_p, c_size_t, c_int, c_int, c_size_t)
 
 
-class _Meeting(ctypes.Structure):
+class _RendezvousInfo(ctypes.Structure):
     _fields_ = (
         ("rank", c_int),
         ("size", c_int),
@@ -74,7 +74,7 @@ def _raise_to_most(name: bytes, number: Any) -> None:
 def _meet(data: int, size: int, gpu: int, name: bytes, result: int) -> None:
     group = _group(name)
     comm = communicator_of(group, "cpu" if gpu < 0 else gpu)
-    meeting = ctypes.cast(result, POINTER(_Meeting)).contents
+    meeting = ctypes.cast(result, POINTER(_RendezvousInfo)).contents
     buffers, meeting.mappings = comm._core.share_block(data, size)
     meeting.rank, meeting.size, meeting.communicator = comm.rank, comm.size, int(comm._name.removeprefix("comm"))
     meeting.buffers[: comm.size] = buffers

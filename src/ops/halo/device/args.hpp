@@ -6,9 +6,9 @@
 #include "peerheap/data_type.hpp"
 #include "peerheap/limits.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
-/// A part of one face, edge or corner: bytes `begin` to `end` of its stream. One team sends and receives it.
+/// A part of one face, edge or corner: bytes `begin` to `end` of its stream. One subgroup sends and receives it.
 struct FaceTask {
   static constexpr std::int8_t nobody = -1;
 
@@ -20,7 +20,7 @@ struct FaceTask {
   std::uint32_t end;
   std::uint16_t remote_flag;
   std::uint16_t local_flag;
-  std::int8_t peer;  // a seat; `nobody` for a halo that is set to zero
+  std::int8_t peer;  // a local rank; `nobody` for a halo that is set to zero
   std::uint8_t edge_array;
   std::uint8_t halo_array;
 };
@@ -55,10 +55,10 @@ struct HaloArgs {
   const Level* levels;
   std::uint32_t face_count;
   std::uint32_t sum_count;
-  std::uint32_t warps;                      // those of a block that have tasks, where a team is half a warp
+  std::uint32_t warps;                      // those of a block that have tasks, where a subgroup is half a warp
   std::uint32_t floating;                   // a bit for each array that gets NaN if the call fails
   bool sends;                               // false if `begin` has done that
   std::byte* arrays[halo_field_limit + 1];  // the last is what has come from other machines
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

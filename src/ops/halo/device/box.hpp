@@ -9,7 +9,7 @@
 
 #include "kernel/dense_packets.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// A stream is shorter than this.
 inline constexpr std::size_t stream_limit = std::size_t{1} << 31;
@@ -48,7 +48,7 @@ struct alignas(16) Box {
   Divisor run;                // what is contiguous
   std::uint32_t unit : 5;     // the largest power of two, up to 16, that divides all of these
   std::uint32_t depth : 3;    // how many levels it has
-  std::uint32_t ahead : 1;    // an item's units are visited from its second on, and the first last: see Team
+  std::uint32_t ahead : 1;    // an item's units are visited from its second on, and the first last: see ThreadSubgroup
   std::uint32_t levels : 23;  // where they start in the plan's list
 };
 
@@ -121,7 +121,7 @@ class Cells {
       const std::uint32_t rest = box_.run.value - box_.run.split(runs);
       const std::uint32_t bytes = rest < end - at ? rest : end - at;
       std::byte* own = first() + offset(at);
-      protocol::copy(lanes, inward ? own : stream + at, inward ? stream + at : own, bytes);
+      kernel::copy(lanes, inward ? own : stream + at, inward ? stream + at : own, bytes);
       at += bytes;
     }
   }
@@ -263,4 +263,4 @@ class Cells {
   const Level* levels_;
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -3,7 +3,7 @@
 
 #include "ops/halo/device/round.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// It is no step of the communicator, so that it waits for nobody and other collectives may follow before its end.
 template <Wire wire, class Unit>
@@ -35,4 +35,4 @@ struct HaloExchange {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

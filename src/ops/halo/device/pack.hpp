@@ -3,7 +3,7 @@
 
 #include "ops/halo/device/round.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 /// A task's `remote` is its face's offset in `args.shared`. In reverse it takes the halos, and clears them.
 template <Direction direction>
@@ -29,4 +29,4 @@ struct HaloPack {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -8,7 +8,7 @@
 #include "kernel/accumulator.hpp"
 #include "ops/halo/device/round.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 template <Wire wire>
 struct HaloReverse {
@@ -25,10 +25,10 @@ struct HaloReverse {
     step.admit_next_kernel_early();
     if (wire == Wire::packets || round.await(step, 0, 1)) {
       PEERHEAP_NO_UNROLL
-      for (std::uint32_t index = round.team().index; index < args.sum_count; index += round.team().count) {
+      for (std::uint32_t index = round.subgroup().index; index < args.sum_count; index += round.subgroup().count) {
         const SumTask task = args.sums[index];
-        round.team().share(task.begin, task.end, task.step,
-                           [&](std::uint32_t at) { add(round, step, args, task, at); });
+        round.subgroup().share(task.begin, task.end, task.step,
+                               [&](std::uint32_t at) { add(round, step, args, task, at); });
       }
     }
     round.finish(step);
@@ -70,7 +70,7 @@ struct HaloReverse {
   template <class Function>
   PEERHEAP_HOST_DEVICE static void with_accumulator(DataType type, Total& total, Function function) {
     const auto as = [&]<class T>() {
-      Accumulator<Reduction<T, Form::sum_of_2>, item_bytes> sum(ReduceOp::sum);
+      Accumulator<Reduction<T, Specialization::sum_of_2>, item_bytes> sum(ReduceOp::sum);
       std::memcpy(&sum.values(), &total, sizeof(sum.values()));
       function(sum);
       std::memcpy(&total, &sum.values(), sizeof(sum.values()));
@@ -85,4 +85,4 @@ struct HaloReverse {
   }
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -15,16 +15,16 @@
 #include "kernel/step.hpp"
 #include "ops/halo/device/args.hpp"
 
-namespace peerheap::protocol {
+namespace peerheap::kernel {
 
 enum class Wire : std::uint8_t { packets, payload };
 enum class Direction : std::uint8_t { forward, reverse };
 
-/// The threads that share a task. Packets need no barrier, so on a GPU half a warp is a team, and else each block.
+/// The threads that share a task. Packets need no barrier, so on a GPU half a warp is a subgroup, and else each block.
 ///
 /// A warp's halves take the same part of opposite faces. If rows were split, the end of one lies next to the start of
 /// the next, and with the lower face visited one row `ahead`, one access to memory serves both.
-struct Team {
+struct ThreadSubgroup {
   static constexpr std::uint32_t a_warp = 2;
   static constexpr std::uint32_t size = warp_size / a_warp;
 
@@ -33,7 +33,7 @@ struct Team {
   Lanes lanes;
 
   template <Wire wire, Group G>
-  PEERHEAP_HOST_DEVICE static Team of(const G& group, Grid grid, [[maybe_unused]] std::uint32_t warps) {
+  PEERHEAP_HOST_DEVICE static ThreadSubgroup of(const G& group, Grid grid, [[maybe_unused]] std::uint32_t warps) {
     const auto block = static_cast<std::uint32_t>(grid.block);
     const auto blocks = static_cast<std::uint32_t>(grid.blocks);
 #if defined(__CUDA_ARCH__)
@@ -60,8 +60,10 @@ struct Team {
 };
 
 /// For paths that are rare or short, where it is the size of the code that counts.
-PEERHEAP_COLD void fill_cells(Team team, Cells cells, std::uint32_t begin, std::uint32_t end, std::uint32_t word) {
-  team.share(begin, end, item_bytes, [&](std::uint32_t at) { cells.write(at, end, Item{{word, word, word, word}}); });
+PEERHEAP_COLD void fill_cells(ThreadSubgroup subgroup, Cells cells, std::uint32_t begin, std::uint32_t end,
+                              std::uint32_t word) {
+  subgroup.share(begin, end, item_bytes,
+                 [&](std::uint32_t at) { cells.write(at, end, Item{{word, word, word, word}}); });
 }
 
 template <Wire wire, Direction direction, Group G, class Unit = AnyUnit>
@@ -69,9 +71,9 @@ class Round {
  public:
   /// Waits for the stream.
   PEERHEAP_HOST_DEVICE Round(const G& group, Grid grid, const HaloArgs& args)
-      : group_(group), grid_(grid), args_(args), team_(Team::of<wire>(group, grid, args.warps)) {
+      : group_(group), grid_(grid), args_(args), host_group_(ThreadSubgroup::of<wire>(group, grid, args.warps)) {
     first_task_ = own_first_task();  // tables never change, so this need not wait
-    if (wire == Wire::packets && team_.index < args.face_count && first_task_.peer != FaceTask::nobody) {
+    if (wire == Wire::packets && host_group_.index < args.face_count && first_task_.peer != FaceTask::nobody) {
       // Loaded before the round's number is, so that the two latencies overlap.
       head_ = sent(first_task_).template read<Unit>(head_at(), first_task_.end, [] { wait_for_stream(); });
     }
@@ -79,7 +81,7 @@ class Round {
     number_ = load<Order::relaxed>(&args.rounds[grid.block]) + 1;
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE const Team& team() const { return team_; }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE const ThreadSubgroup& subgroup() const { return host_group_; }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Cells cells(std::uint32_t array, const Box& box) const {
     return {args_.arrays[array], box, args_.levels};
@@ -98,7 +100,7 @@ class Round {
         first = false;
         if (task.peer == FaceTask::nobody || !ok) return;
         const Cells source = sent(task);
-        team_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
+        host_group_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
           DensePackets(slot(task.peer, task.remote), number_)
               .send(at, at == head ? head_ : source.read<Unit>(at, task.end));
         });
@@ -106,10 +108,11 @@ class Round {
     } else if (group_.all(ok)) {
       for_own_faces(first_task_, [&](const FaceTask& task) {
         if (task.peer != FaceTask::nobody)
-          sent(task).template copy</*inward=*/false>(team_.lanes, slot(task.peer, task.remote), task.begin, task.end);
+          sent(task).template copy</*inward=*/false>(host_group_.lanes, slot(task.peer, task.remote), task.begin,
+                                                     task.end);
       });
       group_.sync();
-      for_faces_by_lane(team_.index, team_.count, [&](const FaceTask& task) {
+      for_faces_by_lane(host_group_.index, host_group_.count, [&](const FaceTask& task) {
         store<Order::synchronizing>(flag(task.peer, task.remote_flag), number_);
       });
     }
@@ -134,14 +137,14 @@ class Round {
 
   /// Fills the halos.
   PEERHEAP_HOST_DEVICE void receive(Step<G>& step) const {
-    if (wire == Wire::payload && !await(step, team_.index, team_.count)) return;
+    if (wire == Wire::payload && !await(step, host_group_.index, host_group_.count)) return;
     for_own_faces(own_first_task(), [&](const FaceTask& task) {
       const Cells halo = cells(task.halo_array, task.halo);
       if (wire == Wire::payload && task.peer != FaceTask::nobody) {
-        halo.copy</*inward=*/true>(team_.lanes, slot(comm().rank, task.local), task.begin, task.end);
+        halo.copy</*inward=*/true>(host_group_.lanes, slot(comm().rank, task.local), task.begin, task.end);
         return;
       }
-      team_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
+      host_group_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
         const bool arrives = wire == Wire::packets && task.peer != FaceTask::nobody;
         halo.write_from<Unit>(at, task.end, [&](Item& item) {
           return arrives ? await_item(step, task.peer, task.local, at, item) : step.ok();
@@ -153,7 +156,7 @@ class Round {
   /// After `send`. With packets each thread clears what it has read itself, and else the block has met since.
   PEERHEAP_HOST_DEVICE void clear_halos() const {
     for_own_faces(own_first_task(), [&](const FaceTask& task) {
-      fill_cells(team_, cells(task.halo_array, task.halo), task.begin, task.end, 0);
+      fill_cells(host_group_, cells(task.halo_array, task.halo), task.begin, task.end, 0);
     });
   }
 
@@ -161,7 +164,7 @@ class Round {
     if (step.sync()) admit_next_kernel();
     if (group_.lane() == 0) store<Order::relaxed>(&args_.rounds[grid_.block], number_);
     if (!step.finish()) return;
-    const Team block{0, 1, lanes_of(group_)};
+    const ThreadSubgroup block{0, 1, lanes_of(group_)};
     PEERHEAP_NO_UNROLL
     for (std::uint32_t index = 0; index < args_.face_count; ++index) {
       const FaceTask& task = args_.faces[index];
@@ -189,21 +192,21 @@ class Round {
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t head_at() const {
-    return first_task_.begin + (static_cast<std::uint32_t>(team_.lanes.lane) * item_bytes);
+    return first_task_.begin + (static_cast<std::uint32_t>(host_group_.lanes.lane) * item_bytes);
   }
 
-  /// A team that has none gets one that it does not use. Every table has room for one.
+  /// A subgroup that has none gets one that it does not use. Every table has room for one.
   [[nodiscard]] PEERHEAP_HOST_DEVICE FaceTask own_first_task() const {
-    return args_.faces[team_.index < args_.face_count ? team_.index : 0];
+    return args_.faces[host_group_.index < args_.face_count ? host_group_.index : 0];
   }
 
   /// Tasks are copies, which no store makes the compiler load again.
   template <class Function>
   PEERHEAP_HOST_DEVICE void for_own_faces(FaceTask task, Function function) const {
     PEERHEAP_NO_UNROLL
-    for (std::uint32_t index = team_.index; index < args_.face_count;) {
+    for (std::uint32_t index = host_group_.index; index < args_.face_count;) {
       function(task);
-      index += team_.count;
+      index += host_group_.count;
       if (index < args_.face_count) task = args_.faces[index];
     }
   }
@@ -211,7 +214,7 @@ class Round {
   /// One lane for each of those that have a neighbour.
   template <class Function>
   PEERHEAP_HOST_DEVICE void for_faces_by_lane(std::uint32_t first, std::uint32_t every, Function function) const {
-    team_.share(first, args_.face_count, every, [&](std::uint32_t index) {
+    host_group_.share(first, args_.face_count, every, [&](std::uint32_t index) {
       if (args_.faces[index].peer != FaceTask::nobody) function(args_.faces[index]);
     });
   }
@@ -219,10 +222,10 @@ class Round {
   const G& group_;
   Grid grid_;
   const HaloArgs& args_;
-  Team team_;
+  ThreadSubgroup host_group_;
   FaceTask first_task_;
   Item head_{};  // with packets: the first item that this thread sends
   Word number_;
 };
 
-}  // namespace peerheap::protocol
+}  // namespace peerheap::kernel

@@ -6,7 +6,7 @@
 #include "kernel/workspace.hpp"
 #include "ops/p2p/device/state.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 using device::detail::accumulate;
 using device::detail::add;
@@ -18,7 +18,7 @@ struct Endpoint {
   EngineState* state;
   HostWords* host;
   std::uint32_t control_blocks;  // where in a workspace they start, with one for each peer
-  std::uint32_t strands;
+  std::uint32_t channels;
   std::uint32_t chunk_bytes;  // at most
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE ControlBlock& from(int peer) const {
@@ -34,9 +34,9 @@ enum class Role : std::uint8_t {
   post,           ///< once it has done what needs no waiting
   post_in_graph,  ///< the same, or as `wait` if its Outcome says so
   wait,           ///< once its call's messages are complete
-  escort,         ///< follows a post on a side stream, until another relieves it
-  graph_escort,   ///< until its call's messages are complete, or their peers prove to be late
-  relay,          ///< an escort that the host starts, and that relieves the others
+  poller,         ///< follows a post on a side stream, until another relieves it
+  graph_poller,   ///< until its call's messages are complete, or their peers prove to be late
+  relaunch,       ///< a poller that the host starts, and that relieves the others
   finish,         ///< once no message is pending
   close,          ///< the same, but cancels receives that are not matched, and then looks for unread messages
 };
@@ -50,11 +50,11 @@ struct Call {
   std::uint32_t count = 0;
   std::int32_t by_engine = -1;  // the message that copies between the launches move
   Role role = Role::post;
-  bool escorted = false;  // an escort follows this post
-  bool on_call = false;   // it stays even while no message is pending
-  bool resident = false;  // an escort stays while its peers are late, for as long as the host's heart beats
-  Word ticket = 0;        // an escort's number, among those of its role
-  Word eager_blocks = 0;  // for the eager kernel: 16 bits for each message
+  bool has_poller = false;  // a poller follows this post
+  bool on_call = false;     // it stays even while no message is pending
+  bool resident = false;    // a poller stays while its peers are late, for as long as the host's heart beats
+  Word launch_number = 0;   // a poller's number, among those of its role
+  Word eager_blocks = 0;    // for the eager kernel: 16 bits for each message
 };
 
 template <std::uint32_t n>
@@ -63,7 +63,7 @@ struct CallWith : Call {
   Descriptor messages[n]{};
 };
 
-/// As ops::Call has it, with bytes for its count.
+/// As runtime::Call has it, with bytes for its count.
 PEERHEAP_HOST_DEVICE PackedCall pack_message(bool sends, MessageHeader header, Word flags = 0) {
   const auto operation = static_cast<Word>(sends ? Operation::send : Operation::recv);
   return {
@@ -112,4 +112,4 @@ PEERHEAP_HOST_DEVICE void change(Word& word, Word by) { store<Order::relaxed>(&w
 
 inline constexpr Word minus_one = ~Word{0};
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

@@ -4,7 +4,7 @@
 #include "ops/p2p/device/pending.hpp"
 #include "ops/p2p/device/ring.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 class Deadline {
  public:
@@ -18,11 +18,11 @@ class Deadline {
     const Ring ring(at, peer, op->message.sends);
     const Word remaining = load<Order::relaxed>(call.ops != nullptr ? &call.ops->remaining : &at.state->remaining);
     const Word progress = remaining + (op->message.sends || op->matched ? ring.progress() << 1 : 0);
-    if (progress != progress_) vigil_.restart();
+    if (progress != progress_) spin_wait_.restart();
     progress_ = progress;
 
     const auto wait = MessageWait::of(op->message.sends, op->message.tag, op->peer == any_peer, op->number);
-    const Reason reason = vigil_.check(at.comm, peer, wait.word);
+    const Reason reason = spin_wait_.check(at.comm, peer, wait.word);
     if (reason == Reason::none) return;
     // What has been written is still being read, or its own launches have the deadline.
     if (reason != Reason::aborted && ring.op() == op && (ring.is_busy() || is_just_complete(ring))) return;
@@ -44,7 +44,7 @@ class Deadline {
     int peer = at.comm.rank;
     PEERHEAP_NO_UNROLL
     for (int other = 0; other < at.comm.size; ++other) {
-      if (other != at.comm.rank && (peer == at.comm.rank || vigil_.has_left(peer))) peer = other;
+      if (other != at.comm.rank && (peer == at.comm.rank || spin_wait_.has_left(peer))) peer = other;
     }
     return peer;
   }
@@ -66,16 +66,16 @@ class Deadline {
         if (call.ops == nullptr) --i;
         continue;
       }
-      if (vigil_.has_left(awaited_in(call.at, op))) return &op;
+      if (spin_wait_.has_left(awaited_in(call.at, op))) return &op;
       if (blamed == nullptr || (blamed->message.sends && !op.message.sends)) blamed = &op;
     }
     return blamed;
   }
 
-  device::detail::Vigil vigil_;
+  device::detail::SpinWait spin_wait_;
   Word progress_ = 0;
   Word excused_ = 0;
   std::uint32_t first_ = 0;
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

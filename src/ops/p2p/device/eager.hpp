@@ -9,7 +9,7 @@
 
 #include "ops/p2p/device/progress.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 struct EagerKernel {
   using Args = CallWith<4>;
@@ -56,22 +56,22 @@ struct EagerKernel {
       ok = receive(group, lanes, args, message, cursor.position(), place, usable);
     }
 
-    Word tally = (ok ? arrival : arrival + setback) << (16 * index);
+    Word counts = (ok ? arrival : arrival + setback) << (16 * index);
     if (group.lane() == 0) {
-      if (grid.blocks > 1) tally += add<Order::cpu_only>(counter, tally);
-      if (is_done(args, tally, index) && message.sends) {
+      if (grid.blocks > 1) counts += add<Order::cpu_only>(counter, counts);
+      if (is_done(args, counts, index) && message.sends) {
         store<Order::cpu_only>(own_cursor, cursor.advanced().word);
-      } else if (is_done(args, tally, index)) {
+      } else if (is_done(args, counts, index)) {
         store<Order::cpu_only>(&there.consumed[message.queue], cursor.position() + 1U);
         if (place.slot >= Slots::reserved)
           store<Order::cpu_only>(&there.acks[static_cast<int>(size)][place.slot], place.use);
         accumulate(own_cursor, Cursor::step);  // a receive with another tag may be counting itself in
       }
-      if (grid.blocks > 1 && (tally & ~setbacks) == args.eager_blocks) store<Order::relaxed>(counter, 0);
-      if (args.escorted && grid.block == 0) accumulate(&args.at.state->escorted_posts, 1);
+      if (grid.blocks > 1 && (counts & ~setbacks) == args.eager_blocks) store<Order::relaxed>(counter, 0);
+      if (args.has_poller && grid.block == 0) accumulate(&args.at.state->posts_with_poller, 1);
     }
-    const bool left_over = group.lane() == 0 && (tally & ~setbacks) == args.eager_blocks && (tally & setbacks) != 0;
-    if (!group.all(!left_over)) hand_on(group, args, tally);
+    const bool left_over = group.lane() == 0 && (counts & ~setbacks) == args.eager_blocks && (counts & setbacks) != 0;
+    if (!group.all(!left_over)) hand_on(group, args, counts);
   }
 
  private:
@@ -79,8 +79,8 @@ struct EagerKernel {
     return static_cast<int>(args.eager_blocks >> (16 * index) & 0xFF);
   }
 
-  PEERHEAP_HOST_DEVICE static bool is_done(const Args& args, Word tally, int index) {
-    return ((tally ^ args.eager_blocks) >> (16 * index) & 0xFFFF) == 0;
+  PEERHEAP_HOST_DEVICE static bool is_done(const Args& args, Word counts, int index) {
+    return ((counts ^ args.eager_blocks) >> (16 * index) & 0xFFFF) == 0;
   }
 
   /// A sender that has only just got ahead waits a moment, which takes less than the engine would.
@@ -135,9 +135,9 @@ struct EagerKernel {
     }
   }
 
-  /// A round takes about 2 us on a GPU. With less patience than the engine takes time, two ranks would keep making each
-  /// other late. A blocking call with one block has the most, since it holds no more of the GPU than the engine would.
-  /// A request has hardly any, unless its wait is the rank's next call.
+  /// A round takes about 2 us on a GPU. With less wait limit than the engine takes time, two ranks would keep making
+  /// each other late. A blocking call with one block has the most, since it holds no more of the GPU than the engine
+  /// would. A request has hardly any, unless its wait is the rank's next call.
   PEERHEAP_COLD static bool may_go_on(const Args& args, const Descriptor& message, int round) {
     int rounds = 16;
 #if defined(__CUDA_ARCH__)
@@ -156,13 +156,13 @@ struct EagerKernel {
 
   /// Only the first lane has the tally, and needs it.
   template <Group G>
-  PEERHEAP_HOST_DEVICE static void hand_on(const G& group, const Args& args, Word tally) {
+  PEERHEAP_HOST_DEVICE static void hand_on(const G& group, const Args& args, Word counts) {
     std::uint32_t done = 0;
     PEERHEAP_NO_UNROLL
     for (int index = 0; index < static_cast<int>(args.count); ++index)
-      done |= is_done(args, tally, index) ? 1U << index : 0;
+      done |= is_done(args, counts, index) ? 1U << index : 0;
     run_block(group, {0, 1, 0, 1}, args, args.messages, done);
   }
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

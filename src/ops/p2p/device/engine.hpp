@@ -7,7 +7,7 @@
 #include "ops/p2p/device/receiver.hpp"
 #include "ops/p2p/device/sender.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 class Engine {
  public:
@@ -126,4 +126,4 @@ class Engine {
   bool locked_ = false;
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

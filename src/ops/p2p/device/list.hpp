@@ -5,7 +5,7 @@
 
 #include "peerheap/device/detail/config.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 template <class T>
 struct Links {
@@ -57,4 +57,4 @@ struct HashTable {
   }
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

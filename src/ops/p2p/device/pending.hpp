@@ -6,7 +6,7 @@
 
 #include "ops/p2p/device/args.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 /// What that lane asks all of its block to do.
 struct Job {
@@ -31,9 +31,9 @@ PEERHEAP_HOST_DEVICE std::byte* inbox_of(const Endpoint& at, int peer, bool send
 }
 
 /// A message's part in the counts.
-class Tally {
+class PendingCounts {
  public:
-  PEERHEAP_HOST_DEVICE Tally(const Endpoint& at, const Descriptor& message)
+  PEERHEAP_HOST_DEVICE PendingCounts(const Endpoint& at, const Descriptor& message)
       : message_(message),
         state_(*at.state),
         host_(*at.host),
@@ -100,10 +100,10 @@ class Tally {
 PEERHEAP_HOST_DEVICE Op& enter(const Call& call, std::uint32_t index, const Descriptor& message, bool in_background) {
   Op* const first = call.ops;
   Outcome* const outcome = call.outcomes != nullptr ? call.outcomes + index : nullptr;
-  Tally tally(call.at, message);
+  PendingCounts counts(call.at, message);
   Op& op = first[index];
-  const std::uint32_t number = tally.take_number();
-  tally.all().push(op);
+  const std::uint32_t number = counts.take_number();
+  counts.all().push(op);
   op.number = number;
   op.message = message;
   op.first = first;
@@ -113,8 +113,8 @@ PEERHEAP_HOST_DEVICE Op& enter(const Call& call, std::uint32_t index, const Desc
   op.announced = op.matched = false;
   op.in_background = in_background;
   if (in_background) store<Order::relaxed>(&outcome->pending, 1);
-  op.order = tally.count_pending(*first, in_background, 1);
-  tally.count_waiting(1);
+  op.order = counts.count_pending(*first, in_background, 1);
+  counts.count_waiting(1);
   return op;
 }
 
@@ -125,8 +125,8 @@ PEERHEAP_COLD void complete(const Endpoint& at, Op& op, Word result = 0) {
   Outcome* const outcome = op.outcome;
   const bool in_background = op.in_background;
   const bool announced = op.announced;
-  Tally tally(at, message);
-  tally.all().remove(op);
+  PendingCounts counts(at, message);
+  counts.all().remove(op);
   op.pending = false;
   if (message.length != nullptr && result != Outcome::cancelled) {
     *message.length =
@@ -142,8 +142,8 @@ PEERHEAP_COLD void complete(const Endpoint& at, Op& op, Word result = 0) {
     device::detail::flush_within_gpu();
   }
   if (in_background) store<Order::cpu_only>(&outcome->pending, 0);
-  if (!announced) tally.count_waiting(minus_one);
-  tally.count_pending(*first, in_background, minus_one);
+  if (!announced) counts.count_waiting(minus_one);
+  counts.count_pending(*first, in_background, minus_one);
 }
 
 /// `theirs` is for a mismatch.
@@ -152,4 +152,4 @@ PEERHEAP_COLD void give_up(const Endpoint& at, const Op& op, int peer, Reason re
   report(at.comm, {reason, peer, op.number, pack_message(op.message), theirs});
 }
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

@@ -4,9 +4,9 @@
 // chunks of large messages, and leave when there are none, so a grid never waits for a late peer. A wait therefore has
 // a few launches: its leader makes way for the next when a large message begins after the others have left.
 //
-// A request holds no stream. Between its post and its wait, escorts on side streams run the engine, with no deadline.
-// Nothing is queued behind an escort but the next, since that would block every stream in the same CUDA work queue. It
-// stays on a GPU so that a blocked queue cannot keep it from starting, and the host keeps relieving it by relays so
+// A request holds no stream. Between its post and its wait, pollers on side streams run the engine, with no deadline.
+// Nothing is queued behind a poller but the next, since that would block every stream in the same CUDA work queue. It
+// stays on a GPU so that a blocked queue cannot keep it from starting, and the host keeps relieving it by relaunches so
 // that a synchronisation of the device can return.
 #pragma once
 
@@ -16,12 +16,12 @@
 #include "ops/p2p/device/engine.hpp"
 #include "ops/p2p/device/slot.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 /// How long blocks stay with nothing to do, in nanoseconds.
-struct Linger {
+struct IdleLimit {
   static constexpr Word helper = 100'000;
-  static constexpr Word escort = 200'000;
+  static constexpr Word poller = 200'000;
   static constexpr Word in_transfer = 2'000'000;  // a helper whose peer has stalled
   static constexpr Word without_heartbeat = 40'000'000;
 };
@@ -35,23 +35,24 @@ class Stopwatch {
   device::detail::Backoff clock_;
 };
 
-/// Tells a block of an escort that the next is ready.
-class Relief {
+/// Tells a block of a poller that the next is ready.
+class Handover {
  public:
-  PEERHEAP_HOST_DEVICE explicit Relief(const Call& call)
+  PEERHEAP_HOST_DEVICE explicit Handover(const Call& call)
       : call_(call),
-        relay_(call.role == Role::escort ? load<Order::relaxed>(&call.at.state->latest_relay) : call.ticket) {}
+        relaunch_(call.role == Role::poller ? load<Order::relaxed>(&call.at.state->latest_relaunch)
+                                            : call.launch_number) {}
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_come() const {
     const EngineState& state = *call_.at.state;
-    if (call_.role == Role::escort && load<Order::relaxed>(&state.escorted_posts) > call_.ticket) return true;
-    return (call_.role == Role::escort || call_.role == Role::relay) &&
-           load<Order::relaxed>(&state.latest_relay) > relay_;
+    if (call_.role == Role::poller && load<Order::relaxed>(&state.posts_with_poller) > call_.launch_number) return true;
+    return (call_.role == Role::poller || call_.role == Role::relaunch) &&
+           load<Order::relaxed>(&state.latest_relaunch) > relaunch_;
   }
 
  private:
   const Call& call_;
-  Word relay_;
+  Word relaunch_;
 };
 
 /// The first lane of the first block.
@@ -63,7 +64,7 @@ class Leader {
         messages_(messages),
         job_(job),
         engine_(call.at, job),
-        relief_(call),
+        handover_(call),
         grid_(grid),
         unposted_(grid.piece == 0 ? static_cast<std::uint32_t>((Word{1} << call.count) - 1) & ~skipped : 0),
         role_(call.role) {}
@@ -87,12 +88,12 @@ class Leader {
     job_.kind = Job::Kind::leave;
   }
 
-  /// For the job of moving chunks: a few, from any strands, in case no other block does.
+  /// For the job of moving chunks: a few, from any channels, in case no other block does.
   PEERHEAP_COLD bool claim(RingChunk& chunk) {
     PEERHEAP_NO_UNROLL
     for (int tries = 0; tries < 2 && chunks_left_ != 0; ++tries) {
-      strand_ = strand_ + 1 < call_.at.strands ? strand_ + 1 : 0;
-      if (!finder_.claim(call_.at, strand_, chunk)) continue;
+      channel_ = channel_ + 1 < call_.at.channels ? channel_ + 1 : 0;
+      if (!finder_.claim(call_.at, channel_, chunk)) continue;
       --chunks_left_;
       note_work();
       sweeps_next_ = true;
@@ -111,9 +112,9 @@ class Leader {
     departed_ = departed;
     if (failed) at.state->abandoned = true;
     if (role_ == Role::post_in_graph) role_ = is_awaited ? Role::wait : Role::post;
-    if (role_ != Role::relay) return;
-    store<Order::relaxed>(&at.state->latest_relay, call_.ticket);
-    store<Order::cpu_only>(&at.host->latest_relay, call_.ticket);
+    if (role_ != Role::relaunch) return;
+    store<Order::relaxed>(&at.state->latest_relaunch, call_.launch_number);
+    store<Order::cpu_only>(&at.host->latest_relaunch, call_.launch_number);
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word departures() const { return load<Order::relaxed>(&call_.ops->departures); }
@@ -151,10 +152,10 @@ class Leader {
       if (role_ == Role::close) engine_.report_unread();
       return false;
     }
-    // An escort has the blocks for a large message, and does not hold up the stream.
-    if (role_ == Role::post && (call_.escorted || grid_.blocks > 1 || steps_ > 4 * (call_.count + 2))) return false;
+    // A poller has the blocks for a large message, and does not hold up the stream.
+    if (role_ == Role::post && (call_.has_poller || grid_.blocks > 1 || steps_ > 4 * (call_.count + 2))) return false;
     if (looks_out) {
-      if (relief_.has_come()) return false;
+      if (handover_.has_come()) return false;
       engine_.yield();
       return true;
     }
@@ -177,10 +178,10 @@ class Leader {
       if (waits() && call_.count == 0 && at.comm.status->while_waiting()) return false;
 #endif
       look_around();
-      const bool is_orphan = last_beat_ == HostWords::stopped || heartbeat_.exceeds(Linger::without_heartbeat);
+      const bool is_orphan = last_beat_ == HostWords::stopped || heartbeat_.exceeds(IdleLimit::without_heartbeat);
       if (call_.resident && is_orphan) return false;
     }
-    if (!waits() && !call_.resident && idle_.exceeds(Linger::escort)) return false;
+    if (!waits() && !call_.resident && idle_.exceeds(IdleLimit::poller)) return false;
 
     const bool streams = (held(at.state->streaming[0]) | held(at.state->streaming[1])) != 0;
     if (streams && grid_.piece + 1 < grid_.pieces && grid_.blocks > 1) {
@@ -188,8 +189,8 @@ class Leader {
       if (rests_ % 4 == 0 && departures() != departed_) return false;
     }
 
-    const bool has_own_strand = static_cast<std::uint32_t>(grid_.blocks) <= at.strands;
-    const bool sweeps = streams && (has_own_strand || sweeps_next_ || rests_ % 64 == 0);
+    const bool has_own_channel = static_cast<std::uint32_t>(grid_.blocks) <= at.channels;
+    const bool sweeps = streams && (has_own_channel || sweeps_next_ || rests_ % 64 == 0);
 #if !defined(__CUDA_ARCH__)
     engine_.unlock();
 #endif
@@ -197,7 +198,7 @@ class Leader {
     checks_next_ = !sweeps_next_ && pace_.pause(at.comm.poll_pause_ns);
     sweeps_next_ = false;
     if (sweeps) {
-      chunks_left_ = has_own_strand ? 16 : 4;
+      chunks_left_ = has_own_channel ? 16 : 4;
       job_.kind = Job::Kind::move_chunks;
     }
     return true;
@@ -229,7 +230,7 @@ class Leader {
   Job& job_;
   Engine engine_;
   Deadline deadline_;
-  Relief relief_;
+  Handover handover_;
   ChunkFinder finder_;
   device::detail::Backoff pace_;
   Stopwatch idle_;
@@ -240,7 +241,7 @@ class Leader {
   std::uint32_t unposted_;
   std::uint32_t steps_ = 0;
   std::uint32_t rests_ = 0;
-  std::uint32_t strand_ = 0;
+  std::uint32_t channel_ = 0;
   std::uint32_t chunks_left_ = 0;
   Role role_;
   bool checks_next_ = false;
@@ -252,8 +253,8 @@ class Helper {
  public:
   PEERHEAP_HOST_DEVICE Helper(const Call& call, Grid grid)
       : call_(call),
-        relief_(call),
-        strand_(static_cast<std::uint32_t>(grid.blocks - 1 - grid.block)),
+        handover_(call),
+        channel_(static_cast<std::uint32_t>(grid.blocks - 1 - grid.block)),
         posted_(grid.piece != 0 || call.count == 0),
         has_successor_(grid.piece + 1 < grid.pieces),
         departed_(has_successor_ ? load<Order::relaxed>(&call.ops->departures) : 0) {}
@@ -268,15 +269,15 @@ class Helper {
     for (device::detail::Backoff backoff;; backoff.pause(at.comm.poll_pause_ns)) {
       const Word large =
           load<Order::relaxed>(call_.ops != nullptr ? &call_.ops->remaining_large : &at.state->remaining_large);
-      if (finder_.claim(at, strand_, chunk)) {
+      if (finder_.claim(at, channel_, chunk)) {
         if (has_successor_) admit_next_kernel();
         leaves_ = is_over(large);
         return true;
       }
-      const Word patience = in_stream ? Linger::helper : Linger::escort;
+      const Word wait_limit = in_stream ? IdleLimit::helper : IdleLimit::poller;
       if (!idle || is_over(large)) return false;
       if (++polls % 4 == 0 && has_successor_ && load<Order::relaxed>(&call_.ops->departures) != departed_) return false;
-      if (polls % 8 == 0 && waited.exceeds(finder_.has_prospects() ? Linger::in_transfer : patience)) break;
+      if (polls % 8 == 0 && waited.exceeds(finder_.has_prospects() ? IdleLimit::in_transfer : wait_limit)) break;
     }
     if (has_successor_) accumulate(&call_.ops->departures, 1);
     return false;
@@ -285,13 +286,13 @@ class Helper {
  private:
   PEERHEAP_HOST_DEVICE bool is_over(Word large_messages) {
     posted_ = posted_ || large_messages != 0;
-    return (posted_ && large_messages == 0) || relief_.has_come();
+    return (posted_ && large_messages == 0) || handover_.has_come();
   }
 
   const Call& call_;
-  Relief relief_;
+  Handover handover_;
   ChunkFinder finder_;
-  std::uint32_t strand_;
+  std::uint32_t channel_;
   bool posted_;
   bool has_successor_;
   bool leaves_ = false;
@@ -387,7 +388,7 @@ struct ProgressKernel {
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     wait_for_stream();
-    if (args.escorted && group.lane() == 0) accumulate(&args.at.state->escorted_posts, 1);
+    if (args.has_poller && group.lane() == 0) accumulate(&args.at.state->posts_with_poller, 1);
     if (args.by_engine >= 0) {
       const Descriptor& message = args.ops[args.by_engine].message;  // once the first launch has posted it
       CopyEngineStep::pass_on(group, grid, args, message);
@@ -400,4 +401,4 @@ struct ProgressKernel {
   }
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

@@ -8,7 +8,7 @@
 #include "ops/p2p/device/pending.hpp"
 #include "ops/p2p/device/ring.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 class Receiver {
  public:
@@ -249,4 +249,4 @@ class Receiver {
   Job& job_;
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

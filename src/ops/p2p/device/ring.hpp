@@ -1,8 +1,9 @@
 // The ring through which a large message streams. There is one for each sender, and the receiver clears one message at
 // a time for it, once that has its receive.
 //
-// The message is cut into rows, and a row into one chunk for each strand. Any block of any kernel may claim a strand's
-// next chunk, but only once that can be moved without waiting. So one block at each end is enough, and more are faster.
+// The message is cut into rows, and a row into one chunk for each channel. Any block of any kernel may claim a
+// channel's next chunk, but only once that can be moved without waiting. So one block at each end is enough, and more
+// are faster.
 //
 // Who writes what. The sender releases `filled` for a chunk's place in the ring, and the receiver `drained`, which lets
 // the place be filled again. Both hold the message's count and the row, so none is stale. The first rows need only the
@@ -11,30 +12,30 @@
 
 #include "ops/p2p/device/args.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 /// Where the chunks of one message lie.
 struct Rows {
   static constexpr std::uint32_t in_segment = ring_rows / 2;  // for a copy engine, whose copies should be long
 
   Word bytes;
-  std::uint32_t strands;
+  std::uint32_t channels;
   std::uint32_t chunk;
 
   PEERHEAP_HOST_DEVICE static Rows of(const Endpoint& at, Word bytes) {
-    if (bytes >= Word{at.chunk_bytes} * at.strands) return {bytes, at.strands, at.chunk_bytes};
-    return {bytes, at.strands, ((static_cast<std::uint32_t>(bytes - 1) / at.strands) + 512) / 512 * 512};
+    if (bytes >= Word{at.chunk_bytes} * at.channels) return {bytes, at.channels, at.chunk_bytes};
+    return {bytes, at.channels, ((static_cast<std::uint32_t>(bytes - 1) / at.channels) + 512) / 512 * 512};
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE Word row_bytes() const { return Word{chunk} * strands; }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word row_bytes() const { return Word{chunk} * channels; }
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool has(std::uint32_t row) const { return row * row_bytes() < bytes; }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word count() const {
     return bytes <= row_bytes() ? 1 : ((bytes - 1) / row_bytes()) + 1;
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE std::size_t in_ring(std::uint32_t row, std::uint32_t strand = 0) const {
-    return (row % ring_rows * row_bytes()) + (std::size_t{strand} * chunk);
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::size_t in_ring(std::uint32_t row, std::uint32_t channel = 0) const {
+    return (row % ring_rows * row_bytes()) + (std::size_t{channel} * chunk);
   }
 };
 
@@ -55,16 +56,16 @@ struct RingChunk {
   }
 };
 
-/// What a block has seen of one strand. The Transfer stays as it is while a chunk is unclaimed, so a claim that
+/// What a block has seen of one channel. The Transfer stays as it is while a chunk is unclaimed, so a claim that
 /// succeeds shows that this is still right.
-struct StrandView {
+struct ChannelView {
   static constexpr Word none = 0;
 
   Word next = none;  // the stamp of its next chunk
   Word bytes = 0;
   std::byte* own = nullptr;
   std::byte* ring = nullptr;
-  std::uint32_t strand = 0;
+  std::uint32_t channel = 0;
   int peer = 0;
 };
 
@@ -87,20 +88,20 @@ class Ring {
     const Word other_way = held(state_.streaming[!sends_]);
     const bool has_requests = state_.totals.in_background != 0;
     const Rows all = Rows::of(at_, bytes);
-    const std::uint32_t strands = op.message.by_engine ? 0 : all.strands;
+    const std::uint32_t channels = op.message.by_engine ? 0 : all.channels;
     store<Order::relaxed>(&transfer_.data, reinterpret_cast<Word>(op.message.data));
     store<Order::relaxed>(&transfer_.moved, 0);
     store<Order::relaxed>(&transfer_.bytes, bytes);
     store<Order::relaxed>(&transfer_.ring, reinterpret_cast<Word>(ring));
     device::detail::flush_within_gpu();
-    for (std::uint32_t strand = 0; strand < strands; strand += 2) {
-      store<Order::cpu_only>(reinterpret_cast<WordPair*>(&transfer_.next_row[strand]),
-                             {stamp(count, 0), strand + 1 < strands ? stamp(count, 0) : none});
+    for (std::uint32_t channel = 0; channel < channels; channel += 2) {
+      store<Order::cpu_only>(reinterpret_cast<WordPair*>(&transfer_.next_row[channel]),
+                             {stamp(count, 0), channel + 1 < channels ? stamp(count, 0) : none});
     }
     store<Order::cpu_only>(&state_.streaming[sends_], streaming);
     side_.transfers = count;
     side_.streaming = &op;
-    side_.chunks = all.count() * all.strands;  // the last row's count even if they are empty
+    side_.chunks = all.count() * all.channels;  // the last row's count even if they are empty
     if (has_requests) tell_host(streaming | other_way);
   }
 
@@ -120,10 +121,10 @@ class Ring {
 
   /// Ends it early, once the chunks that have been claimed are moved.
   PEERHEAP_HOST_DEVICE void abandon() const {
-    const Word claimed = count_claimed([&](std::uint32_t strand) {
-      Word next = load<Order::relaxed>(&transfer_.next_row[strand]);
-      while (!device::detail::replace(&transfer_.next_row[strand], next, none))
-        next = load<Order::relaxed>(&transfer_.next_row[strand]);
+    const Word claimed = count_claimed([&](std::uint32_t channel) {
+      Word next = load<Order::relaxed>(&transfer_.next_row[channel]);
+      while (!device::detail::replace(&transfer_.next_row[channel], next, none))
+        next = load<Order::relaxed>(&transfer_.next_row[channel]);
       return next;
     });
     for (device::detail::Backoff backoff;
@@ -141,36 +142,36 @@ class Ring {
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_busy() const {
     const Word moved = load<Order::synchronizing>(&transfer_.moved);
     bool movable = false;
-    const Word claimed = count_claimed([&](std::uint32_t strand) {
-      const Word next = load<Order::synchronizing>(&transfer_.next_row[strand]);
-      movable = movable || (next != none && can_move(strand, next));
+    const Word claimed = count_claimed([&](std::uint32_t channel) {
+      const Word next = load<Order::synchronizing>(&transfer_.next_row[channel]);
+      movable = movable || (next != none && can_move(channel, next));
       return next;
     });
     return !op()->message.by_engine && (movable || claimed != moved);
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE StrandView look(std::uint32_t strand) const {
-    const Word next = load<Order::synchronizing>(&transfer_.next_row[strand]);
+  [[nodiscard]] PEERHEAP_HOST_DEVICE ChannelView look(std::uint32_t channel) const {
+    const Word next = load<Order::synchronizing>(&transfer_.next_row[channel]);
     if (next == none) return {};
-    return {next, load<Order::relaxed>(&transfer_.bytes), address(transfer_.data), address(transfer_.ring), strand,
+    return {next, load<Order::relaxed>(&transfer_.bytes), address(transfer_.data), address(transfer_.ring), channel,
             peer_};
   }
 
   /// Brings the view up to date if it succeeds, and empties it if another block has got ahead.
-  PEERHEAP_HOST_DEVICE bool claim(StrandView& view, RingChunk& chunk) const {
+  PEERHEAP_HOST_DEVICE bool claim(ChannelView& view, RingChunk& chunk) const {
     const Word next = view.next;
     const std::uint32_t row = row_of(next);
-    if (!can_move(view.strand, next)) return false;
+    if (!can_move(view.channel, next)) return false;
     const Rows all = Rows::of(at_, view.bytes);
-    const Range part = share_of(all.bytes, all.chunk, (std::size_t{row} * all.strands) + view.strand);
+    const Range part = share_of(all.bytes, all.chunk, (std::size_t{row} * all.channels) + view.channel);
     std::byte* const own = view.own + part.begin;
-    std::byte* const ring = view.ring + all.in_ring(row, view.strand);
+    std::byte* const ring = view.ring + all.in_ring(row, view.channel);
     if (sends_) prefetch_to_l2(own, static_cast<std::uint32_t>(part.bytes));
     const Word after = all.has(row + 1) ? next + 1 : none;
-    const bool claimed = device::detail::replace(&transfer_.next_row[view.strand], next, after);
+    const bool claimed = device::detail::replace(&transfer_.next_row[view.channel], next, after);
     view.next = claimed ? after : none;
     if (claimed)
-      chunk = {sends_ ? ring : own, sends_ ? own : ring, part.bytes, flag_for(all, view.strand, row), next,
+      chunk = {sends_ ? ring : own, sends_ ? own : ring, part.bytes, flag_for(all, view.channel, row), next,
                &transfer_.moved};
     return claimed;
   }
@@ -178,18 +179,18 @@ class Ring {
   /// For a copy engine: whether this lane's share of a segment can be moved.
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool can_move_segment(Lanes lanes, std::uint32_t segment) const {
     bool can = true;
-    for_chunks_of(lanes, segment, [&](std::uint32_t strand, Word next) { can = can && can_move(strand, next); });
+    for_chunks_of(lanes, segment, [&](std::uint32_t channel, Word next) { can = can && can_move(channel, next); });
     return can;
   }
 
   PEERHEAP_HOST_DEVICE void pass_on_segment(Lanes lanes, std::uint32_t segment) const {
-    for_chunks_of(lanes, segment, [&](std::uint32_t strand, Word next) {
-      RingChunk{nullptr, nullptr, 0, flag_for(rows(), strand, row_of(next)), next, &transfer_.moved}.pass_on();
+    for_chunks_of(lanes, segment, [&](std::uint32_t channel, Word next) {
+      RingChunk{nullptr, nullptr, 0, flag_for(rows(), channel, row_of(next)), next, &transfer_.moved}.pass_on();
     });
   }
 
  private:
-  static constexpr Word none = StrandView::none;
+  static constexpr Word none = ChannelView::none;
   static constexpr int row_bits = 24;
 
   /// It is never `none`.
@@ -202,19 +203,19 @@ class Ring {
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Rows rows() const { return Rows::of(at_, load<Order::relaxed>(&transfer_.bytes)); }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE bool can_move(std::uint32_t strand, Word next) const {
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool can_move(std::uint32_t channel, Word next) const {
     const std::uint32_t row = row_of(next);
     const ControlBlock& block = at_.from(peer_);
     if (sends_ && row < ring_rows) return true;
-    const Word flag = load<Order::synchronizing>(&(sends_ ? block.drained : block.filled)[row % ring_rows][strand]);
+    const Word flag = load<Order::synchronizing>(&(sends_ ? block.drained : block.filled)[row % ring_rows][channel]);
     return flag == (sends_ ? next - ring_rows : next);
   }
 
   /// A flag that nobody waits for could land late, on top of the next message's.
-  [[nodiscard]] PEERHEAP_HOST_DEVICE Word* flag_for(const Rows& all, std::uint32_t strand, std::uint32_t row) const {
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word* flag_for(const Rows& all, std::uint32_t channel, std::uint32_t row) const {
     if (!sends_ && !all.has(row + ring_rows)) return nullptr;
     ControlBlock& block = at_.to(peer_);
-    return &(sends_ ? block.filled : block.drained)[row % ring_rows][strand];
+    return &(sends_ ? block.filled : block.drained)[row % ring_rows][channel];
   }
 
   template <class NextOf>
@@ -222,8 +223,8 @@ class Ring {
     const Word row_count = rows().count();
     Word claimed = 0;
     PEERHEAP_NO_UNROLL
-    for (std::uint32_t strand = 0; strand < at_.strands; ++strand) {
-      const Word next = next_of(strand);
+    for (std::uint32_t channel = 0; channel < at_.channels; ++channel) {
+      const Word next = next_of(channel);
       claimed += next == none ? row_count : row_of(next);
     }
     return claimed;
@@ -234,14 +235,14 @@ class Ring {
     const Rows all = rows();
     const Word count = side_.transfers;
     PEERHEAP_NO_UNROLL
-    for (auto i = static_cast<unsigned>(lanes.lane); i < Rows::in_segment * all.strands;
+    for (auto i = static_cast<unsigned>(lanes.lane); i < Rows::in_segment * all.channels;
          i += static_cast<unsigned>(lanes.size)) {
-      const std::uint32_t row = (segment * Rows::in_segment) + (i / all.strands);
-      if (all.has(row)) function(i % all.strands, stamp(count, row));
+      const std::uint32_t row = (segment * Rows::in_segment) + (i / all.channels);
+      if (all.has(row)) function(i % all.channels, stamp(count, row));
     }
   }
 
-  /// So that it gives a relay more than one block.
+  /// So that it gives a relaunch more than one block.
   PEERHEAP_HOST_DEVICE void tell_host(Word streaming) const { store<Order::relaxed>(&at_.host->streaming, streaming); }
 
   const Endpoint& at_;
@@ -252,31 +253,31 @@ class Ring {
   bool sends_;
 };
 
-/// Finds chunks in one strand of a rank's transfers. Directions take turns, and so do peers when one has nothing to
+/// Finds chunks in one channel of a rank's transfers. Directions take turns, and so do peers when one has nothing to
 /// move.
 class ChunkFinder {
  public:
-  PEERHEAP_HOST_DEVICE bool claim(const Endpoint& at, std::uint32_t strand, RingChunk& chunk) {
+  PEERHEAP_HOST_DEVICE bool claim(const Endpoint& at, std::uint32_t channel, RingChunk& chunk) {
     const WordPair streaming = load<Order::relaxed>(reinterpret_cast<const WordPair*>(at.state->streaming));
     PEERHEAP_NO_UNROLL
     for (int turn = 0; turn < 2; ++turn) {
       sends_ = !sends_;
-      StrandView& view = views_[sends_];
+      ChannelView& view = views_[sends_];
       const int last = view.peer;
-      if (view.strand != strand) view.next = StrandView::none;
-      if (view.next != StrandView::none && Ring(at, last, sends_).claim(view, chunk)) return true;
+      if (view.channel != channel) view.next = ChannelView::none;
+      if (view.next != ChannelView::none && Ring(at, last, sends_).claim(view, chunk)) return true;
       Word untried = sends_ ? streaming.second : streaming.first;
       // Another block may have moved what this one waits for, so now and then it looks afresh.
-      if (view.next != StrandView::none && ++misses_ % 7 != 0) {
+      if (view.next != ChannelView::none && ++misses_ % 7 != 0) {
         untried &= ~(Word{1} << last);
       } else {
-        view.next = StrandView::none;
+        view.next = ChannelView::none;
       }
       PEERHEAP_NO_UNROLL
       while (untried != 0) {
         const Ring ring(at, take_next(untried, last), sends_);
-        const StrandView found = ring.look(strand);
-        if (found.next == StrandView::none) continue;
+        const ChannelView found = ring.look(channel);
+        if (found.next == ChannelView::none) continue;
         view = found;
         if (ring.claim(view, chunk)) return true;
       }
@@ -284,11 +285,11 @@ class ChunkFinder {
     return false;
   }
 
-  /// Whether that strand had chunks left.
+  /// Whether that channel had chunks left.
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_prospects() const { return (views_[0].next | views_[1].next) != 0; }
 
  private:
-  StrandView views_[2];
+  ChannelView views_[2];
   std::uint32_t misses_ = 0;
   bool sends_ = false;
 };
@@ -316,4 +317,4 @@ PEERHEAP_HOST_DEVICE void move_chunks(const G& group, RingChunk (&shared)[2], Cl
   }
 }
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

@@ -8,7 +8,7 @@
 #include "ops/p2p/device/pending.hpp"
 #include "ops/p2p/device/ring.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 /// Whether the message at that position finds the queue's own slot free. `consumed` may even have passed it: the eager
 /// kernel can have sent all of it before one of its threads, which had nothing to send, handed it to the engine.
@@ -201,4 +201,4 @@ class Sender {
   Job& job_;
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

@@ -3,7 +3,7 @@
 
 #include "ops/p2p/device/wire.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 class Slot {
  public:
@@ -39,7 +39,7 @@ class Slot {
 
   /// Returns false if the packets stop coming. The sender may need a lock to go on, whose holder waits for this rank's.
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool unpack(Lanes lanes, std::byte* data) const {
-    constexpr int patience = 100;
+    constexpr int wait_limit = 100;
     const auto step = static_cast<std::uint32_t>(lanes.size) * item_bytes;
     int in_vain = 0;
     PEERHEAP_NO_UNROLL
@@ -53,7 +53,7 @@ class Slot {
         if (second != at) items[1].write(data + second, bytes_ - second);
         at += 2 * step;
         in_vain = 0;
-      } else if (++in_vain == patience) {
+      } else if (++in_vain == wait_limit) {
         return false;
       }
     }
@@ -70,4 +70,4 @@ class Slot {
   DensePackets packets_;
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

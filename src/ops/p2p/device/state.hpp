@@ -6,7 +6,7 @@
 #include "ops/p2p/device/list.hpp"
 #include "ops/p2p/device/wire.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 inline constexpr std::uint8_t any_peer = rank_limit;
 
@@ -86,7 +86,7 @@ using OpTable = HashTable<Op, &Op::in_table>;
 
 /// The large message that has a pair's ring. See ring.hpp.
 struct alignas(128) Transfer {
-  Word next_row[strand_limit];
+  Word next_row[channel_limit];
   Word moved;  // chunks
   Word data;
   Word bytes;
@@ -169,8 +169,8 @@ struct alignas(128) EngineState {
   alignas(128) Word streaming[2];  // the peers with a Transfer from them, and to them
   Word remaining;                  // pending messages
   Word remaining_large;
-  Word escorted_posts;  // see progress.hpp
-  Word latest_relay;
+  Word posts_with_poller;  // see progress.hpp
+  Word latest_relaunch;
 
   /// The engine loads these at once, and stores them back.
   struct alignas(16) Totals {
@@ -205,7 +205,7 @@ struct HostWords {
   // To the host.
   alignas(64) Word in_background;
   Word streaming;
-  Word latest_relay;
+  Word latest_relaunch;
 };
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

@@ -17,7 +17,7 @@
 #include "kernel/dense_packets.hpp"
 #include "peerheap/limits.hpp"
 
-namespace peerheap::protocol::p2p {
+namespace peerheap::kernel::p2p {
 
 /// An inbox has a part for each size of message, which is allocated when a pair first needs it.
 enum class SizeClass : std::uint8_t { tiny, small, medium, large };
@@ -126,21 +126,21 @@ class MessageHeader {
 };
 
 /// The most blocks that share a large message, and the chunks that each of them can have in the ring.
-inline constexpr std::uint32_t strand_limit = 64;
+inline constexpr std::uint32_t channel_limit = 64;
 inline constexpr std::uint32_t ring_rows = 4;
 
 /// What one peer writes into a rank's workspace.
 struct alignas(128) ControlBlock {
   // As a sender.
   WordPair headers[tag_queues + 1][queue_depth];
-  Word filled[ring_rows][strand_limit];
+  Word filled[ring_rows][channel_limit];
 
   // As a receiver.
   alignas(128) Word consumed[tag_queues + 1];  // how many headers of each queue, in 32 bits
   Word clear_to_send;                          // a count, then the tag and id of the announced message that it wants
   Word closed;                                 // it will consume no more
   Word acks[eager_classes][Slots::most];       // the last use of each slot that it has read
-  Word drained[ring_rows][strand_limit];
+  Word drained[ring_rows][channel_limit];
 };
 
 struct ClearToSend {
@@ -155,4 +155,4 @@ struct ClearToSend {
 
 static_assert(eager_limit < (1U << 18) && Slots::most <= 256 && queue_depth >= 216 + 32);
 
-}  // namespace peerheap::protocol::p2p
+}  // namespace peerheap::kernel::p2p

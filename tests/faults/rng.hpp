@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <random>
+
+namespace peerheap::test {
+
+/// The same draws from the same seed, with any standard library.
+class Rng {
+ public:
+  explicit Rng(std::uint64_t seed) : engine_(seed) {}
+
+  std::uint64_t seed() { return engine_(); }
+  bool one_in(int chances) { return below(chances) == 0; }
+
+  template <class Integer>
+  Integer below(Integer end) {
+    return static_cast<Integer>(engine_() % static_cast<std::uint64_t>(end));
+  }
+
+  template <class T>
+  T among(std::initializer_list<T> choices) {
+    return choices.begin()[below(choices.size())];
+  }
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+}  // namespace peerheap::test

@@ -1,0 +1,25 @@
+# cmake -P: which GPUs a build is for, by what nvidia-smi says. Both programs are stand-ins.
+include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/Architectures.cmake)
+
+set(folder ${CMAKE_CURRENT_BINARY_DIR}/stand-ins)
+set(ENV{PATH} "${folder}:$ENV{PATH}")
+function(stand_in name script)
+  file(WRITE ${folder}/${name} "#!/bin/sh\n${script}\n")
+  file(CHMOD ${folder}/${name} PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+endfunction()
+stand_in(nvcc "printf 'compute_75\\ncompute_80\\ncompute_89\\ncompute_90\\ncompute_100\\n'")
+
+function(expect script wanted)
+  stand_in(nvidia-smi "${script}")
+  peerheap_local_architectures(found ${folder}/nvcc)
+  if(NOT "${found}" STREQUAL "${wanted}")
+    message(SEND_ERROR "`${script}` gives \"${found}\", and not \"${wanted}\"")
+  endif()
+endfunction()
+
+expect("echo 9.0 && echo 9.0" 90)
+expect("echo 8.9 && echo 10.0" "89;100")
+expect("echo 7.5" "")
+expect("echo 9.0 && echo 12.0" "")
+expect("echo No devices were found && exit 6" "")
+expect("echo NVML library version: 580.9 && exit 18" "")
