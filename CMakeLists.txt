@@ -28,6 +28,8 @@ if(PEERHEAP_DEVELOP)
     # Only an example and a test need them. The library finds NCCL at run time.
     find_path(peerheap_nccl_headers nccl_device.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   endif()
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
   add_subdirectory(examples)
   add_subdirectory(benchmarks)
   add_subdirectory(tests)

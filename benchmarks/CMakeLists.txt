@@ -14,8 +14,6 @@ if(peerheap_has_cuda)
   target_link_libraries(bench-to-one-device PRIVATE peerheap-support peerheap-internal)
 endif()
 
-set(MPI_CXX_SKIP_MPICXX ON)
-find_package(MPI QUIET COMPONENTS CXX)
 if(MPI_FOUND)
   add_executable(bench-mpi-all-reduce mpi_all_reduce.cpp)
   target_link_libraries(bench-mpi-all-reduce PRIVATE peerheap-support peerheap-internal MPI::MPI_CXX)

@@ -58,6 +58,14 @@ class Races(Runner):
             rows.append([self.ranks, readable(result["bytes"]), label, how(result), *times, against(*times)[2]])
         return rows
 
+    def ordinary(self) -> Rows:
+        """Both libraries on memory from cudaMalloc, with the same cap on blocks."""
+        options = sizes(KIB, *LARGER, LARGEST), "--buffers=ordinary", "--max-blocks=256"
+        return [
+            [self.ranks, readable(it["bytes"]), *against(it["microseconds"], it["nccl_ordinary_microseconds"])]
+            for it in self.bench("ordinary", "all-reduce", *options)
+        ]
+
     def collectives(self) -> Rows:
         """NCCL's best is the faster of its kernels and, where it has them, its collectives by copy engines."""
         shards = [*SMALL, *LARGER, LARGEST]
@@ -134,12 +142,11 @@ class Races(Runner):
 
     def nccl_memory(self) -> Rows:
         rows: Rows = []
-        for name in ("all-reduce", *COLLECTIVES, "halo", "send-recv"):
+        for name in ("all-reduce", *COLLECTIVES, "halo"):
             options = "--no-nccl", sizes(KIB, MIB)
             both = [self.bench(f"{name}-on-{kind}", name, *options, f"--memory={kind}") for kind in ("cuda", "nccl")]
             for cuda, nccl in zip(*both, strict=True):
-                label = f"{cuda['case']['shape']}, {cuda['algorithm']}" if name == "send-recv" else name
-                rows.append([label, readable(cuda["bytes"]), *against(cuda["microseconds"], nccl["microseconds"])])
+                rows.append([name, readable(cuda["bytes"]), *against(cuda["microseconds"], nccl["microseconds"])])
         return rows
 
     def machines(self) -> Rows:

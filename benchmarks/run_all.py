@@ -45,6 +45,7 @@ def tables(races: list[Races]) -> dict[str, Table]:
             "ranks | size | case | algorithm, blocks | peerheap | NCCL | PyTorch | speed-up",
             stacked(Races.all_reduce),
         ),
+        "ordinary": Table("ranks | size | peerheap | NCCL | speed-up", stacked(Races.ordinary)),
         "collectives": Table(
             "ranks | shard" + "".join(f" | {name} | ordinary | NCCL | speed-up" for name in COLLECTIVES),
             stacked(Races.collectives),

@@ -1,4 +1,4 @@
-/* Failure: the `failed_peer` rule of step.hpp and rare.hpp, in the all-reduces that use flags.hpp, and the watchdog.
+/* Failure: the `failed_peer` rule of step.hpp and error_path.hpp, in the all-reduces that use flags.hpp, and the watchdog.
  *
  * Ranks run any sequence of one-shot, staged two-shot and in-place two-shot steps. Up to FAULTS times, one of them
  * times out, dies, or begins a step after a failure elsewhere. One that gives up warns its peers, and then spoils all

@@ -1,4 +1,4 @@
-/* The two halves of a halo plan's inbox: halo/round.hpp and halo/exchange.hpp, with dense_packets.hpp.
+/* The two halves of a halo plan's inbox: ops/halo/device/round.hpp and exchange.hpp, with dense_packets.hpp.
  *
  * The ranks stand in a row or in a ring, and a face goes each way between neighbours. A rank may send before its step,
  * as `begin` does, or within it. Faces of the reverse exchange use the same slots in the same way. */

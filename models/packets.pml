@@ -1,4 +1,4 @@
-/* Flag-in-data with changing sizes: all_reduce_push.hpp on step.hpp, packet.hpp and rare.hpp.
+/* Flag-in-data with changing sizes: ops/all_reduce/push.hpp on step.hpp, packet.hpp and error_path.hpp.
  *
  * Each step pushes any number of packets, to everyone or to rank 0 alone. A step with none stands for any algorithm
  * that does not use the inbox. */

@@ -28,7 +28,6 @@ struct Allocation {
 /// These throw InvalidArgument.
 int local_rank_of(const Allocation* allocation, int rank);
 void check_one_machine(const char* operation, bool spans_machines);
-void check_peer(const char* operation, int peer, int ranks);
 void check_slice(std::size_t offset, std::size_t count, std::size_t size);
 
 }  // namespace detail

@@ -52,7 +52,7 @@ void* peerheap_allocate_zeroed(std::size_t bytes, int gpu, int memory) {
 
 void peerheap_let_go(void* owner) { delete static_cast<std::shared_ptr<const void>*>(owner); }
 
-/// PyTorch calls this only where it could call cudaFree, so it is safe to free what is retired.
+/// PyTorch calls this only where it could call cudaFree, so it is safe to free what was deferred.
 void peerheap_release(void* block, std::size_t /*bytes*/, int gpu, void* /*stream*/) {
   heap::release_block(block);
   if (gpu >= 0) exec::free_deferred(wait_limit);

@@ -28,7 +28,7 @@ struct PeerStatus {
 };
 
 /// The hosts of one communicator's ranks on one machine, as one of them sees the others. Ranks are numbered by their
-/// local ranks (see roster.hpp), which are the communicator's numbers unless that spans machines.
+/// local ranks (see rank_map.hpp), which are the communicator's numbers unless that spans machines.
 /// `agree`, `split` and `shrink` are collective and go one at a time. The rest is thread-safe.
 class HostGroup final : StatusSource {
  public:

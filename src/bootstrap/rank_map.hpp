@@ -8,7 +8,7 @@
 namespace peerheap::bootstrap {
 
 /// Which machine each rank of a communicator is on, as one of them sees it. Machines are numbered in the order of their
-/// first ranks. A rank's local rank is its number among those of its machine, which is all that kernels know of it.
+/// first ranks. A local rank is a rank's number among those of its machine, which is all that kernels know of it.
 class RankMap {
  public:
   /// Ranks are on one machine if their `hosts` are equal.
@@ -39,8 +39,8 @@ class RankMap {
     return members_[static_cast<std::size_t>(machine)];
   }
 
-  /// The rank of `machine` that stands for `rank` there: itself on its own, and else the one in the same local rank, or
-  /// wrapped round if there are fewer. So traffic stays on the network's rails.
+  /// The rank of `machine` that stands for `rank` there: itself on its own, and else the one with the same local rank,
+  /// or wrapped round if there are fewer. So traffic stays on the network's rails.
   [[nodiscard]] int gateway(int machine, int rank) const {
     return ranks_on(machine)[static_cast<std::size_t>(local_rank_of(rank)) % ranks_on(machine).size()];
   }

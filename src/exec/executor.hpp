@@ -30,7 +30,7 @@ class Executor {
   /// Throws InvalidArgument if the stream is of the wrong kind.
   virtual void launch(const char* operation, const Launch& launch, StreamRef stream) = 0;
 
-  /// See chain.hpp. On the CPU, one that is to go in the stream and has none runs at once.
+  /// See task_sequence.hpp. On the CPU, one that is to go in the stream and has none runs at once.
   virtual std::shared_ptr<Completion> launch(const char* operation, const TaskSequence& sequence, StreamRef stream) = 0;
 
   /// See schedule.hpp. Gives a Completion if the schedule is joined later. Only collectives may have side stream slots

@@ -14,7 +14,7 @@
 
 namespace peerheap::exec {
 
-/// A task sequence starts after its stream's earlier work. One that goes aside does not hold up the later work. Those
+/// A task sequence starts after its stream's earlier work. An asynchronous one does not hold up the later work. Those
 /// that only send have side streams of their own, so that no number of receives can keep them from starting.
 enum class Placement : std::uint8_t {
   in_stream,

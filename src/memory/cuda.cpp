@@ -14,8 +14,8 @@ namespace {
 using exec::check;
 using exec::driver;
 
-/// The handles behind this process's exported handles, by descriptor. One that is imported has lost the mark for
-/// network cards.
+/// CUDA's handles of the memory that this process has exported, by descriptor. One that is imported has lost the mark
+/// for network cards.
 struct Originals {
   std::mutex mutex;
   std::map<int, CUmemGenericAllocationHandle> handles;

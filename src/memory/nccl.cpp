@@ -143,7 +143,7 @@ void NcclBackend::find_peers(Window& window, std::byte*& first) const {
     } else if (!exec::read_if_on_gpu(*gpu_, &layout, window.registration, sizeof(layout))) {
       refuse_unmapped();
     }
-    // With too few ranks in NCCL's host group of those that map each other, the last rank's place is not its rank.
+    // With too few ranks in NCCL's team of those that map each other, the last rank's place is not its rank.
     if (layout.place != comm.rank() || layout.rank != comm.rank() || layout.first == nullptr) refuse_unmapped();
     first = layout.first;
     window.stride = std::size_t{layout.stride_in_4_gib} << 32;

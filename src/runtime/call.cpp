@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "kernel/layout_code.hpp"
 #include "kernel/message_call.hpp"
+#include "peerheap/errors.hpp"
 
 namespace peerheap::runtime {
 namespace {
@@ -35,6 +36,11 @@ std::string describe_layout(std::uint64_t code, std::uint64_t count) {
 }
 
 }  // namespace
+
+void check_peer(const char* operation, int peer, int ranks) {
+  if (peer < 0 || peer >= ranks)
+    throw InvalidArgument(text(operation, ": peer ", peer, " is out of range for ", ranks, " ranks"), -1, operation);
+}
 
 std::string name_step(Operation operation, std::uint64_t sequence) {
   if (is_collective(operation)) return text("collective ", sequence);

@@ -14,6 +14,9 @@ namespace peerheap::runtime {
 
 using device::detail::PackedCall;
 
+/// Throws InvalidArgument unless `peer` is one of so many ranks.
+void check_peer(const char* operation, int peer, int ranks);
+
 /// Such as "collective 3" or "message 3".
 std::string name_step(Operation operation, std::uint64_t sequence);
 

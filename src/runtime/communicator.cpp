@@ -5,6 +5,7 @@
 #include "base/os/process.hpp"
 #include "base/profiler_range.hpp"
 #include "base/text.hpp"
+#include "runtime/call.hpp"
 #include "runtime/context.hpp"
 
 namespace peerheap {
@@ -155,7 +156,7 @@ void Communicator::close() {
 }
 
 int Communicator::machine_of(int rank) const {
-  detail::check_peer("machine_of", rank, size_);
+  runtime::check_peer("machine_of", rank, size_);
   return machine_of_[static_cast<std::size_t>(rank)];
 }
 

@@ -149,7 +149,7 @@ TEST_P(OnGpu, WaitsForALatePeersMessagesWithOneBlock) {
     rank.comm.synchronize(rank.stream);
     const std::vector found = rank.read(counts);
     if (rank.me == 0) {
-      // A multiprocessor holds five of those, and two beside a block of ours. The request has an escort and a wait.
+      // A multiprocessor holds five of those, and two beside a block of ours. The request has a poller and a wait.
       EXPECT_GE(found[3] + 9, found[1]) << "the wait holds a grid";
       EXPECT_LT(found[5] + 9, found[1]) << "the census cannot see another kernel";
     }

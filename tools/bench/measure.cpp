@@ -102,9 +102,11 @@ class Bench {
     const std::size_t count = bytes / size_of(type_);
     const auto sample = [&](std::uint64_t seed) { return Sample::make(type_, ReduceOp::sum, count, comm_, seed); };
     std::optional<double> nccl;
+    std::optional<double> nccl_ordinary;
     if (nccl_) {
       for (const Workload& theirs : nccl_->ways_to(Operation::all_reduce, workload(Buffers::ordinary, sample), count)) {
         nccl = std::min(nccl.value_or(std::numeric_limits<double>::max()), stopwatch_.measure(theirs));
+        if (!nccl_ordinary) nccl_ordinary = nccl;
       }
     }
     for (const Buffers buffers : options_.buffers) {
@@ -117,7 +119,7 @@ class Bench {
           const AllReducePlan plan = plan_all_reduce(comm_, input, output, chosen);
           ours.call = [&, stream = processor_.stream()] { all_reduce(comm_, input, output, stream, chosen); };
           report_.rows.push_back({bytes, to_string(buffers), to_string(plan.algorithm), plan.blocks, plan.bytes_sent,
-                                  stopwatch_.measure(ours), nccl});
+                                  stopwatch_.measure(ours), nccl, std::nullopt, nccl_ordinary});
         }
       }
     }

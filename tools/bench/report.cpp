@@ -73,6 +73,7 @@ void print_json(std::ostream& out, const Report& report) {
                                     {"microseconds", row.microseconds},
                                     {"gigabytes_per_second", gigabytes_a_second(row)},
                                     {"nccl_microseconds", row.nccl_microseconds},
+                                    {"nccl_ordinary_microseconds", row.nccl_ordinary_microseconds},
                                     {"case", row.figures ? case_json(*row.figures) : Json::null()}}));
   }
   const Json whole = Json::object({{"version", json_version},

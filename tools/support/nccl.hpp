@@ -31,7 +31,8 @@ class Nccl {
   Nccl& operator=(const Nccl&) = delete;
   ~Nccl();
 
-  /// The same collective on each kind of memory that NCCL has: ordinary, and registered windows. The root is rank 0.
+  /// The same collective on each kind of memory that NCCL has: first ordinary, then registered windows. The root is
+  /// rank 0.
   [[nodiscard]] std::vector<Workload> ways_to(Operation operation, const Workload& ours, std::size_t count) const;
 
   [[nodiscard]] const char* memory_note() const;

@@ -34,7 +34,7 @@ class CudaCompletion final : public Completion {
   /// For work that was captured on the stream itself, which was then put back.
   std::optional<Frontier> branch_from;
   Frontier branch_end;
-  bool follows_another = false;  // task sequence, on another stream
+  bool follows_another = false;  // on another stream
   std::atomic<int> followers = 0;
 
  private:

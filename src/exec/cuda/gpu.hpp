@@ -51,7 +51,7 @@ void notice_driver();
 /// Whether all that the GPU's streams now hold ends within `wait_limit`.
 bool falls_idle(int gpu, os::Duration wait_limit);
 
-/// Frees the retired memory (see retired.hpp), if all GPUs that the library uses fall idle.
+/// Frees the memory whose freeing was deferred (see deferred_free.hpp), if all GPUs that the library uses fall idle.
 void free_deferred(os::Duration wait_limit);
 
 /// Calls `work` with the GPU current, and CUDA's objections to calls during another thread's capture set aside.

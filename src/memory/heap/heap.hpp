@@ -40,7 +40,7 @@ class Heap {
                                                      std::size_t element_bytes, const std::string& request);
 
   /// Checks that all ranks name the same bytes of symmetric memory, or of blocks that it then makes symmetric (see
-  /// guests.hpp). Collective, like `allocate`.
+  /// external_allocations.hpp). Collective, like `allocate`.
   void rendezvous(const void* data, std::size_t bytes);
 
   /// Gives nothing for ordinary memory. Throws InvalidArgument, naming the argument, for a range in the heap that does

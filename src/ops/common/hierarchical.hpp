@@ -32,7 +32,7 @@ class Hierarchical {
     return call.description.op == ReduceOp::average ? ReduceOp::sum : call.description.op;
   }
 
-  /// The ranks, by their gateways on a machine with so many local ranks. Where all machines have that many, it is the
+  /// The ranks, by their gateways on a machine with so many ranks. Where all machines have that many, it is the
   /// same on all.
   [[nodiscard]] std::vector<int> order_for(int local_ranks) const;
   [[nodiscard]] std::vector<int> order() const { return order_for(call.context().size()); }

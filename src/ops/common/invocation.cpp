@@ -6,12 +6,6 @@
 
 namespace peerheap {
 
-void detail::check_peer(const char* operation, int peer, int ranks) {
-  if (peer < 0 || peer >= ranks) {
-    throw InvalidArgument(text(operation, ": peer ", peer, " is out of range for ", ranks, " ranks"), -1, operation);
-  }
-}
-
 namespace {
 
 [[noreturn]] void refuse_inter_node_peer(const char* operation, int peer) {
@@ -24,7 +18,7 @@ namespace {
 
 int detail::local_rank_of(const Allocation* allocation, int rank) {
   constexpr const char* operation = "Buffer::peer";
-  check_peer(operation, rank, allocation != nullptr ? allocation->ranks : 0);
+  runtime::check_peer(operation, rank, allocation != nullptr ? allocation->ranks : 0);
   const int local_rank =
       allocation->local_ranks.at(static_cast<std::size_t>(rank));  // NOLINT(bugprone-signed-char-misuse)
   if (local_rank < 0) refuse_inter_node_peer(operation, rank);
@@ -49,7 +43,7 @@ namespace ops {
 
 int Invocation::local_rank_of(int rank) const {
   const bootstrap::RankMap& rank_map = context_.rank_map();
-  detail::check_peer(name_, rank, rank_map.size());
+  runtime::check_peer(name_, rank, rank_map.size());
   if (!rank_map.is_local(rank)) refuse_inter_node_peer(name_, rank);
   entry_.peer = rank;
   return rank_map.local_rank_of(rank);

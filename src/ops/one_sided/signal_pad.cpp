@@ -12,7 +12,7 @@ void signal_pad(Communicator& comm, kernel::PadAction action, std::span<std::uin
   const char* name = runtime::pad_action_name(static_cast<std::size_t>(action));
   const ProfilerRange range(name);
   const Invocation call(name, comm, stream);
-  detail::check_peer(name, peer, comm.size());
+  runtime::check_peer(name, peer, comm.size());
   const auto ranks = static_cast<std::size_t>(comm.size());
   const std::size_t channels = std::min<std::size_t>(pad.size() / ranks, UINT16_MAX);
   if (channel < 0 || static_cast<std::size_t>(channel) >= channels)

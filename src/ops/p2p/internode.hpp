@@ -12,7 +12,7 @@
 
 namespace peerheap::ops {
 
-/// The peers in the descriptors are ranks, not local ranks.
+/// The peers in the descriptors are the communicator's ranks, not local ones.
 std::shared_ptr<exec::Completion> post_inter_node(const Invocation& call, std::span<const p2p::Descriptor> messages,
                                                   Flow flow);
 

@@ -21,7 +21,7 @@ class Pollers {
   /// pending.
   void expect_request();
 
-  /// Call once for each post that is `has_poller`.
+  /// Call once for each post with `has_poller`.
   void follow(const std::shared_ptr<exec::Completion>& posted, bool large);
 
   /// Keeps a relaunch running, pending messages or not, for as long as the result lives.

@@ -165,7 +165,7 @@ using ops::P2pOp;
 void connect(Communicator& comm, int peer) {
   const ops::ProfilerRange range("connect");
   const ops::Invocation call("connect", comm, {});
-  detail::check_peer("connect", peer, comm.size());
+  runtime::check_peer("connect", peer, comm.size());
   if (!call.context().rank_map().is_local(peer)) return;
   call.context().with_peers([&] {
     for (const bool sending : {true, false}) {

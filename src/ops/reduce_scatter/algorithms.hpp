@@ -10,7 +10,7 @@
 namespace peerheap::kernel {
 
 /// For short, equal shards, which go to their owners as packets. One hop and no fence; a rank sends 2 (W - 1) shards.
-/// The protocol is that of all_reduce_push.hpp. The message of `Args` is one shard, and `input_stride` is its size.
+/// The protocol is that of ops/all_reduce/push.hpp. The message of `Args` is one shard, and `input_stride` is its size.
 template <class R>
 struct ReduceScatterPush {
   using Args = AllReduceArgs;

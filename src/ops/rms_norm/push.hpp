@@ -1,4 +1,4 @@
-// An all-reduce, a residual add and an RMSNorm in one launch. norm_tile.hpp has the arithmetic.
+// An all-reduce, a residual add and an RMSNorm in one launch. tile.hpp has the arithmetic.
 #pragma once
 
 #include "kernel/packet_sum.hpp"
@@ -7,7 +7,7 @@
 
 namespace peerheap::kernel {
 
-/// For batches that fit the inbox. Ranks exchange their inputs as in all_reduce_push.hpp.
+/// For batches that fit the inbox. Ranks exchange their inputs as in ops/all_reduce/push.hpp.
 ///
 /// A row is spread over many blocks. The warp that has a tile alone writes its sum of squares, under the step's flag,
 /// to the one inbox slot that no peer writes: this rank's own. Each thread reads back only what it wrote itself.

@@ -67,7 +67,7 @@ enum class Reason : std::uint8_t {
   bad_range,
   bad_splits,
   overflow,
-  // Between machines, where `peer` is a rank and not a local rank.
+  // Between machines, where `peer` is the communicator's rank and not a local one.
   inter_node_abort,
   inter_node_timeout,
   inter_node_mismatch,

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from peerheap import _core, _streams
 from peerheap._communicator import Communicator, by_name
 from peerheap._errors import refusal
-from peerheap.torch._distributed.joining import Chosen, gpu_memory, members_of
+from peerheap.torch._distributed.joining import Defaults, gpu_memory, members_of
 from peerheap.torch._process_group import checked_group
 from peerheap.torch._symmetric import build
 
@@ -98,9 +98,9 @@ def use_for_symmetric_memory(memory: Literal["cuda", "nccl", "pinned"] | None = 
     operation, kind = "use_for_symmetric_memory", memory or gpu_memory()
     if kind not in _MEMORIES:
         raise refusal(operation, f"memory is {kind!r}, and must be 'cuda', 'nccl' or 'pinned'")
-    if Chosen.memory is not None:
-        if kind != Chosen.memory:
-            raise refusal(operation, f"it has been called for {Chosen.memory!r} memory already")
+    if Defaults.memory is not None:
+        if kind != Defaults.memory:
+            raise refusal(operation, f"it has been called for {Defaults.memory!r} memory already")
         return
     core = ctypes.CDLL(_core.__file__)
     own = [ctypes.cast(core[f"peerheap_{name}"], c_void_p) for name in ("allocate_zeroed", "release", "let_go")]
@@ -108,7 +108,7 @@ def use_for_symmetric_memory(memory: Literal["cuda", "nccl", "pinned"] | None = 
     hooks = _Hooks(*own, *ours, _MEMORIES[kind])
     ctypes.CDLL(str(build.library())).peerheap_install(ctypes.byref(hooks))
     _hooks.append(hooks)
-    Chosen.memory = kind
+    Defaults.memory = kind
 
 
 def communicator_of(

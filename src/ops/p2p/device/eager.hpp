@@ -135,7 +135,7 @@ struct EagerKernel {
     }
   }
 
-  /// A round takes about 2 us on a GPU. With less wait limit than the engine takes time, two ranks would keep making
+  /// A round takes about 2 us on a GPU. If it gave up sooner than the engine answers, two ranks would keep making
   /// each other late. A blocking call with one block has the most, since it holds no more of the GPU than the engine
   /// would. A request has hardly any, unless its wait is the rank's next call.
   PEERHEAP_COLD static bool may_go_on(const Args& args, const Descriptor& message, int round) {
