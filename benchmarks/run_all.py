@@ -51,7 +51,7 @@ def tables(races: list[Races]) -> dict[str, Table]:
             stacked(Races.collectives),
         ),
         "rms-norm": Table(
-            "ranks | rows | fused | unfused | best peer | speed-up", stacked(Races.rms_norm), (GPU, PYTHON)
+            "ranks | rows | fused | unfused | best baseline | speed-up", stacked(Races.rms_norm), (GPU, PYTHON)
         ),
         "overlap": Table(
             "memory | operation | rows | fused | unfused | PyTorch | Triton | collective | matmul | hidden",

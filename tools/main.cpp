@@ -77,10 +77,7 @@ int run_launch(Words words) {
 
 std::vector<Option> bench_options(BenchOptions& options) {
   const Choices<Memory> memories{{Memory::cuda, Memory::pinned, Memory::nccl, Memory::host}};
-  Choices<DataType> types;
-  for (const ElementType& element : element_types) {
-    if (element.type != DataType::byte) types.values.push_back(element.type);
-  }
+  const Choices<DataType> types{reducible_types()};
   const Choices<Buffers> buffers{{Buffers::ordinary, Buffers::symmetric}};
   const Choices<Algorithm> algorithms{values_of<Algorithm>()};
   return {

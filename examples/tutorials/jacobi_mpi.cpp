@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr std::size_t points = 47;
+constexpr std::size_t points = 23;
 
 peerheap::Communicator join(MPI_Comm mpi) {
   int rank = 0;
@@ -35,7 +35,7 @@ void solve(peerheap::Communicator& comm) {
 
   const double h = 1.0 / (points + 1);
   int sweeps = 0;
-  for (double change = 1; change > 1e-9; ++sweeps) {
+  for (double change = 1; change > 1e-7; ++sweeps) {
     halo.exchange(u);
     change = 0;
     for (std::size_t i = 1; i <= mine; ++i) {

@@ -41,7 +41,7 @@ if device.type == "cuda":
         layer()
     graph.replay()
 
-comm.synchronize()  # raises if a rank died, stalled or made another call
+comm.synchronize()  # raises if a rank died, stalled or made a different call
 if dist.get_rank() == 0:
     print("same bits:", torch.equal(direct, expected), torch.equal(y, expected))
 dist.destroy_process_group()

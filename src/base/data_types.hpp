@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <string>
-#include <string_view>
+#include <vector>
 
 #include "peerheap/data_type.hpp"
 #include "peerheap/device/detail/config.hpp"
@@ -20,11 +20,11 @@ struct ElementType {
 
   const char* name;  // as in NumPy and PyTorch
   std::uint8_t bytes;
-  bool has_nan;  // which every bit set then is
-  std::uint8_t dlpack_code;
+  bool has_nan;              // which every bit set then is
+  std::uint8_t dlpack_code;  // its DLDataTypeCode
   Use use = Use::copy;
   DataType type = DataType::byte;
-  int nccl_code = -1;
+  int nccl_code = -1;  // its ncclDataType_t, for the benchmarks of those that are reduced
 };
 
 /// Calls and messages name a dtype by its index here. The first stands for all that are not listed.
@@ -65,6 +65,8 @@ constexpr const ElementType& info_of(DataType type) { return element_types[eleme
 constexpr bool is_known(DataType type) { return info_of(type).type == type; }
 constexpr bool is_floating(DataType type) { return info_of(type).has_nan; }
 constexpr bool is_model_type(DataType type) { return info_of(type).use == ElementType::Use::model; }
+
+std::vector<DataType> reducible_types();
 
 /// For errors, such as "float16, bfloat16 or float32".
 std::string reducible_type_names();

@@ -13,12 +13,9 @@ const char* name_in_table(Enum value) {
   return is_known(value) ? row_of(value)->name : "unknown";
 }
 
-std::string type_names(bool only_for_models) {
-  std::vector<std::string> names;
-  for (const ElementType& element : element_types) {
-    if (only_for_models ? element.use == ElementType::Use::model : element.use != ElementType::Use::copy)
-      names.emplace_back(element.name);
-  }
+std::string names_of(const std::vector<DataType>& types) {
+  std::vector<const char*> names(types.size());
+  std::ranges::transform(types, names.begin(), [](DataType type) { return info_of(type).name; });
   return alternatives(names);
 }
 
@@ -33,7 +30,20 @@ const char* to_string(ReduceOp op) noexcept { return name_in_table(op); }
 const char* to_string(Until until) noexcept { return name_in_table(until); }
 const char* to_string(Algorithm algorithm) noexcept { return name_in_table(algorithm); }
 
-std::string reducible_type_names() { return type_names(/*only_for_models=*/false); }
-std::string model_type_names() { return type_names(/*only_for_models=*/true); }
+std::vector<DataType> reducible_types() {
+  std::vector<DataType> types;
+  for (const ElementType& element : element_types) {
+    if (element.use != ElementType::Use::copy) types.push_back(element.type);
+  }
+  return types;
+}
+
+std::string reducible_type_names() { return names_of(reducible_types()); }
+
+std::string model_type_names() {
+  std::vector<DataType> types = reducible_types();
+  std::erase_if(types, std::not_fn(is_model_type));
+  return names_of(types);
+}
 
 }  // namespace peerheap

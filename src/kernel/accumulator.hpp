@@ -61,7 +61,7 @@ PEERHEAP_HOST_DEVICE Wide extreme(Wide a, Wide b, bool smaller) {
 template <class R, std::size_t size>
 class Accumulator {
   using T = typename R::Element;
-  using Wide = std::conditional_t<sizeof(T) == 2, float, T>;
+  using Wide = std::conditional_t<is_narrow_float<T>, float, T>;
   static constexpr int count = size / sizeof(T);
   struct Values {
     Wide at[count];
@@ -86,9 +86,9 @@ class Accumulator {
 
   PEERHEAP_HOST_DEVICE Chunk<size> result(int ranks) {
     if (!R::sum_only && op_ == ReduceOp::average) {
-      combine(total_, [ranks](Wide a, Wide) { return a / static_cast<Wide>(ranks); });
+      combine(total_, [ranks](Wide a, Wide) { return static_cast<Wide>(a / static_cast<Wide>(ranks)); });
     }
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (is_narrow_float<T>) {
       Chunk<size> chunk;
       PEERHEAP_UNROLL
       for (int i = 0; i < count / 2; ++i) chunk.word[i] = narrow_pair<T>(total_.at[i], total_.at[i + (count / 2)]);
@@ -104,7 +104,7 @@ class Accumulator {
  private:
   /// The low halves of the words come first and then the high ones, which a CPU compiler can vectorise.
   PEERHEAP_HOST_DEVICE static Values unpack(const Chunk<size>& chunk) {
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (is_narrow_float<T>) {
       Values values;
       PEERHEAP_UNROLL
       for (int i = 0; i < count / 2; ++i) {

@@ -11,6 +11,10 @@
 
 namespace peerheap::kernel {
 
+/// The types that are widened to fp32 for arithmetic.
+template <class T>
+inline constexpr bool is_narrow_float = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
+
 template <class To, class From>
 PEERHEAP_HOST_DEVICE To same_bits(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -3,14 +3,15 @@
 #include <cstring>
 #include <limits>
 
+#include "base/algorithms.hpp"
+#include "base/data_types.hpp"
 #include "conformance/harness.hpp"
 #include "ops/all_reduce/plan.hpp"
 
 namespace peerheap::test {
 namespace {
 
-constexpr std::array types{DataType::float16, DataType::bfloat16, DataType::float32,
-                           DataType::float64, DataType::int32,    DataType::int64};
+const std::vector<DataType> types = reducible_types();
 constexpr std::array ops{ReduceOp::sum, ReduceOp::average, ReduceOp::min, ReduceOp::max, ReduceOp::product};
 
 struct ReductionCase {
@@ -50,8 +51,7 @@ class Checker {
 
   /// Each of the four kernels.
   void check_all_ways(ReductionCase c, const std::optional<Sample>& sample = {}) {
-    for (const Algorithm algorithm :
-         {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
+    for (const Algorithm algorithm : values_of<Algorithm>()) {
       c.symmetric_input = c.symmetric_output = algorithm == Algorithm::automatic;
       c.options.algorithm = c.symmetric_input ? Algorithm::two_shot : algorithm;
       sample ? check(c, *sample) : check(c);

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <thread>
 
+#include "base/data_types.hpp"
 #include "conformance/harness.hpp"
 #include "kernel/packet.hpp"
 
@@ -205,8 +206,7 @@ TEST_P(Anywhere, ReducesAndScattersEqualAndUnevenShards) {
 TEST_P(FewAnywhere, ScattersAndReducesEveryTypeWithEveryOperation) {
   on_ranks([](Rank& rank) {
     Collectives checker(rank, 64 * kib);
-    for (const DataType type : {DataType::float16, DataType::bfloat16, DataType::float32, DataType::float64,
-                                DataType::int32, DataType::int64}) {
+    for (const DataType type : reducible_types()) {
       for (const ReduceOp op : {ReduceOp::sum, ReduceOp::average, ReduceOp::min, ReduceOp::max, ReduceOp::product}) {
         checker.scatter(checker.equal(264), {Algorithm::push}, type, op);
         checker.scatter(checker.equal(264), {Algorithm::one_shot, op == ReduceOp::sum}, type, op);

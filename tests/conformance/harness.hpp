@@ -9,6 +9,7 @@
 #include <ostream>
 #include <vector>
 
+#include "base/algorithms.hpp"
 #include "base/os/process.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
@@ -42,7 +43,7 @@ struct Config {
 
 std::ostream& operator<<(std::ostream& out, const Config& config);
 
-inline constexpr std::array algorithms{Algorithm::push, Algorithm::one_shot, Algorithm::two_shot};
+inline const std::vector<Algorithm> algorithms = algorithms_of(Operation::all_reduce);
 
 class Rank {
  public:

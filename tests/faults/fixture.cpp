@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "base/data_types.hpp"
 #include "base/text.hpp"
 
 namespace peerheap::test {
@@ -33,7 +34,7 @@ bool Fixture::holds(const Expectation& expectation, bool failed) const {
   const Bytes actual = processor_.read(data, values.size());
   if (support::first_difference(type, values, actual, tolerance) == values.size() / size_of(type)) return true;
   if (!failed || if_failed == AfterFailure::the_same) return false;
-  if (type < DataType::float16 || type > DataType::float64) return true;
+  if (!is_floating(type)) return true;
   const auto wanted = support::to_doubles(type, values);
   const auto found = support::to_doubles(type, actual);
   for (std::size_t i = 0; i < found.size(); ++i) {

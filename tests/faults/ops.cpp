@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/algorithms.hpp"
+#include "base/data_types.hpp"
 #include "base/text.hpp"
 #include "support/halo_reference.hpp"
 
@@ -28,10 +30,10 @@ std::span<T> span_of(ArrayRef array) {
 class Maker {
  public:
   Maker(const Op& move, Communicator& comm, Fixture& fixture, int lane)
-      : move_(move), comm_(comm), fixture_(fixture), lane_(lane), rng_(move.seed) {}
+      : op_(move), comm_(comm), fixture_(fixture), lane_(lane), rng_(move.seed) {}
 
   Enqueue make() {
-    switch (move_.kind) {
+    switch (op_.kind) {
       case Kind::all_reduce:
       case Kind::reduce: return reduction();
       case Kind::all_gather:
@@ -54,7 +56,7 @@ class Maker {
 
  private:
   [[nodiscard]] Bytes values(int rank, std::size_t count) const {
-    return support::random_values(type_, count, move_.seed + static_cast<unsigned>(rank));
+    return support::random_values(type_, count, op_.seed + static_cast<unsigned>(rank));
   }
 
   [[nodiscard]] Bytes part(const Bytes& whole, std::size_t begin, std::size_t count) const {
@@ -77,7 +79,7 @@ class Maker {
   }
 
   ArrayRef input(const Bytes& given, bool symmetric = false) {
-    return fixture_.lay(type_, symmetric, move_.shift, given, given, AfterFailure::the_same);
+    return fixture_.lay(type_, symmetric, op_.shift, given, given, AfterFailure::the_same);
   }
 
   ArrayRef output(const Bytes& expected, bool symmetric = false, double tolerance = 0) {
@@ -85,7 +87,7 @@ class Maker {
   }
 
   ArrayRef change(const Bytes& given, const Bytes& expected, bool symmetric, double tolerance = 0) {
-    return fixture_.lay(type_, symmetric, move_.shift, given, expected, if_failed_, tolerance);
+    return fixture_.lay(type_, symmetric, op_.shift, given, expected, if_failed_, tolerance);
   }
 
   /// An int32 or int64 array that tells of the call.
@@ -94,17 +96,18 @@ class Maker {
     return fixture_.lay(data_type_of<T>, false, 0, bytes_of(given), bytes_of(expected), AfterFailure::anything);
   }
 
-  [[nodiscard]] Algorithm short_of_two_shot() const {
-    return move_.algorithm == Algorithm::two_shot ? Algorithm::automatic : move_.algorithm;
+  /// For the operations that have the algorithms of all-gather.
+  [[nodiscard]] Algorithm one_hop_algorithm() const {
+    return accepts(Operation::all_gather, op_.algorithm) ? op_.algorithm : Algorithm::automatic;
   }
 
   Enqueue reduction() {
     const Bytes own = values(me_, count_);
-    const Bytes total = reduced(move_.op, [&](int rank) { return values(rank, count_); });
-    const bool receives = move_.kind == Kind::all_reduce || me_ == move_.root;
-    const ArrayRef in = move_.in_place && receives ? change(own, total, move_.symmetric) : input(own, move_.symmetric);
-    const ArrayRef out = move_.in_place || !receives ? in : output(total, move_.symmetric);
-    return [&comm = comm_, in, out, move = move_](StreamRef stream) {
+    const Bytes total = reduced(op_.op, [&](int rank) { return values(rank, count_); });
+    const bool receives = op_.kind == Kind::all_reduce || me_ == op_.root;
+    const ArrayRef in = op_.in_place && receives ? change(own, total, op_.symmetric) : input(own, op_.symmetric);
+    const ArrayRef out = op_.in_place || !receives ? in : output(total, op_.symmetric);
+    return [&comm = comm_, in, out, move = op_](StreamRef stream) {
       const AllReduceOptions options{.op = move.op, .algorithm = move.algorithm};
       move.kind == Kind::reduce ? reduce(comm, in, out, move.root, stream, options)
                                 : all_reduce(comm, in, out, stream, options);
@@ -112,11 +115,11 @@ class Maker {
   }
 
   Enqueue gather() {
-    const bool tells = move_.kind == Kind::gather_with_progress;
-    const ArrayRef in = input(values(me_, count_), tells && move_.symmetric);
-    const ArrayRef out = output(joined([&](int rank) { return values(rank, count_); }), !tells && move_.symmetric);
+    const bool tells = op_.kind == Kind::gather_with_progress;
+    const ArrayRef in = input(values(me_, count_), tells && op_.symmetric);
+    const ArrayRef out = output(joined([&](int rank) { return values(rank, count_); }), !tells && op_.symmetric);
     if (!tells) {
-      return [&comm = comm_, in, out, algorithm = short_of_two_shot()](StreamRef stream) {
+      return [&comm = comm_, in, out, algorithm = one_hop_algorithm()](StreamRef stream) {
         all_gather(comm, in, out, stream, {.algorithm = algorithm});
       };
     }
@@ -133,18 +136,18 @@ class Maker {
   }
 
   Enqueue scatter() {
-    const ArrayRef in = input(values(me_, ranks_ * count_), move_.symmetric);
-    const ArrayRef out = output(reduced(move_.op, [&](int rank) { return shard_from(rank); }));
-    return [&comm = comm_, in, out, op = move_.op, algorithm = short_of_two_shot()](StreamRef stream) {
+    const ArrayRef in = input(values(me_, ranks_ * count_), op_.symmetric);
+    const ArrayRef out = output(reduced(op_.op, [&](int rank) { return shard_from(rank); }));
+    return [&comm = comm_, in, out, op = op_.op, algorithm = one_hop_algorithm()](StreamRef stream) {
       reduce_scatter(comm, in, out, stream, {.op = op, .algorithm = algorithm});
     };
   }
 
   Enqueue transpose() {
     const ArrayRef in = input(values(me_, ranks_ * count_));
-    AllToAllOptions options{.algorithm = short_of_two_shot()};
+    AllToAllOptions options{.algorithm = one_hop_algorithm()};
     Bytes expected = joined([&](int rank) { return shard_from(rank); });
-    if (move_.kind == Kind::all_to_all_with_splits) {
+    if (op_.kind == Kind::all_to_all_with_splits) {
       std::vector<std::int64_t> sent(ranks_);
       std::vector<std::int64_t> received;
       expected = joined([&](int rank) {
@@ -160,14 +163,14 @@ class Maker {
       expected.resize(ranks_ * count_ * size_of(type_), std::byte{0x5A});
       options = {.splits = Splits{words(sent, sent), words(sent, received)}};
     }
-    return [&comm = comm_, in, out = output(expected, move_.symmetric), options](StreamRef stream) {
+    return [&comm = comm_, in, out = output(expected, op_.symmetric), options](StreamRef stream) {
       all_to_all(comm, in, out, stream, options);
     };
   }
 
   Enqueue from_root() {
-    const ArrayRef data = change(values(me_, count_), values(move_.root, count_), move_.symmetric);
-    return [&comm = comm_, data, move = move_](StreamRef stream) {
+    const ArrayRef data = change(values(me_, count_), values(op_.root, count_), op_.symmetric);
+    return [&comm = comm_, data, move = op_](StreamRef stream) {
       broadcast(comm, data, move.root, stream, {.algorithm = move.algorithm});
     };
   }
@@ -187,10 +190,10 @@ class Maker {
       const double mean = std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / static_cast<double>(width);
       for (std::size_t i = 0; i < width; ++i) row[i] *= scale[i] / std::sqrt(mean + 1e-6);
     }
-    const ArrayRef x = change(values(me_, count), from_doubles(type_, normed), move_.symmetric, 1e-3);
+    const ArrayRef x = change(values(me_, count), from_doubles(type_, normed), op_.symmetric, 1e-3);
     const ArrayRef stream_of_sums = change(residual, sum, false);
     const RmsNormArrays arrays{x, stream_of_sums, input(weight), x, stream_of_sums};
-    return [&comm = comm_, arrays, algorithm = move_.algorithm](StreamRef stream) {
+    return [&comm = comm_, arrays, algorithm = op_.algorithm](StreamRef stream) {
       all_reduce_rms_norm(comm, arrays, stream, {.algorithm = algorithm});
     };
   }
@@ -215,13 +218,13 @@ class Maker {
     const MatmulShape shape{ranks_ * rows, depth};
     const auto weight_of = [&](int rank) { return values(size_ + rank, depth * columns); };
     const ArrayRef weight = input(weight_of(me_));
-    if (move_.kind == Kind::gather_matmul) {
+    if (op_.kind == Kind::gather_matmul) {
       const Bytes whole = joined([&](int rank) { return values(rank, rows * depth); });
       const MatmulProduct result{weight, output(product(whole, weight_of(me_), depth, columns), false, tolerance),
                                  columns};
       return
-          [&comm = comm_, in = input(values(me_, rows * depth)), gathered = output(whole, move_.symmetric), result,
-           shape, chunk](StreamRef stream) { all_gather_matmul(comm, in, gathered, {result}, shape, stream, {chunk}); };
+          [&comm = comm_, in = input(values(me_, rows * depth)), gathered = output(whole, op_.symmetric), result, shape,
+           chunk](StreamRef stream) { all_gather_matmul(comm, in, gathered, {result}, shape, stream, {chunk}); };
     }
     const auto partial_of = [&](int rank) {
       return product(values(rank, shape.rows * depth), weight_of(rank), depth, columns);
@@ -230,7 +233,7 @@ class Maker {
     const MatmulProduct result{weight, output(shard, false, tolerance), columns};
     if_failed_ = AfterFailure::anything;
     return [&comm = comm_, in = input(values(me_, shape.rows * depth)),
-            partial = output(partial_of(me_), move_.symmetric, tolerance), result, shape, chunk](StreamRef stream) {
+            partial = output(partial_of(me_), op_.symmetric, tolerance), result, shape, chunk](StreamRef stream) {
       matmul_reduce_scatter(comm, in, partial, result, shape, stream, {.chunk_rows = chunk});
     };
   }
@@ -242,15 +245,15 @@ class Maker {
     std::vector<HaloAxis> axes;
     for (const int ranks : {down, size_ / down})
       axes.push_back({ranks, 1 + rng_.below(2U), rng_.among({Boundary::keep, Boundary::zero, Boundary::periodic})});
-    const HaloOptions options{.corners = rng_.one_in(2), .algorithm = short_of_two_shot()};
+    const HaloOptions options{.corners = rng_.one_in(2), .algorithm = one_hop_algorithm()};
     const support::HaloReference reference(std::vector(ranks_, layout), axes, options.corners);
     const bool reverse = rng_.one_in(3);
     if (reverse) if_failed_ = AfterFailure::nan_where_not_zero;  // the halos may not have been cleared
     const ArrayRef field =
-        change(reference.random_field(me_, move_.seed),
-               reverse ? reference.reversed(me_, move_.seed) : reference.exchanged(me_, move_.seed), move_.symmetric);
+        change(reference.random_field(me_, op_.seed),
+               reverse ? reference.reversed(me_, op_.seed) : reference.exchanged(me_, op_.seed), op_.symmetric);
     return [plan = std::make_shared<Halo>(comm_, std::vector{layout}, axes, options), field, reverse,
-            halves = move_.in_place](StreamRef stream) {
+            halves = op_.in_place](StreamRef stream) {
       if (reverse) return plan->reverse(field, stream);
       if (!halves) return plan->exchange(field, stream);
       plan->begin(field, stream);
@@ -324,13 +327,13 @@ class Maker {
     };
   }
 
-  const Op& move_;
+  const Op& op_;
   Communicator& comm_;
   Fixture& fixture_;
   int lane_;
   Rng rng_;
-  DataType type_ = move_.type;
-  std::size_t count_ = move_.count;
+  DataType type_ = op_.type;
+  std::size_t count_ = op_.count;
   AfterFailure if_failed_ = AfterFailure::right_or_nan;
   int me_ = comm_.rank();
   int size_ = comm_.size();
@@ -343,12 +346,11 @@ class Maker {
 }  // namespace
 
 Op Op::draw(Rng& rng, int ranks, Kind end) {
-  using enum DataType;
   return {static_cast<Kind>(rng.below(static_cast<int>(end))),
-          rng.among({float16, bfloat16, float32, float64, int32, int64}),
+          rng.among(reducible_types()),
           rng.below(rng.among<std::size_t>({3, 300, 3000, 25'000})),
           rng.among({ReduceOp::sum, ReduceOp::min, ReduceOp::max}),
-          rng.among({Algorithm::automatic, Algorithm::push, Algorithm::one_shot, Algorithm::two_shot}),
+          rng.among(values_of<Algorithm>()),
           rng.one_in(2),
           rng.one_in(2),
           rng.among<std::size_t>({0, 0, 1, 3}),

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <random>
+#include <vector>
 
 namespace peerheap::test {
 
@@ -22,6 +23,11 @@ class Rng {
   template <class T>
   T among(std::initializer_list<T> choices) {
     return choices.begin()[below(choices.size())];
+  }
+
+  template <class T>
+  T among(const std::vector<T>& choices) {
+    return choices[below(choices.size())];
   }
 
  private:

@@ -1,6 +1,7 @@
 // Gathering to one device, on fake machines.
 #include <cstring>
 
+#include "base/data_types.hpp"
 #include "expect.hpp"
 #include "peer/fake_driver.hpp"
 #include "peer/gathers.hpp"
@@ -65,8 +66,9 @@ class ToOneDevice : public testing::Test {
 };
 
 TEST_F(ToOneDevice, GathersAnyShapeAndTypeWithNoWaitOnTheHost) {
-  for (const DataType type : {DataType::byte, DataType::float16, DataType::bfloat16, DataType::float32,
-                              DataType::float64, DataType::int32, DataType::int64}) {
+  std::vector<DataType> types = reducible_types();
+  types.push_back(DataType::byte);
+  for (const DataType type : types) {
     check_gathers(program, {{1, 2, 0, 1, 3}, 2, type});
     check_gathers(program, {{1, 0}, 0, type, 2, 7, 2});
   }

@@ -128,7 +128,8 @@ TEST_P(Processes, DropAStoppedRankAndTellItWhenItWakes) {
     if (process.comm.rank() != 1) {
       expect_error<Timeout>(reduce, {"waiting for rank 1"});
       process.shrink_and_go_on(2, 300ms);
-      kill(static_cast<pid_t>(*process.notes.peer(1)), SIGCONT);
+      // Only once: a SIGCONT during the rank's exit would cancel the stop that LeakSanitizer waits for.
+      if (process.comm.rank() == 0) kill(static_cast<pid_t>(*process.notes.peer(1)), SIGCONT);
     } else {
       expect_error<Timeout>([&] { (void)process.comm.shrink(); }, {"too late"});
       expect_error<Timeout>(reduce, {"waiting for rank 1"});

@@ -1,3 +1,5 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 import peerheap
 from arrays import REDUCIBLE, Guarded, full, layouts, placements, symmetric
+from peerheap._collectives import Algorithm
 from reductions import COMBINE, inputs, reference, widened
 
 
@@ -14,7 +17,7 @@ from reductions import COMBINE, inputs, reference, widened
     layout=layouts(),
     dtype=st.sampled_from(REDUCIBLE),
     op=st.sampled_from(list(COMBINE)),
-    algorithm=st.sampled_from(["automatic", "push", "one_shot", "two_shot"]),
+    algorithm=st.sampled_from(get_args(Algorithm)),
     source=placements,
     target=st.none() | placements,
     seed=st.integers(0, 2**32),

@@ -155,7 +155,7 @@ def test_planning_fails_on_all_ranks_and_names_the_axis(cpu_ranks):
             ({"periodic": True}, peerheap.Mismatch, "boundary periodic"),
             ({"periodic": "no"}, ValueError, "periodic has 'no', and takes False or True"),
             ({"boundary": ("zero", "wrap")}, ValueError, "boundary has 'wrap'"),
-            ({"algorithm": "two_shot"}, ValueError, "algorithm is 'two_shot'"),
+            ({"algorithm": "two_shot"}, ValueError, "it has no algorithm two_shot"),
         ]:
             with pytest.raises(kind, match=re.escape(phrase)):
                 comm.halo(**(good | odd if comm.rank else good))

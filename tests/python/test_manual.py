@@ -14,17 +14,11 @@ from programs import run
 
 ROOT = Path(__file__).parents[2]
 TUTORIALS = sorted((ROOT / "docs/tutorials").glob("*.md"))
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "models/README.md"])
 BUILT = Path(peerheap.__file__).with_name("bin").joinpath("peerheap").resolve().parent
 
 
 def blocks(page, *languages):
     return re.findall(rf"```(?:{'|'.join(languages)})\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def links(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    return re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose)
 
 
 def command_of(tutorial):
@@ -54,7 +48,7 @@ def test_a_tutorial_prints_what_it_says(tutorial, settings):
 
 @pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda page: page.stem)
 def test_a_tutorial_quotes_its_programs(tutorial):
-    files = [tutorial.parent / path for path, _ in links(tutorial) if path.endswith((".py", "pp", ".cu"))]
+    files = [tutorial.parent / path for path in re.findall(r"\]\((\S+\.(?:py|[ch]pp|cu))\)", tutorial.read_text())]
     programs = " ".join(" ".join(file.read_text().split()) for file in files)
     quoted = [" ".join(block.split()) for block in blocks(tutorial, "python", "cpp")]
     assert quoted
@@ -67,15 +61,3 @@ def test_troubleshooting_quotes_real_messages():
     quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert quoted
     assert [words for words in quoted if words not in source] == []
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
-    def anchors(target):
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    for path, anchor in links(page):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

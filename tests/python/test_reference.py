@@ -11,7 +11,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 MODULES = ["peerheap", "peerheap.torch", "peerheap.pipeline", "peerheap.triton", "peerheap.compat.apex"]
 MADE_BY_THE_LIBRARY = {"Buffer", "Communicator", "FutureTensor", "Halo", "Request"}
-PAGES = ["README.md", "models/README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = sorted(
+    str(page.relative_to(ROOT)) for pattern in ("*.md", "models/*.md", "docs/**/*.md") for page in ROOT.glob(pattern)
+)
 
 
 def entries(page):

@@ -1,5 +1,6 @@
 // The choice of algorithm, and the rules for ranks that share a GPU, on machines that exist only as numbers.
 #include "ops/all_reduce/plan.hpp"
+#include "base/algorithms.hpp"
 #include "base/sizes.hpp"
 #include "expect.hpp"
 #include "runtime/placement.hpp"
@@ -21,8 +22,7 @@ TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
   for (const std::size_t bytes :
        {std::size_t{0}, std::size_t{2}, 129 * kib, (33 * mib) + 2, (std::size_t{1} << 33) + 10, byte_limit}) {
     for (const std::size_t ranks : {1U, 2U, 3U, 8U, 64U}) {
-      for (const Algorithm algorithm :
-           {Algorithm::push, Algorithm::one_shot, Algorithm::two_shot, Algorithm::automatic}) {
+      for (const Algorithm algorithm : values_of<Algorithm>()) {
         AllReduceProblem asked = problem(bytes, ranks, Link::nvlink, algorithm == Algorithm::automatic);
         asked.algorithm = algorithm;
         const auto [plan, share, whole_shares, last_share, threads, kernel] = schedule_all_reduce(asked);

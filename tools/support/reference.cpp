@@ -22,7 +22,7 @@ template <class T>
 auto get(const Bytes& bytes, std::size_t index) {
   T value;
   std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (kernel::is_narrow_float<T>) {
     return kernel::widen(value);
   } else {
     return value;
@@ -32,7 +32,7 @@ auto get(const Bytes& bytes, std::size_t index) {
 template <class T, class Wide>
 void set(Bytes& bytes, std::size_t index, Wide wide) {
   T value;
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (kernel::is_narrow_float<T>) {
     value = T{static_cast<std::uint16_t>(kernel::narrow<T>(static_cast<float>(wide)))};
   } else {
     value = static_cast<T>(wide);

@@ -108,8 +108,14 @@ struct BlasPlan {
  private:
   static void lay_out(cublasLtMatrixLayoutOpaque_t& layout, const Matmul& job, std::size_t width, std::size_t rows,
                       std::size_t pitch) {
-    cudaDataType type = job.type == DataType::float16 ? CUDA_R_16F : CUDA_R_16BF;
-    if (job.type == DataType::float32) type = CUDA_R_32F;
+    const cudaDataType type = [&] {
+      switch (job.type) {
+        case DataType::float16: return CUDA_R_16F;
+        case DataType::bfloat16: return CUDA_R_16BF;
+        case DataType::float32: return CUDA_R_32F;
+        default: throw InvalidArgument(text("there is no matmul of ", to_string(job.type)));
+      }
+    }();
     check_blas(blas().cublasLtMatrixLayoutInit_internal(&layout, sizeof(layout), type, width, rows,
                                                         static_cast<std::int64_t>(width)));
     if (job.batch == 1) return;

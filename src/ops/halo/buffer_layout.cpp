@@ -4,6 +4,7 @@
 
 #include "base/sizes.hpp"
 #include "ops/halo/device/round.hpp"
+#include "peerheap/errors.hpp"
 
 namespace peerheap::ops {
 namespace {
@@ -49,6 +50,8 @@ BufferLayout::BufferLayout(const HaloGrid& grid, int rank, Link link, std::size_
   const std::vector<Face>& own = all[static_cast<std::size_t>(rank)];
   const tuning::LinkCosts& costs = tuning::costs_of(link);
   if (algorithm == Algorithm::automatic) algorithm = cheapest(costs, most, block_cap);
+  if (algorithm != Algorithm::push && algorithm != Algorithm::one_shot)
+    throw InvalidArgument(text("a halo has no algorithm ", to_string(algorithm)));
 
   const bool by_warp = sends_packets() && link != Link::cpu;
   const std::size_t share = sends_packets() ? costs.share : std::max(costs.share, least_payload_share);

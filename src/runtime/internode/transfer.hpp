@@ -131,11 +131,10 @@ struct Epilogue {
   }
 
   PEERHEAP_COLD static void blame(const Args& args, const PeerTransfer& transfer, Reason reason) {
-    const Word before =
-        args.progress != nullptr
-            ? load<Order::relaxed>(&args.progress->step_and_sequence[0]).second
-            : (transfer.out != nullptr ? args.sequence_numbers->sent : args.sequence_numbers->received)[transfer.peer] +
-                  transfer.earlier;
+    const SequenceNumbers& numbers = *args.sequence_numbers;
+    const Word messages = transfer.out != nullptr ? numbers.sent[transfer.peer] : numbers.received[transfer.peer];
+    const Word before = args.progress != nullptr ? load<Order::relaxed>(&args.progress->step_and_sequence[0]).second
+                                                 : messages + transfer.earlier;
     report(args.comm, {reason, transfer.peer, before + 1, transfer.call,
                        reason == Reason::inter_node_mismatch ? transfer.in->call : PackedCall{}});
   }

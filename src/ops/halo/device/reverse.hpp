@@ -71,6 +71,7 @@ struct HaloReverse {
   PEERHEAP_HOST_DEVICE static void with_accumulator(DataType type, Total& total, Function function) {
     const auto as = [&]<class T>() {
       Accumulator<Reduction<T, Specialization::sum_of_2>, item_bytes> sum(ReduceOp::sum);
+      static_assert(sizeof(sum.values()) <= sizeof(Total));
       std::memcpy(&sum.values(), &total, sizeof(sum.values()));
       function(sum);
       std::memcpy(&total, &sum.values(), sizeof(sum.values()));

@@ -207,7 +207,9 @@ class Ring {
     const std::uint32_t row = row_of(next);
     const ControlBlock& block = at_.from(peer_);
     if (sends_ && row < ring_rows) return true;
-    const Word flag = load<Order::synchronizing>(&(sends_ ? block.drained : block.filled)[row % ring_rows][channel]);
+    // Not a choice of array that is then indexed: under UBSan, GCC 12 indexes a copy of it.
+    const Word flag = load<Order::synchronizing>(sends_ ? &block.drained[row % ring_rows][channel]
+                                                        : &block.filled[row % ring_rows][channel]);
     return flag == (sends_ ? next - ring_rows : next);
   }
 
@@ -215,7 +217,7 @@ class Ring {
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word* flag_for(const Rows& all, std::uint32_t channel, std::uint32_t row) const {
     if (!sends_ && !all.has(row + ring_rows)) return nullptr;
     ControlBlock& block = at_.to(peer_);
-    return &(sends_ ? block.filled : block.drained)[row % ring_rows][channel];
+    return sends_ ? &block.filled[row % ring_rows][channel] : &block.drained[row % ring_rows][channel];
   }
 
   template <class NextOf>
