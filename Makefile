@@ -41,9 +41,9 @@ sanitize:
 	  ctest --test-dir build-$$preset --output-on-failure --timeout 900 || exit; \
 	done
 
-lint: configure
-	scripts/install-packages lint
-	scripts/install-python lint test
+lint:
+	scripts/install-packages build python lint
+	scripts/install-python build lint test
 	scripts/lint
 
 format:
@@ -53,4 +53,4 @@ format:
 	.venv/bin/ruff format .
 
 clean:
-	rm -rf build build-release build-tsan build-asan
+	rm -rf build build-release build-lint build-tsan build-asan

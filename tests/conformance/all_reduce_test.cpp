@@ -11,7 +11,6 @@
 namespace peerheap::test {
 namespace {
 
-const std::vector<DataType> types = reducible_types();
 constexpr std::array ops{ReduceOp::sum, ReduceOp::average, ReduceOp::min, ReduceOp::max, ReduceOp::product};
 
 struct ReductionCase {
@@ -81,7 +80,7 @@ Sample rotations(const Rank& rank, DataType type, ReduceOp op, const std::vector
 TEST_P(Anywhere, ReducesEveryTypeWithEveryOperation) {
   on_ranks([](Rank& rank) {
     Checker checker(rank, 16 * kib);
-    for (const DataType type : types) {
+    for (const DataType type : reducible_types()) {
       for (const ReduceOp op : ops) checker.check_all_ways({.type = type, .count = 1031, .options = {.op = op}});
     }
   });
@@ -126,7 +125,7 @@ TEST_P(Anywhere, ReducesAtAnyAlignmentBetweenAnyMemory) {
     Checker checker(rank, 32 * kib);
     for (const std::size_t offset : {1U, 2U, 4U, 8U, 16U}) {
       const std::size_t own = offset * static_cast<std::size_t>(1 + (rank.me % 3));
-      for (const Algorithm algorithm : algorithms) {
+      for (const Algorithm algorithm : algorithms_of(Operation::all_reduce)) {
         const AllReduceOptions how{.algorithm = algorithm};
         checker.check(
             {.type = DataType::bfloat16, .count = 3001, .options = how, .input_offset = own, .output_offset = offset});
@@ -205,7 +204,7 @@ TEST_P(Anywhere, SendsLargeMessagesThroughASmallWorkspaceInPieces) {
     const std::size_t count = rank.size > 8 ? 70'001 : 300'007;
     Checker checker(rank, count * sizeof(float));
     const auto large = rank.ordinary<float>(count);
-    for (const Algorithm algorithm : algorithms) {
+    for (const Algorithm algorithm : algorithms_of(Operation::all_reduce)) {
       EXPECT_GT(plan_all_reduce(rank.comm, large, large, {.algorithm = algorithm}).launches, 1);
       checker.check({.count = count, .options = {.algorithm = algorithm}, .in_place = true});
       rank.fill(small, 2);

@@ -220,7 +220,7 @@ TEST_P(Anywhere, BroadcastsFromAndReducesToAnyRoot) {
   on_ranks([](Rank& rank) {
     Collectives checker(rank, 128 * kib);
     int root = 0;
-    for (const Algorithm algorithm : algorithms) {
+    for (const Algorithm algorithm : algorithms_of(Operation::all_reduce)) {
       for (const Way way : {Way{algorithm}, Way{algorithm, true, true, 2}, Way{algorithm, true}}) {
         for (const std::size_t count : odd_counts(rank)) {
           root = (root + 1) % rank.size;

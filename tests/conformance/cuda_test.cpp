@@ -23,6 +23,7 @@ TEST_P(OnGpu, FinishesItsOutputBeforeADependentKernelReadsIt) {
     consume();
     rank.fill(found, 0U);
     rank.meet();
+    const std::vector<Algorithm> algorithms = algorithms_of(Operation::all_reduce);
     const Work hundred = rank.prepare([&] {
       for (std::size_t i = 0; i < 100; ++i) {
         all_reduce(rank.comm, input, output, rank.stream, {.algorithm = algorithms.at(i % algorithms.size())});

@@ -43,8 +43,6 @@ struct Config {
 
 std::ostream& operator<<(std::ostream& out, const Config& config);
 
-inline const std::vector<Algorithm> algorithms = algorithms_of(Operation::all_reduce);
-
 class Rank {
  public:
   Rank(const Config& config, Communicator comm, Communicator hosts, support::Processor& processor);

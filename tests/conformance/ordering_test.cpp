@@ -14,6 +14,7 @@ namespace {
 class Program {
  public:
   Program(Rank& rank, Communicator& comm, int calls, std::uint32_t seed) : rank_(rank), comm_(comm) {
+    const std::vector<Algorithm> algorithms = algorithms_of(Operation::all_reduce);
     std::mt19937 random(seed);
     std::size_t total = 0;
     for (int i = 0; i < calls; ++i) {

@@ -30,11 +30,12 @@ class Chain {
     rank.processor.write(tally_.data(), std::vector<Tally>(1));
     connect(rank.comm, rank.next);
     connect(rank.comm, rank.previous);
+    const std::vector<Algorithm> algorithms = algorithms_of(Operation::all_reduce);
     std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): all ranks draw the same
     for (int i = 0; i < length; ++i) {
       const auto count = static_cast<unsigned>(1 + (random() % (i % 25 == 0 ? most : 2U << (random() % 11))));
       Link& link = links_.emplace_back(Link{static_cast<Pattern>(i % static_cast<int>(Pattern::end)), count,
-                                            algorithms.at(random() % 3), random() % 2 == 0});
+                                            algorithms.at(random() % algorithms.size()), random() % 2 == 0});
       if (link.pattern == Pattern::halo)
         link.halo =
             std::make_unique<Halo>(rank.comm, std::vector<FieldLayout>{{DataType::int32, {std::size_t{3} * count}}},

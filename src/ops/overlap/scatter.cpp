@@ -11,7 +11,7 @@ Mark reduce_scatter_by_copies(CopyEnginePipeline& pipeline, const Sharding& shar
   const CollectiveCall& call = pipeline.call;
   const std::size_t self = call.self();
   const ReduceOp op = call.description.op;
-  const auto kernel =
+  const auto* const kernel =
       kernel::CommonKernels::reducing_id<kernel::ReduceSlabs>(call.description.type(), op, call.context().size());
 
   // More reads from host memory than fill the link would starve the copies that go the other way.
