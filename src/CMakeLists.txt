@@ -47,7 +47,7 @@ if(peerheap_has_cuda)
 endif()
 target_link_libraries(peerheap-objects PUBLIC peerheap-headers)
 
-function(add_shared_library name)
+function(add_shared_library name exports)
   add_library(${name} SHARED $<TARGET_OBJECTS:peerheap-objects>)
   target_link_libraries(${name} PRIVATE $<BUILD_INTERFACE:peerheap-headers>)
   target_include_directories(${name}
@@ -55,16 +55,16 @@ function(add_shared_library name)
   target_compile_features(${name} PUBLIC cxx_std_20)
   # The CUDA runtime inside stays hidden, so that a program may have another. Background threads forbid unloading.
   target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+  target_link_options(${name} PRIVATE LINKER:--version-script,${CMAKE_CURRENT_SOURCE_DIR}/${exports})
+  set_target_properties(${name} PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${exports})
 endfunction()
 
 # The Python package's own copy, whose extension and command use more than the public API. The tests use it too.
-add_shared_library(peerheap-internal)
+add_shared_library(peerheap-internal internal.map)
 
 if(NOT SKBUILD)
-  add_shared_library(peerheap)
+  add_shared_library(peerheap exports.map)
   add_library(peerheap::peerheap ALIAS peerheap)
-  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-  target_link_options(peerheap PRIVATE LINKER:--version-script,${exports})
   # Inline code in the headers knows the layout of shared words, so a program is rebuilt for each minor release.
-  set_target_properties(peerheap PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
+  set_target_properties(peerheap PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 endif()

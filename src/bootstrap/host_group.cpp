@@ -32,6 +32,7 @@ HostGroup::HostGroup(std::shared_ptr<Transport> transport, int rank, int size, o
       members_(numbers_below(size)),
       rank_(rank),
       rank_map_(RankMap::of_one_machine(size, rank)),
+      names_in_job_(members_),
       timeout_(timeout) {}
 
 HostGroup::HostGroup(const HostGroup& parent, std::unique_ptr<Address> address, const std::vector<int>& ranks)
@@ -41,6 +42,7 @@ HostGroup::HostGroup(const HostGroup& parent, std::unique_ptr<Address> address, 
       rank_(static_cast<int>(std::ranges::find(ranks, parent.rank_) - ranks.begin())),
       rank_map_(RankMap::of_one_machine(static_cast<int>(ranks.size()), rank_)),
       parents_names_(ranks),
+      names_in_job_(parent.names_in_job_),
       is_new_(true),
       timeout_(parent.timeout_) {
   for (int& rank : parents_names_) rank = parent.name(rank);
@@ -259,12 +261,16 @@ PeerStatus HostGroup::peer_status() const {
   return transport_->mailbox().with(id(), [this](const Inbox& inbox) { return read_peer_status(inbox); });
 }
 
+void HostGroup::tell(int rank_in_job, const Message& message) noexcept {
+  try {
+    transport_->send(rank_in_job, message, os::Clock::now());
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): that peer's own deadline is what remains
+  }
+}
+
 void HostGroup::tell_others(const Message& message) noexcept {
   for (int peer = 0; peer < size(); ++peer) {
-    try {
-      if (peer != rank_) transport_->send(member(peer), message, os::Clock::now());
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): that peer's own deadline is what remains
-    }
+    if (peer != rank_) tell(member(peer), message);
   }
 }
 

@@ -47,6 +47,7 @@ class HostGroup final : StatusSource {
   /// Makes this host group one machine's part of a larger communicator. Call it before other threads use the host
   /// group.
   void belong_to(RankMap rank_map) {
+    if (id() == world_group) names_in_job_ = rank_map.ranks_on(rank_map.machine());
     StatusEntry::unobserved([&] { rank_map_ = std::move(rank_map); });
   }
 
@@ -101,13 +102,17 @@ class HostGroup final : StatusSource {
 
   [[nodiscard]] PeerStatus peer_status() const;
 
-  /// Asks the others what they are waiting for. Give `survey` the result, for up to `time_to_reply`.
+  /// Asks the job's other ranks on this machine what they are waiting for, since a chain of waits may pass through
+  /// other communicators. Give `survey` the result, for up to `time_to_reply`.
   std::uint64_t begin_survey();
   [[nodiscard]] Survey survey(std::uint64_t question) const;
   static constexpr os::Duration time_to_reply{200};
 
-  /// Answers the surveys of others.
-  void reply(const std::function<RankWaits()>& waits);
+  /// Gives surveys this rank's waits in this host group. `waits` must not use the mailbox. An empty one takes it back.
+  void show_waits(std::function<std::vector<Wait>()> waits);
+
+  /// Answers the surveys of others, for all of this rank's host groups.
+  void reply();
 
   /// The wait of this rank's host that is going on.
   [[nodiscard]] std::optional<Wait> host_wait() const;
@@ -180,6 +185,7 @@ class HostGroup final : StatusSource {
   [[nodiscard]] Survey await_survey();
   void look_for_mixed_collectives(const char* operation, RankSet missing);
   void show(RankStatus& status) override;
+  void tell(int rank_in_job, const Message& message) noexcept;
   void tell_others(const Message& message) noexcept;
   [[nodiscard]] Failure why_incomplete(const Round& round, const char* operation) const;
   [[nodiscard]] PeerStatus read_peer_status(const Inbox& inbox) const;
@@ -192,6 +198,7 @@ class HostGroup final : StatusSource {
   int rank_;
   RankMap rank_map_;
   std::vector<int> parents_names_;
+  std::vector<int> names_in_job_;  // of all ranks that the transport reaches
   std::atomic<bool> is_new_ = false;
   os::Duration timeout_;
   std::uint64_t rounds_ = 0;

@@ -1,4 +1,5 @@
 #include "bootstrap/mailbox.hpp"
+#include <utility>
 
 namespace peerheap::bootstrap {
 
@@ -14,6 +15,13 @@ void Mailbox::close(std::uint64_t host_group) {
 
 void Mailbox::deliver(int sender, Message message) {
   const std::scoped_lock lock(mutex_);
+  if (message.kind == Message::Kind::question) {
+    questions_[{sender, message.host_group}] = message.round;
+    for (const auto& [host_group, inbox] : inboxes_) {
+      if (inbox.on_peer_status) inbox.on_peer_status();
+    }
+    return;
+  }
   const auto found = inboxes_.find(message.host_group);
   if (found == inboxes_.end()) return;
   Inbox& inbox = found->second;
@@ -22,7 +30,6 @@ void Mailbox::deliver(int sender, Message message) {
     case Message::Kind::goodbye: inbox.left |= only(sender); break;
     case Message::Kind::failure: inbox.failures.emplace_back(sender, Failure::decode(message.body)); break;
     case Message::Kind::request: inbox.requests.emplace_back(sender, message.round); break;
-    case Message::Kind::question: inbox.questions[sender] = message.round; break;
     case Message::Kind::answer: inbox.answers[sender] = std::move(message); break;
     default: {
       const std::pair key(message.round, sender);
@@ -42,6 +49,23 @@ void Mailbox::disconnect(int sender) {
     if (inbox.on_peer_status) inbox.on_peer_status();
   }
   changed_.notify_all();
+}
+
+Questions Mailbox::take_questions() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(questions_, {});
+}
+
+std::vector<Wait> Mailbox::waits(std::uint64_t host_group) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Wait> all;
+  for (const auto& [id, inbox] : inboxes_) {
+    if (!inbox.waits) continue;
+    std::vector<Wait> some = inbox.waits();
+    if (id == host_group && !some.empty()) return some;
+    for (Wait& wait : some) all.emplace_back(std::move(wait)).elsewhere = true;
+  }
+  return all;
 }
 
 }  // namespace peerheap::bootstrap

@@ -11,22 +11,15 @@
 #include "base/os/wait.hpp"
 #include "bootstrap/failure.hpp"
 #include "bootstrap/message.hpp"
+#include "bootstrap/waits.hpp"
 
 namespace peerheap::bootstrap {
-
-/// A set of ranks, one bit each.
-using RankSet = std::uint64_t;
-
-constexpr RankSet only(int rank) { return RankSet{1} << rank; }
-constexpr RankSet first_ranks(int count) { return count == 0 ? 0 : ~RankSet{0} >> (64 - count); }
-constexpr bool contains(RankSet set, int rank) { return (set & only(rank)) != 0; }
 
 /// What has come in for one host group. Senders are numbered as in the whole job.
 struct Inbox {
   std::map<std::pair<std::uint64_t, int>, Message> data;  // by round and sender
   std::vector<std::pair<int, Failure>> failures;          // with their senders, as they came
   std::deque<std::pair<int, std::uint64_t>> requests;     // senders and rounds
-  std::map<int, std::uint64_t> questions;                 // each sender's latest round
   std::map<int, Message> answers;                         // each sender's latest
   RankSet left = 0;
   RankSet disconnected = 0;
@@ -34,10 +27,15 @@ struct Inbox {
   // Called under the mailbox's lock: for a request, and for anything else but data.
   std::function<void()> on_request;
   std::function<void()> on_peer_status;
+
+  std::function<std::vector<Wait>()> waits;  // this rank's in the host group; also called under that lock
 };
 
-/// What one rank has received, for all its host groups. Messages for a host group that is not open are dropped.
-/// Thread-safe.
+/// Each sender's latest round, by the sender and the host group for which it asks.
+using Questions = std::map<std::pair<int, std::uint64_t>, std::uint64_t>;
+
+/// What one rank has received, for all its host groups. Messages for a host group that is not open are dropped,
+/// except questions, which any host group may answer. Thread-safe.
 class Mailbox {
  public:
   Mailbox() { open(world_group); }
@@ -48,6 +46,11 @@ class Mailbox {
   /// Throws Error if the message is malformed.
   void deliver(int sender, Message message);
   void disconnect(int sender);
+
+  Questions take_questions();
+
+  /// This rank's waits in that host group, or if it has none there, in all the others.
+  std::vector<Wait> waits(std::uint64_t host_group);
 
   /// Calls `use` with the host group's inbox, under the lock.
   template <class Use>
@@ -67,6 +70,7 @@ class Mailbox {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<std::uint64_t, Inbox> inboxes_;
+  Questions questions_;
   RankSet disconnected_ = 0;
 };
 

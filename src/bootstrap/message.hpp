@@ -19,7 +19,7 @@ struct Message {
     request,   ///< asks for one rank's part alone, which comes back as the data of the same round
     failure,   ///< the host group has failed; the body is a Failure
     goodbye,   ///< the sender has left the host group in good order
-    question,  ///< asks what the rank is waiting for
+    question,  ///< asks any rank of the job what it is waiting for
     answer,    ///< to the question of that round; the body is a RankWaits
   };
 

@@ -1,4 +1,4 @@
-// Who waits for whom among a host group's ranks. Pure logic, on what they have told each other.
+// Who waits for whom among a job's ranks on one machine. Pure logic, on what they have told each other.
 #pragma once
 
 #include <functional>
@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/mailbox.hpp"
+#include "base/os/wait.hpp"
+#include "bootstrap/failure.hpp"
+#include "bootstrap/rank_set.hpp"
 
 namespace peerheap::bootstrap {
 
@@ -15,6 +17,7 @@ struct Wait {
   std::string where;  // such as "all_reduce, collective 3"
   os::Clock::time_point since;
   bool in_collective = false;  // of the kernels
+  bool elsewhere = false;      // in another communicator than the one that asks
 };
 
 /// What one rank says when it is asked.
@@ -26,17 +29,21 @@ struct RankWaits {
   static RankWaits decode(std::string_view bytes);
 };
 
-/// By rank. One that is stopped gives no answer.
+/// By rank: the host group's members, and then the job's other ranks. One that is stopped gives no answer.
 struct Survey {
   std::vector<std::optional<RankWaits>> ranks;
-  bool complete;  // all that are still there have answered
-  std::function<int(int)> name;
+  int members;
+  std::function<int(int)> name;  // a member's number in its communicator, and another's in the job
+  RankSet gone = 0;              // those that will not answer
+
+  /// Whether the members have answered, and all that anyone waits for.
+  [[nodiscard]] bool complete() const;
 
   /// Such as "rank 1 waits for rank 2 in barrier, collective 3".
   [[nodiscard]] std::string describe(int rank) const;
 
   /// For a Timeout in which `self` waited for `awaited`: follows their waits to a rank that itself waits for nobody,
-  /// makes that the rank of the failure, and adds the way there to its message.
+  /// and adds the way there to the message. The last member on that way becomes the rank of the failure.
   void blame(Failure& timeout, int self, RankSet awaited) const;
 };
 

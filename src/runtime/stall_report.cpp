@@ -19,7 +19,7 @@ std::optional<std::string> StallReport::poll() {
     question_ = host_group_.begin_survey();
   }
   bootstrap::Survey all = host_group_.survey(question_);
-  if (!all.complete && os::Clock::now() < asked_at_ + bootstrap::HostGroup::time_to_reply) return std::nullopt;
+  if (!all.complete() && os::Clock::now() < asked_at_ + bootstrap::HostGroup::time_to_reply) return std::nullopt;
   reported_ = *since;
 
   all.ranks[static_cast<std::size_t>(host_group_.rank())] = {reporter_.waits(), bootstrap::last_refusal()};
@@ -28,7 +28,7 @@ std::optional<std::string> StallReport::poll() {
   for (int rank = 0; rank < host_group_.size(); ++rank) {
     const auto theirs = all.ranks[static_cast<std::size_t>(rank)].value_or(bootstrap::RankWaits{});
     const auto is_older = [&](const bootstrap::Wait& wait) {
-      return std::pair(wait.since, rank) < std::pair(*since, host_group_.rank());
+      return !wait.elsewhere && std::pair(wait.since, rank) < std::pair(*since, host_group_.rank());
     };
     if (rank != host_group_.rank() && std::ranges::any_of(theirs.waits, is_older)) return std::nullopt;
     report += "\n  " + all.describe(rank);

@@ -14,6 +14,9 @@ using device::detail::Word;
 constexpr os::Duration time_to_forget{100};
 constexpr os::Duration time_to_count{40};
 
+// A failure ends the looks. The waits that it has ended explain the timeouts of others only for a moment.
+constexpr os::Duration time_after_failure{1000};
+
 Operation operation_of(Word wait) { return Call::unpack({{wait, 0, 0, 0}}).operation; }
 
 std::string name_wait(Word wait) {
@@ -35,10 +38,17 @@ std::string name_wait(Word wait) {
 
 StatusReporter::StatusReporter(bootstrap::HostGroup& host_group, device::detail::Status& words, const Cluster* cluster)
     : host_group_(host_group), words_(words), cluster_(cluster) {
+  host_group_.show_waits([this] { return waits(); });
   host_group_.also_show(this);
 }
 
+StatusReporter::~StatusReporter() {
+  host_group_.also_show(nullptr);
+  host_group_.show_waits(nullptr);
+}
+
 void StatusReporter::look() {
+  looked_at_ = os::Clock::now();
   const std::scoped_lock lock(mutex_);
   for (int local_rank = 0; local_rank < host_group_.size(); ++local_rank) {
     const Word wait = device::detail::load<Order::relaxed>(&words_.waits[local_rank]);
@@ -68,7 +78,8 @@ std::vector<bootstrap::Wait> StatusReporter::kernels_waits() const {
 }
 
 std::vector<bootstrap::Wait> StatusReporter::waits() const {
-  std::vector<bootstrap::Wait> all = kernels_waits();
+  std::vector<bootstrap::Wait> all;
+  if (os::Clock::now() < looked_at_.load() + time_after_failure) all = kernels_waits();
   if (const auto of_host = host_group_.host_wait()) all.push_back(*of_host);
   return all;
 }

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include <atomic>
 #include "bootstrap/host_group.hpp"
 #include "peerheap/device/detail/state.hpp"
 #include "runtime/flight_recorder.hpp"
@@ -18,7 +19,7 @@ class StatusReporter final : bootstrap::StatusSource {
   StatusReporter(bootstrap::HostGroup& host_group, device::detail::Status& words, const Cluster* cluster);
   StatusReporter(const StatusReporter&) = delete;
   StatusReporter& operator=(const StatusReporter&) = delete;
-  ~StatusReporter() { host_group_.also_show(nullptr); }
+  ~StatusReporter();
 
   /// Takes what the kernels have said of their waits. Call it every few milliseconds.
   void look();
@@ -45,6 +46,7 @@ class StatusReporter final : bootstrap::StatusSource {
   const Cluster* cluster_;
   mutable std::mutex mutex_;
   std::map<device::detail::Word, Seen> seen_;
+  std::atomic<os::Clock::time_point> looked_at_{};
 };
 
 }  // namespace peerheap::runtime

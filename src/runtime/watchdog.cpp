@@ -89,8 +89,7 @@ void Watchdog::abort_kernels() noexcept {
 void Watchdog::watch(bool has_news) {
   // After an alarm, the waits that it has ended are still what a peer's survey needs to know.
   if (!has_news && !alarmed_) reporter_.look();
-  if (has_news)
-    host_group_.reply([this] { return bootstrap::RankWaits{reporter_.waits(), bootstrap::last_refusal()}; });
+  if (has_news) host_group_.reply();
   if (has_news || (!settled_ && (alarmed_ || fault_posted()))) update(host_group_.peer_status(), true);
   if (alarmed_) return;
   look_at_nccl();
@@ -221,7 +220,7 @@ std::optional<Failure> Watchdog::diagnose(const PeerStatus& peer_status) {
     // The rank that was awaited may itself be waiting.
     if (question_ == 0) question_ = host_group_.begin_survey();
     const bootstrap::Survey survey = host_group_.survey(question_);
-    if (!survey.complete && os::Clock::now() < alarmed_at_ + bootstrap::HostGroup::time_to_reply) return std::nullopt;
+    if (!survey.complete() && os::Clock::now() < alarmed_at_ + bootstrap::HostGroup::time_to_reply) return std::nullopt;
     survey.blame(failure, host_group_.rank(), bootstrap::only(status_.fault.peer));
     return failure;
   }

@@ -53,7 +53,10 @@ bool ends_well(const Trial& trial, int rank, pid_t process, Clock::time_point li
     ::waitpid(process, &status, 0);
     return false;
   }
-  if (!WIFSIGNALED(status)) return status == 0;
+  if (!WIFSIGNALED(status)) {
+    if (status != 0) complain(trial, rank, text("it exited with status ", WEXITSTATUS(status)));
+    return status == 0;
+  }
   if (trial.fault == Fault::death && rank == trial.victim && WTERMSIG(status) == SIGKILL) return true;
   complain(trial, rank, text("it ended with signal ", WTERMSIG(status)));
   return false;

@@ -143,7 +143,7 @@ class Life {
     if (trial_.fault == Fault::stop) {
       // A rank that has timed out leaves its subgroup, which may be the first that the others there hear of it.
       demand(lost || dynamic_cast<const Timeout*>(&error) != nullptr, "the wrong error: ", error.what());
-      demand(is_victim_ || blames_no_other(world), "a rank that was only waiting is blamed: ", error.what());
+      demand(blames_no_other(world) || is_victim_, "a rank that was only waiting is blamed: ", error.what());
       demand(is_victim_ || delay < 2 * trial_.deadline, "the error came after ", seconds(delay), ": ", error.what());
       return;
     }
@@ -163,7 +163,7 @@ class Life {
     try {
       world.synchronize();
     } catch (const Error& cause) {
-      // A chain of waits that leaves the communicator cannot be followed.
+      // A rank whose subgroup has timed out first may be waiting no more.
       const bool followed = std::string_view(cause.what()).find("does not answer") != std::string_view::npos;
       return !followed || cause.rank() == trial_.victim;
     }

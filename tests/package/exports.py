@@ -17,7 +17,7 @@ USED_BY_INLINE_CODE = set(re.findall(r"^(?!\s*friend).*detail::(\w+)\(", HEADERS
 def symbols(library, kinds):
     listing = subprocess.check_output(["nm", "--dynamic", "--demangle", "--defined-only", library], text=True)
     rows = (line.split(" ", 2) for line in listing.splitlines())
-    return {name for _, kind, name in rows if kind in kinds}
+    return {name.partition("@")[0] for _, kind, name in rows if kind in kinds}
 
 
 def is_public(symbol):

@@ -113,6 +113,60 @@ def test_a_long_wait_is_reported_once_with_the_refusal_behind_it():
         assert phrase in output
 
 
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_chain_of_waits_is_followed_out_of_the_communicator(stops):
+    program = f"""
+        comm = peerheap.init("cpu", 3 if os.environ["PEERHEAP_RANK"] == "0" else 60, on_error=lambda _: None)
+        pair = comm.split(comm.rank // 2, key=-comm.rank)
+        column = comm.split(comm.rank % 2)
+        x, pids = np.ones(4), np.zeros(4, np.int64)
+        comm.all_gather(np.array([os.getpid()]), pids)
+        if comm.rank == 0:  # waits for 1 in their pair, which waits for 3 in their column, which waits for 2
+            try:
+                pair.all_reduce(x)
+            except peerheap.Timeout as error:
+                say(error.rank, str(error).partition("The cause is ")[2])
+            os.kill(pids[2], signal.SIGCONT)
+        if comm.rank == 2:
+            os.kill(os.getpid(), signal.SIGSTOP) if {stops} else time.sleep(5)
+            comm.send(x, 3)
+        if comm.rank == 3:
+            comm.recv(x, 2)
+        if comm.rank % 2:
+            column.all_reduce(x)
+        if comm.rank == 1:
+            try:
+                pair.synchronize()
+            except peerheap.Timeout:
+                pass
+    """
+    assert lines_of(4, program) == [
+        "0 the job's rank 2: rank 0 waits for the job's rank 3 in all_reduce, collective 1 of another communicator; "
+        "the job's rank 3 waits for the job's rank 2 in recv(tag 0), message 1 of another communicator; "
+        f"the job's rank 2 {'does not answer' if stops else 'waits for nobody'}"
+    ]
+
+
+def test_a_deadlock_between_two_communicators_is_named():
+    program = """
+        comm = peerheap.init("cpu", 3 if os.environ["PEERHEAP_RANK"] == "0" else 60, on_error=lambda _: None)
+        first, second = comm.split(0), comm.split(0)
+        try:
+            (second if comm.rank else first).all_reduce(np.ones(1))
+        except peerheap.Timeout as error:
+            say(str(error).partition(". ")[2])
+            second.all_reduce(np.ones(1))
+        if comm.rank == 1:
+            try:
+                first.synchronize()
+            except peerheap.Timeout:
+                pass
+    """
+    assert lines_of(2, program) == [
+        "The ranks wait for each other: rank 1 waits for rank 0 in all_reduce, collective 1 of another communicator"
+    ]
+
+
 def test_ranks_that_wait_for_each_other_are_told_so():
     program = """
         comm = peerheap.init("cpu", 1, on_error=lambda _: None)
