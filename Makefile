@@ -1,9 +1,12 @@
 # The two commands of the README, and what developers need beside them. CMake does the building.
 
-.PHONY: configure build demo test test-newest-torch test-gpu sanitize lint format clean
+.PHONY: configure build demo test test-newest-torch test-gpu build-sanitized sanitize lint format clean
 
 # Processes that share a GPU take turns without MPS.
 SIDE_BY_SIDE = $(if $(and $(wildcard /dev/nvidiactl),$(shell command -v nvidia-cuda-mps-control)),scripts/with-mps)
+
+# Many tests mostly wait, for a deadline or a download. Those for the GPU still run alone.
+CTEST = ctest --output-on-failure --parallel 3
 
 configure:
 	scripts/install-packages build python
@@ -23,7 +26,7 @@ demo:
 
 test: build
 	scripts/install-python test $(if $(wildcard /dev/nvidiactl),gpu)
-	ctest --test-dir build --output-on-failure --timeout 1800
+	$(CTEST) --test-dir build --timeout 1800
 
 test-newest-torch: build
 	scripts/install-python --newest test-newest
@@ -34,12 +37,14 @@ test-gpu: build
 	scripts/install-python test gpu
 	PYTHON=$(CURDIR)/.venv/bin/python PYTHONPATH=$(CURDIR)/build/python/site tests/gpu-suite build/bin
 
-sanitize:
+build-sanitized:
 	scripts/install-packages build
-	for preset in tsan asan; do \
-	  cmake --preset $$preset && cmake --build build-$$preset && \
-	  ctest --test-dir build-$$preset --output-on-failure --timeout 900 || exit; \
-	done
+	cmake --preset tsan && cmake --build build-tsan
+	cmake --preset asan && cmake --build build-asan
+
+sanitize: build-sanitized
+	$(CTEST) --test-dir build-tsan --timeout 900
+	$(CTEST) --test-dir build-asan --timeout 900
 
 lint:
 	scripts/install-packages build python lint

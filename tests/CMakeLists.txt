@@ -140,7 +140,9 @@ if(NOT PEERHEAP_SANITIZE)
     add_test(NAME gpu.python COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu-suite ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} python)
     set_tests_properties(python python.install gpu.python PROPERTIES
       ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python/site;PYTHON=${Python_EXECUTABLE};PEERHEAP_FAKE_NCCL=$<TARGET_FILE:fake-nccl>"
-      WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} SKIP_RETURN_CODE 77 RUN_SERIAL ON)
+      WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} SKIP_RETURN_CODE 77)
+    set_tests_properties(python python.install PROPERTIES COST 1000)  # the longest start first
+    set_tests_properties(gpu.python PROPERTIES RUN_SERIAL ON)
   endif()
   foreach(part cuda pinned nvlink pcie hidden new-streams processes mps few-queues faults random-faults examples one-gpu several-gpus nccl machines)
     add_test(NAME gpu.${part} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu-suite ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${part})
