@@ -110,9 +110,9 @@ def markdown(columns: str, rows: Rows) -> str:
 
 
 def put_in_page(page: Path, name: str, table: str) -> None:
-    """In place of the one that follows the comment with its name."""
+    """In place of the table, or the line, that follows the comment with its name."""
     marker = f"<!-- {name} -->\n"
-    contents, found = re.subn(re.escape(marker) + r"(\|.*\n)*", lambda _: marker + table, page.read_text())
+    contents, found = re.subn(re.escape(marker) + r"(.+\n)*", lambda _: marker + table, page.read_text())
     if found != 1:
         raise SystemExit(f"{page} must have the line {marker.strip()} once")
     page.write_text(contents)

@@ -14,6 +14,14 @@ Worker::Worker(Communicator& world, support::Processor& processor, std::uint64_t
       ordinary_(processor.allocate(Fixture::room)),
       fixture_(world, processor, ordinary_) {}
 
+// After a failure the ranks stop in different rounds. So the subgroup may have failed too, or hold an unread message.
+Worker::~Worker() {
+  try {
+    if (subgroup_ && std::uncaught_exceptions() != 0) subgroup_->comm.close();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the trial judges the first error
+  }
+}
+
 void Worker::regroup() {
   Rng colours(shared_.seed() + static_cast<unsigned>(world_.rank()));
   const int colour = colours.below(5);

@@ -12,6 +12,9 @@ namespace peerheap::test {
 class Worker {
  public:
   Worker(Communicator& world, support::Processor& processor, std::uint64_t seed);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
 
   /// Up to three operations in flight, on three streams or in a graph; or some set-up.
   void play_round();
