@@ -53,7 +53,7 @@ lint:
 
 format:
 	scripts/install-packages lint python
-	git ls-files -z '*.cpp' '*.hpp' '*.cu' | xargs -0 clang-format-22 -i
+	git ls-files -z '*.cpp' '*.hpp' '*.cu' '*.c' '*.h' | xargs -0 clang-format-22 -i
 	scripts/install-python lint
 	.venv/bin/ruff format .
 

@@ -40,6 +40,8 @@ def part_of(path: str) -> str:
 
 
 def usable_by(part: str) -> tuple[str, ...] | None:
+    if part == "capi":
+        return ("include", "base", part)  # so it can do nothing that the C++ API cannot
     if part in LAYERS:
         return LAYERS[: LAYERS.index(part) + 1]
     below = FEATURES.get(part.removeprefix("ops/"))
@@ -95,6 +97,7 @@ BREAKAGES = {
     "src/runtime/context.hpp": '#include "ops/p2p/messenger.hpp"',
     "src/ops/exchange/exchange.cpp": '#include "ops/overlap/progress.hpp"',
     "src/ops/all_reduce/push.hpp": '#include "exec/task.hpp"',
+    "src/capi/call.hpp": '#include "runtime/context.hpp"',
     "src/ops/unlisted/unlisted.cpp": "",
     "include/peerheap/halo.hpp": '#include "base/text.hpp"',
     "python/peerheap/_join.py": "def late():\n    from peerheap.torch import _registry",

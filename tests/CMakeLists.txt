@@ -23,6 +23,7 @@ set_target_properties(fake-nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNT
 
 add_test_program(conformance-test
   conformance/all_reduce_test.cpp
+  conformance/c_api_test.cpp
   conformance/collective_fault_test.cpp
   conformance/collective_test.cpp
   conformance/communicator_test.cpp
@@ -51,6 +52,7 @@ endif()
 
 add_test_program(unit-test
   unit/bootstrap_test.cpp
+  unit/c_api_test.cpp
   unit/input_fuzz_test.cpp
   unit/environment_test.cpp
   unit/float16_test.cpp
@@ -77,6 +79,9 @@ endif()
 
 add_test_program(process-test process/endings_test.cpp process/ranks_test.cpp process/status_test.cpp process/tool_test.cpp)
 add_dependencies(process-test fake-nccl peerheap-tool example-all-reduce example-custom-kernel example-heat)
+if(TARGET example-c-mpi)
+  add_dependencies(process-test example-c-mpi)
+endif()
 
 if(NOT PEERHEAP_SANITIZE)  # it replaces functions that the sanitizers do too
   add_executable(fault-test

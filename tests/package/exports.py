@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-HEADERS = "".join(path.read_text() for path in (Path(__file__).parents[2] / "include/peerheap").glob("*.hpp"))
+INCLUDE = Path(__file__).parents[2] / "include/peerheap"
+C_FUNCTIONS = set(re.findall(r"^(?!typedef)\w.* (peerheap_\w+)\(", (INCLUDE / "peerheap.h").read_text(), re.MULTILINE))
+HEADERS = "".join(path.read_text() for path in INCLUDE.glob("*.hpp"))
 CLASSES = set(re.findall(r"^(?:class|struct) (\w+)[^;]*\{", HEADERS, re.MULTILINE))
 FUNCTIONS = set(re.findall(r"^[\w\[][^(=\n]* (\w+)\(", HEADERS, re.MULTILINE))
 USED_BY_INLINE_CODE = set(re.findall(r"^(?!\s*friend).*detail::(\w+)\(", HEADERS, re.MULTILINE))
@@ -28,7 +30,7 @@ def is_public(symbol):
             return name in FUNCTIONS | CLASSES
         case ["peerheap", owner, _]:
             return owner in CLASSES
-    return False
+    return symbol in C_FUNCTIONS
 
 
 exported = symbols(sys.argv[1], "BDRTVWu")
@@ -36,6 +38,7 @@ faults = [f"exported, and not public: {symbol}" for symbol in exported if not is
 faults += [
     f"public, and not exported: {symbol}" for symbol in symbols(sys.argv[2], "T") - exported if is_public(symbol)
 ]
+faults += [f"declared in peerheap.h, and not exported: {name}" for name in C_FUNCTIONS - exported]
 if not any(symbol.startswith("peerheap::all_reduce(") for symbol in exported):
     faults.append("all_reduce is not among the exports")
 print("\n".join(sorted(faults)) or f"{len(exported)} symbols are exported, all of them public")

@@ -145,6 +145,14 @@ TEST(Jobs, JoinUnderMpirun) {
   expect_outcome("mpirun --allow-run-as-root --oversubscribe -n 3 " + small_bench(), 0, {"on 3 ranks"});
 }
 
+TEST(Jobs, RunTheExampleInCUnderMpi) {
+  if (shell("mpirun --version | grep -q 'Open MPI' && command -v example-c-mpi").status != 0)
+    GTEST_SKIP() << "it needs Open MPI, and a build without sanitizers";
+  expect_outcome(
+      "mpirun --allow-run-as-root --oversubscribe -n 3 example-c-mpi", 0,
+      {"rank 0: sum 3, message 20, row 2.75 0.25 0.75 1.25", "rank 2: sum 3, message 10, row 1.75 2.25 2.75 0.25"});
+}
+
 TEST(Jobs, JoinThroughADirectoryWithALongNameAndLeaveItEmpty) {
   expect_outcome(text("d=$(mktemp -d)/", std::string(200, 'x'), "; mkdir $d; TMPDIR=$d PEERHEAP_SOCKET_DIR=$d ",
                       small_bench(), " && rmdir $d $(dirname $d)"),
