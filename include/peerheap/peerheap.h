@@ -38,7 +38,7 @@ enum {
   PEERHEAP_TIMEOUT = 2,           ///< a rank missed the deadline
   PEERHEAP_PEER_LOST = 3,         ///< a rank died, or left while another was waiting for it
   PEERHEAP_MISMATCH = 4,          ///< ranks made different calls
-  PEERHEAP_INVALID_ARGUMENT = 5,  ///< the call was refused before it wrote or sent anything
+  PEERHEAP_INVALID_ARGUMENT = 5,  ///< the call was refused, or an all-to-all's splits did not fit
   PEERHEAP_OUT_OF_MEMORY = 6
 };
 
@@ -53,7 +53,7 @@ typedef struct peerheap_error {
 /// The error of this thread's last call that failed. It holds until the next one fails, or the thread ends.
 const peerheap_error* peerheap_last_error(void);
 
-// Types: data_type.hpp, reduce_op.hpp, algorithm.hpp
+// Types: data_type.hpp, reduce_op.hpp, algorithm.hpp. The values are not NCCL's.
 
 typedef int peerheap_dtype;
 enum {
@@ -108,7 +108,8 @@ typedef struct peerheap_comm_options {
   const char* host_id;
 
   /// They get `user`, on any thread, until this communicator and those split or shrunk from it are closed or destroyed.
-  /// Their arguments last only for the call. The defaults print to standard error.
+  /// They must not use or destroy the communicator. Their arguments last only for the call. The defaults print to
+  /// standard error.
   void (*on_error)(const peerheap_error* error, void* user);
   void (*on_warning)(const char* message, void* user);
   void* user;
@@ -142,7 +143,7 @@ peerheap_status peerheap_comm_machine_of(const peerheap_comm* comm, int rank, in
 /// A rank whose `color` is negative gets NULL. Collective.
 peerheap_status peerheap_comm_split(peerheap_comm* comm, int color, int key, peerheap_comm** child);
 
-/// A `timeout_ms` of 0 is the communicator's own. You still destroy `comm`.
+/// A `timeout_ms` of 0 is the communicator's own. You still destroy `comm`, so give `survivors` another variable.
 peerheap_status peerheap_comm_shrink(peerheap_comm* comm, int64_t timeout_ms, peerheap_comm** survivors);
 
 /// These wait for the stream, or for all that the communicator has queued, and return its failure if it has one.

@@ -64,7 +64,7 @@ class HostGroup final : StatusSource {
   [[nodiscard]] int name() const { return name(rank_); }
   void finish_setting_up() { is_new_ = false; }
 
-  /// The same on all of its ranks, and on no other host group's.
+  /// The same on all of its ranks, and on no other host group of theirs.
   [[nodiscard]] std::uint64_t id() const { return address_->id(); }
 
   /// Its ranks' numbers in the whole job.

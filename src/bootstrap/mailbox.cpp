@@ -56,13 +56,13 @@ Questions Mailbox::take_questions() {
   return std::exchange(questions_, {});
 }
 
-std::vector<Wait> Mailbox::waits(std::uint64_t host_group) {
+std::vector<Wait> Mailbox::waits(int asker, std::uint64_t host_group) {
   const std::scoped_lock lock(mutex_);
   std::vector<Wait> all;
   for (const auto& [id, inbox] : inboxes_) {
     if (!inbox.waits) continue;
     std::vector<Wait> some = inbox.waits();
-    if (id == host_group && !some.empty()) return some;
+    if (id == host_group && contains(inbox.members, asker) && !some.empty()) return some;
     for (Wait& wait : some) all.emplace_back(std::move(wait)).elsewhere = true;
   }
   return all;

@@ -29,6 +29,7 @@ struct Inbox {
   std::function<void()> on_peer_status;
 
   std::function<std::vector<Wait>()> waits;  // this rank's in the host group; also called under that lock
+  RankSet members = 0;                       // set with `waits`: the host groups of one split have the same id
 };
 
 /// Each sender's latest round, by the sender and the host group for which it asks.
@@ -49,8 +50,8 @@ class Mailbox {
 
   Questions take_questions();
 
-  /// This rank's waits in that host group, or if it has none there, in all the others.
-  std::vector<Wait> waits(std::uint64_t host_group);
+  /// This rank's waits in the asker's host group, or if it has none there, in all the others.
+  std::vector<Wait> waits(int asker, std::uint64_t host_group);
 
   /// Calls `use` with the host group's inbox, under the lock.
   template <class Use>

@@ -76,6 +76,7 @@ void HostGroup::show_waits(std::function<std::vector<Wait>()> waits) {
   transport_->mailbox().with(id(), [&](Inbox& inbox) {
     inbox.waits = nullptr;
     if (!waits) return;
+    for (const int rank : members_) inbox.members |= only(rank);
     inbox.waits = [this, waits = std::move(waits)] {
       std::vector<Wait> all = waits();
       renumber(all, members_);
@@ -87,7 +88,7 @@ void HostGroup::show_waits(std::function<std::vector<Wait>()> waits) {
 void HostGroup::reply() {
   for (const auto& [asker, round] : transport_->mailbox().take_questions()) {
     const auto [sender, host_group] = asker;
-    const RankWaits waits{transport_->mailbox().waits(host_group), last_refusal()};
+    const RankWaits waits{transport_->mailbox().waits(sender, host_group), last_refusal()};
     tell(sender, {.kind = Message::Kind::answer, .host_group = host_group, .round = round, .body = waits.encode()});
   }
 }

@@ -129,9 +129,9 @@ def test_a_chain_of_waits_is_followed_out_of_the_communicator(stops):
             os.kill(pids[2], signal.SIGCONT)
         if comm.rank == 2:
             os.kill(os.getpid(), signal.SIGSTOP) if {stops} else time.sleep(5)
-            comm.send(x, 3)
+            pair.send(x, 0)
         if comm.rank == 3:
-            comm.recv(x, 2)
+            pair.recv(x, 1)
         if comm.rank % 2:
             column.all_reduce(x)
         if comm.rank == 1:

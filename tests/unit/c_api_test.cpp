@@ -200,9 +200,12 @@ TEST(CApi, RefusesBadArgumentsAndStaysUsable) {
     expect_failure(peerheap_halo_create(comm, &shapeless, 1, &axis, 1, nullptr, &halo), refused, "has shape ()");
     EXPECT_TRUE(succeeds(sum(comm, type, PEERHEAP_SUM, PEERHEAP_PUSH)));
   });
-  const peerheap_comm_options options = on_the_cpu(-1);
+  peerheap_comm_options options = on_the_cpu(-1);
   peerheap_comm* comm = nullptr;
   expect_failure(peerheap_comm_from_env(&options, &comm), refused, "timeout");
+  options = on_the_cpu();
+  options.gpu = 3;
+  expect_failure(peerheap_comm_from_env(&options, &comm), refused, "has_gpu");
 }
 
 }  // namespace
