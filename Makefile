@@ -5,7 +5,7 @@
 # Processes that share a GPU take turns without MPS.
 SIDE_BY_SIDE = $(if $(and $(wildcard /dev/nvidiactl),$(shell command -v nvidia-cuda-mps-control)),scripts/with-mps)
 
-# Many tests mostly wait, for a deadline or a download. Those for the GPU still run alone.
+# Many tests mostly wait, for a deadline or a download. Those that cannot share the machine are marked.
 CTEST = ctest --output-on-failure --parallel 3
 
 configure:

@@ -106,17 +106,21 @@ if(PEERHEAP_SANITIZE)
   add_test(NAME conformance.threads
     COMMAND conformance-test --gtest_brief=1
             --gtest_filter=*/host_2_*:*/host_3_lanes:*Replays*/host_5_*-*TenMillion*:*AnyBatch*:*DifferentAlgorithms*)
+  set(tests_with_lanes conformance.threads)
 else()
   foreach(ranks 1 2 3 4 5 8 64)
     add_test(NAME conformance.threads.${ranks}
       COMMAND conformance-test --gtest_brief=1 --gtest_filter=*/host_${ranks}_*)
   endforeach()
+  set(tests_with_lanes conformance.threads.2 conformance.threads.3)
   add_test(NAME conformance.processes.3
     COMMAND peerheap-tool launch -n 3 -- $<TARGET_FILE:conformance-test> --gtest_brief=1 --gtest_filter=*/host_3_eager)
   add_test(NAME conformance.processes.64
     COMMAND peerheap-tool launch -n 64 -- $<TARGET_FILE:conformance-test> --gtest_brief=1
             --gtest_filter=*.GivesKnownAnswers/host*:*.GrowsWithoutMovingWhatItHolds/host*)
 endif()
+# A block's threads yield to each other at every step. Beside a busy program each yield costs a time slice, and deadlines pass.
+set_tests_properties(${tests_with_lanes} PROPERTIES RUN_SERIAL ON)
 set(fake_nccl PEERHEAP_NCCL_LIBRARY=$<TARGET_FILE:fake-nccl>)
 function(add_nccl_test name filter)
   add_test(NAME conformance.${name} COMMAND ${ARGN} $<TARGET_FILE:conformance-test> --gtest_brief=1 --gtest_filter=${filter})
