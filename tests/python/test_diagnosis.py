@@ -47,8 +47,12 @@ def test_a_flat_array_matches_any_shape_of_its_size(ranks, name, shapes):
 def test_stages_with_different_numbers_of_microbatches_are_a_mismatch(ranks, forward_only):
     def work(comm):
         stage, weight = pipeline.Stage(comm), torch.ones(1, device=comm.device, requires_grad=True)
+
+        def forward(x, _):
+            return weight * (2 if x is None else x)
+
         with pytest.raises(peerheap.Mismatch, match=r"3 microbatches.*4 microbatches"):
-            pipeline.one_f_one_b(stage, lambda x, _: weight * 2, 4 - comm.rank, (1,), forward_only=forward_only)
+            pipeline.one_f_one_b(stage, forward, 4 - comm.rank, (1,), forward_only=forward_only)
             comm.barrier()
             comm.synchronize()
 
