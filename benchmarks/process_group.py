@@ -1,5 +1,7 @@
 """Times `torch.distributed.all_reduce` of float32 on the CPU, on peerheap's back end and on Gloo, and prints JSON.
 
+It also times PyTorch's back end that does nothing, which shows what `torch.distributed` itself costs.
+
 torchrun --standalone --nproc-per-node 2 benchmarks/process_group.py
 """
 
@@ -9,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 
 import peerheap.torch  # noqa: F401 (it registers the back end)
 from torch_stopwatch import RUNS, report, slowest
@@ -23,7 +26,7 @@ def microseconds(group: Any, x: torch.Tensor, calls: int) -> float:
         dist.all_reduce(x, group=group)
     taken = time.perf_counter() - begin
     dist.all_reduce(x.add_(dist.get_rank() + 1), group=group)
-    if not x.eq(sum(range(dist.get_world_size() + 1))).all():
+    if dist.get_backend(group) != "fake" and not x.eq(sum(range(dist.get_world_size() + 1))).all():
         raise SystemExit(f"{dist.get_backend(group)} gives a wrong sum")
     return slowest(taken / calls * 1e6)
 
@@ -31,6 +34,7 @@ def microseconds(group: Any, x: torch.Tensor, calls: int) -> float:
 def main() -> None:
     dist.init_process_group("gloo")
     groups = {"peerheap": dist.new_group(backend="peerheap"), "gloo": dist.group.WORLD}
+    groups["nothing"] = dist.new_group(backend="fake")
     results = []
     for size in (1 << shift for shift in range(10, 25, 2)):
         x, calls = torch.empty(size // 4), max(min((64 << 20) // size, 200), 10)

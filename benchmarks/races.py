@@ -178,10 +178,26 @@ class Races(Runner):
         return [[it["way"], it["microseconds"], it["added"]] for it in self.torchrun("decode", "decode.py")]
 
     def process_group(self) -> Rows:
-        return [
-            [readable(result["bytes"]), *against(*result["microseconds"].values())]
-            for result in self.torchrun("process-group", "process_group.py")
-        ]
+        rows: Rows = []
+        for result in self.torchrun("process-group", "process_group.py"):
+            times = result["microseconds"]
+            rows.append([readable(result["bytes"]), *against(times["peerheap"], times["gloo"]), times.get("nothing")])
+        return rows
+
+    def torch_calls(self) -> Rows:
+        by_size: dict[int, list[object]] = {}
+        for result in self.torchrun("torch-calls", "torch_jobs.py", "calls"):
+            times = result["microseconds"]
+            cells = by_size.setdefault(result["bytes"], [self.ranks, readable(result["bytes"])])
+            cells += [times["peerheap"], times.get("nccl")]
+        return list(by_size.values())
+
+    def torch_training(self) -> Rows:
+        rows: Rows = []
+        for result in self.torchrun("torch-training", "torch_jobs.py", "training"):
+            milliseconds = {name: time / 1000 for name, time in result["microseconds"].items()}
+            rows.append([self.ranks, result["step"], *against(milliseconds["peerheap"], milliseconds.get("nccl"))])
+        return rows
 
     def overlap(self) -> Rows:
         rows: Rows = []

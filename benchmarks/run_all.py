@@ -23,6 +23,7 @@ from races import COLLECTIVES, Races, Rows
 
 GPU, NCCL, PYTHON, MPI = "a GPU", "NCCL", "torchrun and the package", "a build with MPI"
 ON_CPU = ("mpi", "process-group")  # the page has all other tables for a GPU
+TORCH_CALLS = ("all-reduce", "with `async_op`", "all-gather", "reduce-scatter", "batch")
 
 
 class Table(NamedTuple):
@@ -66,6 +67,14 @@ def tables(races: list[Races]) -> dict[str, Table]:
         "access-checks": Table("repeated check of access to | us", fewest.access_checks, (GPU,)),
         "overheads": Table("what | figure | unit", most.overheads, (GPU,)),
         "python": Table("call | the host's time | in a graph", fewest.python, (PYTHON,)),
+        "torch-calls": Table(
+            "ranks | size" + "".join(f" | {call} | NCCL" for call in TORCH_CALLS),
+            stacked(Races.torch_calls),
+            (GPU, PYTHON),
+        ),
+        "torch-training": Table(
+            "ranks | step | peerheap | NCCL | speed-up", stacked(Races.torch_training), (GPU, PYTHON)
+        ),
         "halo": Table("shape" + "".join(f" | {each.ranks} ranks | NCCL | speed-up" for each in races), halos),
         "heat": Table("ranks | peerheap | NCCL | speed-up", middle.heat),
         "messages": Table(
@@ -85,7 +94,9 @@ def tables(races: list[Races]) -> dict[str, Table]:
         "machines": Table("size | peerheap | NCCL | speed-up", middle.machines, (NCCL,)),
         "decode": Table("way | a token | added", middle.decode, (GPU, PYTHON)),
         "mpi": Table("size | peerheap | Open MPI | speed-up", fewest.mpi, (MPI,)),
-        "process-group": Table("size | peerheap | Gloo | speed-up", fewest.process_group, (PYTHON,)),
+        "process-group": Table(
+            "size | peerheap | Gloo | speed-up | a back end that does nothing", fewest.process_group, (PYTHON,)
+        ),
     }
 
 

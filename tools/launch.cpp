@@ -21,6 +21,7 @@
 #include "base/os/wait.hpp"
 #include "base/text.hpp"
 #include "bootstrap/join.hpp"
+#include "reserved_port.hpp"
 
 namespace peerheap::tool {
 namespace {
@@ -77,14 +78,26 @@ class Launcher {
   }
 
  private:
-  void start(int rank) {
+  [[nodiscard]] std::vector<std::string> variables_of(int rank) const {
     std::vector<std::string> settings{"PEERHEAP_JOB=" + job_, text("PEERHEAP_RANK=", rank),
                                       text("PEERHEAP_SIZE=", options_.ranks)};
+    int local_rank = rank;
+    int local_size = options_.ranks;
     if (!options_.machines.empty()) {
       std::size_t machine = 0;
-      for (int rest = rank; rest >= options_.machines[machine];) rest -= options_.machines[machine++];
+      while (local_rank >= options_.machines[machine]) local_rank -= options_.machines[machine++];
+      local_size = options_.machines[machine];
       for (const char* name : {"PEERHEAP_HOST_ID", "NCCL_HOSTID"}) settings.push_back(text(name, "=machine-", machine));
     }
+    // Those that torch.distributed reads.
+    settings.insert(settings.end(),
+                    {text("RANK=", rank), text("WORLD_SIZE=", options_.ranks), text("LOCAL_RANK=", local_rank),
+                     text("LOCAL_WORLD_SIZE=", local_size), "MASTER_ADDR=127.0.0.1", "MASTER_PORT=" + port_});
+    return settings;
+  }
+
+  void start(int rank) {
+    std::vector<std::string> settings = variables_of(rank);
     const std::vector<std::string> ours = settings;
     for (char** entry = environ; *entry != nullptr; ++entry) {
       const auto same_name = [&](const std::string& our) {
@@ -173,6 +186,8 @@ class Launcher {
 
   const LaunchOptions& options_;
   std::string job_ = os::random_token();
+  ReservedPort reserved_;
+  std::string port_ = os::env("MASTER_PORT").value_or(std::to_string(reserved_.number()));
   std::vector<std::optional<os::Socket>> notices_;
   sigset_t handled_{};
   sigset_t original_{};

@@ -42,7 +42,7 @@ using AllGather = std::function<void(std::span<const std::byte> mine, std::span<
 /// Every rank must make the same collective calls in the same order. Any thread may make them, and one-sided calls may
 /// run beside them; only `close`, moving and destruction need the communicator to themselves.
 /// Making one, `allocate` and `close` must not run while a thread captures a graph on its GPU: CUDA would cancel that.
-/// After a failure every call but `shrink`, `close` and the getters throws that failure again.
+/// After a failure every call but `shrink`, `abort`, `set_timeout`, `close` and the getters throws that failure again.
 class Communicator {
  public:
   /// Joins the processes that `peerheap launch`, torchrun, mpirun or srun started. Without any of them, it gives a
@@ -95,6 +95,16 @@ class Communicator {
 
   /// The same for all operations that this communicator has queued on any stream. Graph launches are not among them.
   void synchronize();
+
+  /// Throws the communicator's failure, if one is known by now. It does not wait.
+  void check() const;
+
+  /// Changes this rank's deadline, also for operations that are queued or captured. Not collective.
+  void set_timeout(std::chrono::milliseconds timeout);
+
+  /// Fails the communicator with PeerLost on all ranks, which ends every wait. It does not wait, and any thread may
+  /// call it beside the others' calls. Here the failure counts as thrown, so `close` is quiet.
+  void abort();
 
   /// Gives the ranks that pass the same `color` a communicator of their own, ordered by `key` and then by rank.
   /// A rank that passes no colour gets none. The new one has its own heap and signals. Collective.

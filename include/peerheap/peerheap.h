@@ -150,9 +150,24 @@ peerheap_status peerheap_comm_shrink(peerheap_comm* comm, int64_t timeout_ms, pe
 peerheap_status peerheap_comm_synchronize(peerheap_comm* comm, peerheap_stream stream);
 peerheap_status peerheap_comm_synchronize_all(peerheap_comm* comm);
 
+/// Returns the communicator's failure, if one is known by now. It does not wait.
+peerheap_status peerheap_comm_check(const peerheap_comm* comm);
+
+/// Changes this rank's deadline, also for operations that are queued or captured.
+peerheap_status peerheap_comm_set_timeout(peerheap_comm* comm, int64_t timeout_ms);
+
+/// Fails the communicator on all ranks, which ends every wait. Any thread may call it beside the others' calls.
+peerheap_status peerheap_comm_abort(peerheap_comm* comm);
+
 /// Waits for queued operations, leaves, and returns a failure that no call has returned. You still destroy `comm`.
 peerheap_status peerheap_comm_close(peerheap_comm* comm);
 void peerheap_comm_destroy(peerheap_comm* comm);
+
+/// For Ctrl-C in a language binding. Calls `body` on this thread, and returns what it does. A call of peerheap's within
+/// it that waits asks `should_stop` every 20 ms. Once that is true, a wait for a stream or a request returns early, and
+/// may report success. An operation that runs on this thread ends only if `should_stop` also aborts its communicator.
+peerheap_status peerheap_run_interruptibly(peerheap_status (*body)(void* user), bool (*should_stop)(void* user),
+                                           void* user);
 
 // Symmetric buffers: buffer.hpp
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "capi/handles.hpp"
 #include "failures.hpp"
 #include "operation.hpp"
 #include "peerheap/nccl.hpp"
@@ -91,6 +92,9 @@ void bind_joining(nb::module_& module) {
         return std::chrono::duration<double>(runtime::resolve_timeout(to_timeout(joining, given))).count();
       },
       "given"_a.none());
+  module.def(
+      "run_beside_captures", [](int gpu, nb::handle work) { exec::run_beside_captures(gpu, [&] { work(); }); }, "gpu"_a,
+      "work"_a);
   module.def("place", [] { return bootstrap::fingerprint(bootstrap::place_of_process(runtime::host_id_of({}))); });
   nb::class_<ThreadRanks>(module, "ThreadRanks")
       .def(
@@ -154,6 +158,20 @@ Rank shrink(Rank& rank, nb::handle timeout) {
 
 }  // namespace
 
+Rank::Rank(Communicator comm)
+    : gpu_(comm.gpu()),
+      handle_(std::make_shared<peerheap_comm>(peerheap_comm{std::move(comm)})),
+      comm_(&handle_->communicator, [handle = handle_](Communicator* it) { const auto leaving = std::move(*it); }) {}
+
+nb::capsule Rank::c_handle() const {
+  using Owner = std::shared_ptr<peerheap_comm>;
+  nb::capsule capsule = nb::steal<nb::capsule>(PyCapsule_New(
+      handle_.get(), "peerheap_comm", [](PyObject* self) { delete static_cast<Owner*>(PyCapsule_GetContext(self)); }));
+  if (!capsule.is_valid()) throw nb::python_error();
+  PyCapsule_SetContext(capsule.ptr(), new Owner(handle_));
+  return capsule;
+}
+
 void Rank::close() {
   const auto comm = std::exchange(comm_, nullptr);
   // The call that a signal handler has interrupted goes on, and lets go last. A parent's calls never end in its child.
@@ -182,6 +200,17 @@ void bind_life(nb::module_& module, RankClass& rank) {
       .def_prop_ro("closed", &Rank::closed)
       .def("split", &split, "color"_a.none(), "key"_a.none())
       .def("shrink", &shrink, "timeout"_a.none())
+      .def("c_handle", &Rank::c_handle)
+      .def("check", [](Rank& self) { self.use("check", [](const Communicator& comm) { comm.check(); }); })
+      .def("abort", [](Rank& self) { self.use("abort", [](Communicator& comm) { comm.abort(); }); })
+      .def(
+          "set_timeout",
+          [](const Rank& self, nb::handle timeout) {
+            const auto given = to_timeout("set_timeout", timeout);
+            if (!given) refuse_type("set_timeout", "timeout", timeout, "a number of seconds");
+            self.open("set_timeout")->set_timeout(*given);
+          },
+          "timeout"_a.none())
       .def("close", &Rank::close)
       .def("drop", &Rank::drop)
       .def(

@@ -1,5 +1,4 @@
 // peerheap._core. It is private: the package's Python code gives it its names, defaults and documentation.
-#include "base/data_types.hpp"
 #include "failures.hpp"
 #include "helpers.hpp"
 #include "peerheap/version.hpp"
@@ -29,14 +28,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def(
       "note_refusal", [](const nb::bytes& message) { peerheap::bootstrap::note_refusal(message.c_str()); },
       nb::arg("message"));
-  module.def(
-      "can_reduce",
-      [](std::string_view dtype) {
-        return std::ranges::any_of(peerheap::element_types, [&](const auto& it) {
-          return it.name == dtype && it.type != peerheap::DataType::byte;
-        });
-      },
-      nb::arg("dtype"));
   Failures::bind(module);
   View::bind(module);
   RankClass rank(module, "Rank");

@@ -8,6 +8,7 @@
 #include "base/os/process.hpp"
 #include "gil_release.hpp"
 #include "peerheap/communicator.hpp"
+#include "peerheap/peerheap.h"
 #include "runtime/context.hpp"
 
 namespace peerheap::python {
@@ -20,7 +21,11 @@ enum class Interrupted : std::uint8_t { as_the_library_decides, fails };
 /// The GIL guards its members.
 class Rank {
  public:
-  explicit Rank(Communicator comm) : gpu_(comm.gpu()), comm_(std::make_shared<Communicator>(std::move(comm))) {}
+  explicit Rank(Communicator comm);
+
+  /// A capsule of the communicator's handle in the C API, which finds it closed once this has let go. Its user must
+  /// keep its own calls apart from `close`, `drop` and this object's end.
+  [[nodiscard]] nanobind::capsule c_handle() const;
 
   /// Throws InvalidArgument if the communicator cannot be used now. Run no Python code while you hold the result:
   /// that code could call `close`, which would wait for it.
@@ -63,6 +68,7 @@ class Rank {
   [[nodiscard]] bool inside_own_handler() const { return in_handler_ && on_main_thread(); }
 
   std::optional<int> gpu_;
+  std::shared_ptr<peerheap_comm> handle_;
   std::shared_ptr<Communicator> comm_;
   unsigned fork_generation_ = os::fork_generation();
   bool in_handler_ = false;

@@ -1,4 +1,4 @@
-// What peerheap/torch/_symmetric needs of a communicator. It has addresses, and no arrays.
+// What peerheap/torch/_symmetric_memory.py needs of a communicator. It has addresses, and no arrays.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 

@@ -53,7 +53,7 @@ class Communicator(Collectives, Progress, Layers):
     else on the current stream of its arrays' framework, and can be captured in a CUDA graph. On the CPU it returns
     complete. Arrays are anything that exports DLPack, and must be dense, in any order of their axes.
 
-    After a failure, every call but `peer`, `shrink` and `close` raises that failure again.
+    After a failure, every call but `peer`, `shrink`, `abort`, `set_timeout` and `close` raises that failure again.
     """
 
     __module__ = "peerheap"
@@ -245,6 +245,21 @@ class Communicator(Collectives, Progress, Layers):
         self._core.synchronize(chosen, stream is None)
         self._given_up = False
         in_flight.sweep()
+
+    def check(self) -> None:
+        """Raises the communicator's failure, if one is known by now. It does not wait."""
+        self._core.check()
+
+    def set_timeout(self, timeout: Seconds) -> None:
+        """Changes this rank's deadline, also for operations that are queued or captured. Not collective."""
+        self._core.set_timeout(seconds(timeout))
+
+    def abort(self) -> None:
+        """Fails the communicator with PeerLost on all ranks, which ends every wait. Not collective.
+
+        It does not wait, and any thread may call it. Here the failure counts as raised, so `close` is quiet.
+        """
+        self._core.abort()
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Gives the ranks of each `color` their own communicator, ordered by `key` and then by rank. Collective.

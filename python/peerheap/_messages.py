@@ -72,6 +72,21 @@ class _InFlight:
 in_flight = _InFlight()
 
 
+def _safe_to_free(arrays: list[Array], gpu: int | None, stream: int | None) -> bool:
+    """Whether their allocator will leave them alone until that stream has got here. They may come from another."""
+    if gpu is None:
+        return True
+    torch = sys.modules.get("torch")
+    if torch is None or not all(isinstance(x, torch.Tensor) and x.is_cuda for x in arrays):
+        return False
+    current = torch.cuda.current_stream(gpu)
+    if current.cuda_stream != stream:
+        return False
+    for x in arrays:
+        x.record_stream(current)  # type: ignore[attr-defined]
+    return True
+
+
 class Request:
     """Transfers that run beside their stream, from `isend`, `irecv`, `batch` or `all_gather_with_progress`.
 
@@ -92,7 +107,7 @@ class Request:
         """
         chosen = _streams.choose("wait", self._comm._gpu, stream, *self._arrays)
         self._core.wait(self._comm._core, chosen)
-        if chosen == self._stream:  # the arrays are now as safe as those of any work in their stream
+        if chosen == self._stream and _safe_to_free(self._arrays, self._comm._gpu, chosen):
             in_flight.release(self._core)
             self._arrays = []
 

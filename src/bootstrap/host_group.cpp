@@ -44,7 +44,7 @@ HostGroup::HostGroup(const HostGroup& parent, std::unique_ptr<Address> address, 
       parents_names_(ranks),
       names_in_job_(parent.names_in_job_),
       is_new_(true),
-      timeout_(parent.timeout_) {
+      timeout_(parent.timeout()) {
   for (int& rank : parents_names_) rank = parent.name(rank);
 }
 
@@ -120,7 +120,7 @@ Part HostGroup::open(const char* operation, int peer, const Message& message) co
 }
 
 HostGroup::Round HostGroup::meet(const char* operation, const Message& mine, RankSet ranks) {
-  Round round = exchange(operation, mine, ranks, timeout_, [](const Round& so_far) {
+  Round round = exchange(operation, mine, ranks, timeout(), [](const Round& so_far) {
     return so_far.peer_status.failure || so_far.peer_status.dead != 0 ||
            (so_far.peer_status.left & so_far.missing) != 0;
   });
@@ -158,7 +158,7 @@ void HostGroup::answer(const char* operation, const std::function<Part(int, std:
     const auto asker = static_cast<int>(std::ranges::find(members_, sender) - members_.begin());
     if (asker == size()) continue;  // dropped by shrink
     // The thread serves all communicators, and a peer that takes nothing for this long is stopped.
-    const auto deadline = os::Clock::now() + std::min<os::Duration>(timeout_, std::chrono::seconds(5));
+    const auto deadline = os::Clock::now() + std::min<os::Duration>(timeout(), std::chrono::seconds(5));
     const auto topic = static_cast<std::uint8_t>(round);
     transport_->send(sender, perform(operation, round, [&] { return step(asker, topic); }), deadline);
   }
@@ -194,7 +194,7 @@ Failure HostGroup::why_incomplete(const Round& round, const char* operation) con
             peer, operation};
   }
   return {Failure::Kind::timeout,
-          text("rank ", name(), " timed out after ", seconds(timeout_), " waiting for rank ", peer, " in ", operation),
+          text("rank ", name(), " timed out after ", seconds(timeout()), " waiting for rank ", peer, " in ", operation),
           peer, operation};
 }
 

@@ -41,6 +41,7 @@ class HostGroup final : StatusSource {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   [[nodiscard]] os::Duration timeout() const { return timeout_; }
+  void set_timeout(os::Duration timeout) { timeout_ = timeout; }
 
   [[nodiscard]] const RankMap& rank_map() const { return rank_map_; }
 
@@ -200,7 +201,7 @@ class HostGroup final : StatusSource {
   std::vector<int> parents_names_;
   std::vector<int> names_in_job_;  // of all ranks that the transport reaches
   std::atomic<bool> is_new_ = false;
-  os::Duration timeout_;
+  std::atomic<os::Duration> timeout_;
   std::uint64_t rounds_ = 0;
   std::uint64_t shrinks_ = 0;
   std::atomic<std::uint64_t> requests_ = 0;

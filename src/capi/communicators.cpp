@@ -1,3 +1,4 @@
+#include "base/os/interrupt.hpp"
 #include "base/text.hpp"
 #include "capi/call.hpp"
 #include "peerheap/version.hpp"
@@ -109,12 +110,38 @@ peerheap_status peerheap_comm_synchronize_all(peerheap_comm* comm) {
   return call.run([&] { call.communicator(comm).synchronize(); });
 }
 
+peerheap_status peerheap_comm_check(const peerheap_comm* comm) {
+  const Call call(__func__);
+  return call.run([&] { call.communicator(comm).check(); });
+}
+
+peerheap_status peerheap_comm_set_timeout(peerheap_comm* comm, int64_t timeout_ms) {
+  const Call call(__func__);
+  return call.run([&] { call.communicator(comm).set_timeout(std::chrono::milliseconds(timeout_ms)); });
+}
+
+peerheap_status peerheap_comm_abort(peerheap_comm* comm) {
+  const Call call(__func__);
+  return call.run([&] { call.communicator(comm).abort(); });
+}
+
 peerheap_status peerheap_comm_close(peerheap_comm* comm) {
   const Call call(__func__);
   return call.run([&] { call.communicator(comm).close(); });
 }
 
 void peerheap_comm_destroy(peerheap_comm* comm) { delete comm; }
+
+peerheap_status peerheap_run_interruptibly(peerheap_status (*body)(void* user), bool (*should_stop)(void* user),
+                                           void* user) {
+  const Call call(__func__);
+  peerheap_status of_body = PEERHEAP_SUCCESS;
+  const peerheap_status own = call.run([&] {
+    const os::Interruptible scope([ask = &call.need(should_stop, "should_stop"), user] { return ask(user); });
+    of_body = call.need(body, "body")(user);
+  });
+  return own != PEERHEAP_SUCCESS ? own : of_body;
+}
 
 peerheap_status peerheap_buffer_create(peerheap_comm* comm, size_t bytes, peerheap_buffer** buffer) {
   const Call call(__func__);

@@ -20,6 +20,7 @@ bool falls_idle(int /*gpu*/, os::Duration /*wait limit*/) { return true; }
 void free_deferred(os::Duration /*wait limit*/) {}
 
 void run_on_gpu_thread(int /*gpu*/, const std::function<void()>& /*work*/) { throw Error(why_no_gpu()); }
+void run_beside_captures(int /*gpu*/, const std::function<void()>& /*work*/) { throw Error(why_no_gpu()); }
 void run_on_own_stream(int /*gpu*/, const std::function<void(CUstream_st*)>& /*work*/) { throw Error(why_no_gpu()); }
 std::shared_ptr<std::byte> allocate_pinned(int /*gpu*/, std::size_t /*bytes*/) { throw Error(why_no_gpu()); }
 std::shared_ptr<std::byte> defer_free_when_dropped(int /*gpu*/, std::shared_ptr<std::byte> memory) { return memory; }

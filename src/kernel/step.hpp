@@ -58,7 +58,8 @@ class Step {
   template <class Ready>
   PEERHEAP_HOST_DEVICE void wait_for_own_block(Ready ready) {
     Handle patient = comm();
-    patient.timeout_ns *= 2;
+    patient.extra_wait_ns *= 2;
+    patient.timeouts *= 2;
     ok_ = ok_ && device::detail::wait_for(patient, collective_.call, sequence(), ready, [&] { return patient.rank; });
   }
 

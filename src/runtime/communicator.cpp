@@ -187,6 +187,14 @@ void Communicator::synchronize() {
   context.watchdog().check();
 }
 
+void Communicator::check() const { healthy(*this); }
+
+void Communicator::set_timeout(std::chrono::milliseconds timeout) {
+  detail::context_of(*this).set_timeout(runtime::resolve_timeout(timeout));
+}
+
+void Communicator::abort() { detail::context_of(*this).abort(); }
+
 std::optional<Communicator> Communicator::split(std::optional<int> color, int key) {
   const ops::ProfilerRange range("split");
   Context& context = healthy(*this);

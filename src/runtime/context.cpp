@@ -190,6 +190,20 @@ void Context::refuse_on_all_ranks(const char* operation, const InvalidArgument& 
   });
 }
 
+void Context::set_timeout(os::Duration timeout) {
+  host_group_->set_timeout(timeout);
+  kernel::store<kernel::Order::relaxed>(&workspace_.comm.status->timeout_ns,
+                                        static_cast<kernel::Word>(std::chrono::nanoseconds(timeout).count()));
+}
+
+void Context::abort() {
+  if (const auto now = host_group_->peer_status(); !now.failure && now.dead == 0) {
+    host_group_->fail({bootstrap::Failure::Kind::peer_lost,
+                       text("rank ", host_group_->name(), " aborted the communicator"), host_group_->name(), "abort"});
+  }
+  watchdog_->count_as_thrown();
+}
+
 void Context::give_up(const char* operation) {
   host_group_->fail(host_group_->interruption(operation));
   watchdog_->count_as_thrown();
@@ -235,21 +249,22 @@ void Context::lay_out_workspace() {
   const std::size_t room = topology_.options.workspace_bytes - sizeof(kernel::Header);
   const std::size_t slots = 2 * static_cast<std::size_t>(host_group_->size());
   const std::size_t inbox_slot = round_down(room / 6 / slots, 256);
-  workspace_ = {
-      .comm = {.first = window_.of(0),
-               .own = window_.of(host_group_->rank()),
-               .counters = &state->counters,
-               .status = reinterpret_cast<device::detail::Status*>(status_.get()),
-               .timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(host_group_->timeout()).count()),
-               .stride = window_.stride,
-               .poll_pause_ns = tuning::costs_of(topology_.link).poll_pause_ns,
-               .rank = host_group_->rank(),
-               .size = host_group_->size()},
-      .progress = &state->progress,
-      .inbox_slot = static_cast<std::uint32_t>(inbox_slot),
-      .staging_slot = static_cast<std::uint32_t>(round_down((room / slots) - inbox_slot, 256)),
-      .progress_copies = topology_.block_budget,
-      .in_host_memory = !topology_.gpu || topology_.options.memory == Memory::pinned};
+  workspace_ = {.comm = {.first = window_.of(0),
+                         .own = window_.of(host_group_->rank()),
+                         .counters = &state->counters,
+                         .status = reinterpret_cast<device::detail::Status*>(status_.get()),
+                         .extra_wait_ns = 0,
+                         .stride = window_.stride,
+                         .poll_pause_ns = tuning::costs_of(topology_.link).poll_pause_ns,
+                         .rank = host_group_->rank(),
+                         .size = host_group_->size(),
+                         .timeouts = 1},
+                .progress = &state->progress,
+                .inbox_slot = static_cast<std::uint32_t>(inbox_slot),
+                .staging_slot = static_cast<std::uint32_t>(round_down((room / slots) - inbox_slot, 256)),
+                .progress_copies = topology_.block_budget,
+                .in_host_memory = !topology_.gpu || topology_.options.memory == Memory::pinned};
+  set_timeout(host_group_->timeout());
   workspace_.comm.status->while_waiting = &os::interrupted;
   executor_->clear(window_.of(host_group_->rank()), sizeof(kernel::Header) + (slots * inbox_slot));
   executor_->clear(window_.of(host_group_->rank()) + control_blocks(), control_bytes());

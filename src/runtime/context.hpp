@@ -100,11 +100,16 @@ class Context final : public runtime::OpenRank {
   /// For a kernel whose peers may be waiting for another machine. Their deadline comes first, since they know for whom.
   [[nodiscard]] kernel::Workspace workspace_with_margin() const {
     kernel::Workspace with_margin = workspace_;
-    if (cluster_) with_margin.comm.timeout_ns += std::chrono::nanoseconds(runtime::intra_node_margin).count();
+    if (cluster_) with_margin.comm.extra_wait_ns = std::chrono::nanoseconds(runtime::intra_node_margin).count();
     return with_margin;
   }
 
-  /// Fails the communicator on all ranks, which ends its waits, because this one was interrupted.
+  void set_timeout(os::Duration timeout);
+
+  /// Fails the communicator on all ranks, which ends its waits. Nothing happens if it has failed already.
+  void abort();
+
+  /// The same, because this one was interrupted.
   void give_up(const char* operation);
 
   /// The same, because this one could not queue all of a collective.

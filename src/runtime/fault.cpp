@@ -120,7 +120,7 @@ Failure explain(const Fault& fault, const bootstrap::HostGroup& host_group, boot
   if (fault.reason == Reason::timeout || fault.reason == Reason::inter_node_timeout) {
     return failure(
         Failure::Kind::timeout, call.is_from_any() ? -1 : peer, "rank ", self, " timed out after ",
-        on_a_pad ? seconds(std::chrono::nanoseconds(call.output)) : seconds(host_group.timeout()),
+        on_a_pad && call.output != 0 ? seconds(std::chrono::nanoseconds(call.output)) : seconds(host_group.timeout()),
         (on_a_word && peer == self) || call.is_from_any() ? "" : text(" waiting for rank ", peer), " in ", where,
         is_local_rank ? hint_on(call, hint) + hint_on_room(call, hint) : hint_between_machines(call, fault.reason));
   }

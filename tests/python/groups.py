@@ -43,3 +43,15 @@ def in_group(request, tmp_path):
 
     run.on_gpu = request.param != "host"
     return run
+
+
+def values(rank, *shape, dtype=torch.float32):
+    """Small enough for every order of adding and multiplying to be exact."""
+    generator = torch.Generator().manual_seed(rank + 10 * sum(shape))
+    whole = torch.randint(0 if dtype in (torch.uint8, torch.bool) else -3, 4, shape, generator=generator)
+    return (whole * 60 if dtype in (torch.int8, torch.uint8) else whole).to(dtype)
+
+
+def operators(namespace):
+    """Work that names `torch.ops` cannot be pickled."""
+    return getattr(torch.ops, namespace)

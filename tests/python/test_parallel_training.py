@@ -121,6 +121,64 @@ def compiled(rank, device):
     return [mix(batch(rank, device))]
 
 
+def with_a_hook_in_cpp(rank, device):
+    model = nn.parallel.DistributedDataParallel(model_on(device))
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    return [x.round(decimals=2) for x in train(model, device, 0)]
+
+
+def with_a_sparse_embedding(rank, device):
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(
+        nn.Sequential(nn.Embedding(20, 16, sparse=True), model_on("cpu")).to(device)
+    )
+    model(torch.tensor([rank, 5, 5, 9 + rank], device=device)).square().mean().backward()
+    return [x.grad.to_dense() for x in model.parameters()]
+
+
+def with_uneven_inputs(rank, device):
+    model = nn.parallel.DistributedDataParallel(model_on(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with model.join():
+        for step in range(2 + 2 * rank):
+            optimizer.zero_grad()
+            model(batch(step + rank, device)).square().mean().backward()
+            optimizer.step()
+    return list(model.parameters())
+
+
+def compiled_with_buffers(rank, device):
+    model = nn.parallel.DistributedDataParallel(model_on(device).insert(1, nn.BatchNorm1d(32, device=device)))
+    torch._dynamo.reset()
+    return [*train(torch.compile(model, backend="aot_eager"), device, rank), *model.buffers()]
+
+
+def compiled_with_a_wait(rank, device):
+    @torch.compile(backend="aot_eager")
+    def mix(x):
+        y = x.sin()
+        dist.all_reduce(y, async_op=True).wait()
+        return y * 2
+
+    torch._dynamo.reset()
+    return [mix(batch(rank, device))]
+
+
+def tensor_parallel_output_moved_on(rank, device):
+    """A row-parallel layer's output is an AsyncCollectiveTensor."""
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    mesh = dist.init_device_mesh(device.type, (2,))
+    model = parallelize_module(model_on(device)[:3], mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    with torch.no_grad():
+        first, second, third = (model(batch(seed, device)) for seed in range(3))
+        parts, received = [torch.empty(8, 16, device=device) for _ in range(2)], torch.zeros(8, 16, device=device)
+        dist.broadcast(first, 0)
+        dist.all_gather(parts, second)
+        dist.recv(received, 0) if rank else dist.send(third, 1)
+    return [first + 0, *parts, received]
+
+
 @pytest.mark.parametrize(
     ("size", "program"),
     [
@@ -131,6 +189,12 @@ def compiled(rank, device):
         (4, tensor_parallel_and_sharded),
         (3, pipelined),
         (2, compiled),
+        (2, with_a_hook_in_cpp),
+        (2, with_a_sparse_embedding),
+        (2, with_uneven_inputs),
+        (2, compiled_with_buffers),
+        (2, compiled_with_a_wait),
+        (2, tensor_parallel_output_moved_on),
     ],
 )
 def test_it_gives_gloos_results(in_group, size, program):

@@ -1,34 +1,24 @@
 """The "peerheap" back end of torch.distributed. What Gloo can do is compared with it, call for call."""
 
-import contextlib
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-import torch.distributed._symmetric_memory as symm
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 import peerheap
-from peerheap.torch._distributed.work import GpuRunner
-from programs import launch, lines_of
+from groups import values
 from ranks import gather
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
 BITWISE = [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
-
-
-def values(rank, *shape, dtype=torch.float32):
-    """Small enough for every order of adding and multiplying to be exact."""
-    generator = torch.Generator().manual_seed(rank + 10 * sum(shape))
-    whole = torch.randint(0 if dtype in (torch.uint8, torch.bool) else -3, 4, shape, generator=generator)
-    return (whole * 60 if dtype in (torch.int8, torch.uint8) else whole).to(dtype)
 
 
 def compare(call, device):
@@ -189,27 +179,92 @@ def test_what_gloo_lacks_or_scrambles_has_its_plain_meaning(in_group):
     in_group(3, work)
 
 
-def test_messages_tags_and_batches(in_group):
+def test_types_that_the_library_does_not_reduce_itself(in_group):
     def work(rank, device):
-        after, before = (rank + 1) % 3, (rank - 1) % 3
-        x, column = values(rank, 300, 300).to(device), torch.zeros(300, 2, device=device)
-        if rank == 0:
-            works = [dist.isend(x[:, tag % 7], 1, tag=tag) for tag in (1, 1 << 20)]
-            assert all(each.wait() for each in works)
-        elif rank == 1:
-            assert [dist.recv(column[:, place], 0, tag=tag) for place, tag in enumerate((1 << 20, 1))] == [0, 0]
-            assert torch.equal(column.cpu(), values(0, 300, 300)[:, [4, 1]])
-
-        # More large messages than a GPU has streams for, in orders that cross.
-        ins = [torch.empty_like(x) for _ in range(12)]
-        batch = [dist.P2POp(dist.irecv, y, before, tag=tag) for tag, y in enumerate(ins)]
-        batch += [dist.P2POp(dist.isend, x + tag, after, tag=tag) for tag in reversed(range(12))]
-        works = dist.batch_isend_irecv(batch)
-        assert len({id(getattr(each, "transfer", each)) for each in works}) == 1
-        assert all(each.wait() and each.is_completed() | (device.type == "cuda") for each in works)
-        assert_close(ins, [values(before, 300, 300).to(device) + tag for tag in range(12)])
+        for dtype in (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32):
+            x = torch.tensor([1.0, rank], device=device).to(dtype)
+            dist.all_reduce(x)
+            assert x.float().tolist() == [3, 3]
+        parts = [torch.full((peer,), complex(rank, 1), device=device) for peer in range(3)]
+        shard = torch.empty_like(parts[rank])
+        dist.reduce_scatter(shard, parts)
+        assert shard.tolist() == [3 + 3j] * rank
 
     in_group(3, work)
+
+
+def test_many_small_tensors_are_reduced_as_one_beside_the_large(in_group):
+    def work(rank, device):
+        def call(group, device):
+            xs = [values(rank, n, 3).to(device) for n in (0, 1, 2, 3, 4, 5, 6, 30_000)]
+            xs[2] = xs[2].T.contiguous().T
+            with dist._coalescing_manager(group):
+                for x in xs:
+                    dist.all_reduce(x, group=group)
+            return xs
+
+        compare(call, device)
+
+    in_group(3, work)
+
+
+def test_shapes_match_by_count(in_group):
+    def work(rank, device):
+        x = torch.arange(6.0, device=device).view((2, 3) if rank else (3, 2))
+        whole = x.new_empty((12,) if rank else (4, 3))
+        dist.all_reduce(x)
+        dist.all_gather_into_tensor(whole, x)
+        return whole.flatten().tolist()
+
+    assert in_group(2, work) == [[0, 2, 4, 6, 8, 10] * 2] * 2
+
+
+def test_lists_whose_outputs_overlap_their_inputs(in_group):
+    def work(rank, device):
+        def rows(owner):
+            return torch.arange(3.0, device=device)[:, None].repeat(1, 50_000) + 10 * owner
+
+        for shift in range(3):
+            x = rows(rank)
+            outs = [x[(peer + shift) % 3] for peer in range(3)]
+            dist.all_to_all(outs, list(x))
+            assert_close(outs, [rows(peer)[rank] for peer in range(3)])
+
+            x = rows(rank)
+            dist.scatter(x[shift], list(x) if rank == 1 else None, 1)
+            assert torch.equal(x[shift], rows(1)[rank])
+
+            x = rows(rank)
+            dist.gather(x[shift], list(x) if rank == 1 else None, 1)
+            assert rank != 1 or torch.equal(x, torch.stack([rows(peer)[shift] for peer in range(3)]))
+
+    in_group(3, work)
+
+
+def test_sparse_sums_are_gloos(in_group):
+    def work(rank, device):
+        def call(group, device):
+            dense = [values(rank, 6, 4) * (rank != 1), values(rank, 6, 4), torch.zeros(5)]
+            xs = [x.to(device).to_sparse(axes) for x, axes in zip(dense, (2, 1, 1), strict=True)]
+            works = [dist.all_reduce(x, group=group, async_op=True) for x in xs]
+            assert all(each.wait() for each in works)
+            return [x.to_dense() for x in xs]
+
+        compare(call, device)
+        with pytest.raises(peerheap.Mismatch, match="sparse tensor has shape"):
+            dist.all_reduce(torch.ones(3 + rank, device=device).to_sparse())
+
+    in_group(3, work)
+
+
+def test_numpys_integers_serve_as_splits_and_peers(in_group):
+    def work(rank, device):
+        x, out = torch.arange(3.0, device=device) + 10 * rank, torch.zeros(2 + 2 * rank, device=device)
+        dist.all_to_all_single(out, x, np.array([1 + rank] * 2), np.array([1, 2]))
+        (dist.recv if rank else dist.send)(x, np.int64(1 - rank))
+        return out.tolist(), x.tolist()
+
+    assert in_group(2, work) == [([0, 10], [0, 1, 2]), ([1, 2, 11, 12], [0, 1, 2])]
 
 
 def test_a_shard_may_lie_anywhere_in_its_whole(in_group):
@@ -220,17 +275,6 @@ def test_a_shard_may_lie_anywhere_in_its_whole(in_group):
         return x.tolist()
 
     assert in_group(2, work) == [[10, 12, 14, 16]] * 2
-
-
-def test_a_batch_may_use_a_tensor_twice(in_group):
-    def work(rank, device):
-        x, twice = torch.full((50_000,), rank + 1.0, device=device), torch.zeros(50_000, device=device)
-        batch = [dist.P2POp(dist.isend, y, 1 - rank) for y in (x, x + 10, x + 20)]
-        batch += [dist.P2POp(dist.irecv, y, 1 - rank) for y in (x, twice, twice)]
-        assert all(each.wait() for each in dist.batch_isend_irecv(batch))
-        return x.unique().tolist(), twice.unique().tolist()
-
-    assert in_group(2, work) == [([2], [22]), ([1], [21])]
 
 
 def test_asynchronous_calls_return_before_the_peers_have_come(in_group):
@@ -249,22 +293,6 @@ def test_asynchronous_calls_return_before_the_peers_have_come(in_group):
         return doubled.wait().tolist(), works[1].result()[0].tolist()
 
     assert in_group(2, work) == [([6.0] * 5, [21.0] * 5)] * 2
-
-
-def test_subgroups_go_by_their_own_ranks_and_can_be_made_again(in_group):
-    def work(rank, device):
-        results = []
-        for _ in range(2):
-            group = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
-            x = torch.tensor([10**rank], device=device)
-            dist.all_reduce(x, group=group)
-            y = torch.tensor([rank], device=device)
-            dist.broadcast(y, 2 + rank % 2, group)
-            results.append((x.item(), y.item()))
-            dist.destroy_process_group(group)
-        return results
-
-    assert in_group(4, work) == [[(101, 2)] * 2, [(1010, 3)] * 2] * 2
 
 
 @pytest.mark.parametrize(
@@ -303,120 +331,27 @@ def test_only_a_large_sum_on_the_cpu_takes_threads_and_only_those_that_all_ranks
     assert in_group(2, work) == [[(0, [3.0]), (helpers, [3.0])]] * 2
 
 
-def test_what_it_lacks_or_refuses_is_named(in_group):
+def test_what_it_refuses_is_named(in_group):
     def work(rank, device):
         x = torch.ones(4, device=device)
-        for call, kind, phrase in [
-            (lambda: dist.recv(x), NotImplementedError, "recv without src"),
-            (lambda: dist.all_reduce(x.to_sparse()), NotImplementedError, "all_reduce of sparse"),
-            (lambda: symm.rendezvous(x, dist.group.WORLD), NotImplementedError, "use_for_symmetric_memory"),
-            (lambda: dist.group.WORLD.set_timeout(None), NotImplementedError, "set_timeout"),
-            (dist.monitored_barrier, (ValueError, NotImplementedError), "monitored_barrier"),
-            (lambda: dist.all_reduce(x, ReduceOp.BXOR), peerheap.InvalidArgument, "BXOR takes integers"),
-            (lambda: dist.all_reduce(x.to(torch.float8_e5m2)), peerheap.InvalidArgument, "cannot reduce"),
-            (lambda: dist.all_reduce(x.to("meta")), peerheap.InvalidArgument, "on meta"),
-            (lambda: dist.all_gather([x], x), peerheap.InvalidArgument, "one for each of 2 ranks"),
-            (lambda: dist.all_gather_into_tensor(x.clone(), x), peerheap.InvalidArgument, "all_gather"),
-            (lambda: dist.all_to_all_single(x.clone(), x, [1, 1], [2, 2]), peerheap.InvalidArgument, "4 rows"),
-            (lambda: dist.all_to_all_single(x[:3], x[:3]), peerheap.InvalidArgument, "evenly"),
-            (lambda: dist.isend(x, 1 - rank, tag=-1), peerheap.InvalidArgument, "tag is -1"),
+        for call, phrase in [
+            (lambda: dist.all_reduce(x, ReduceOp.BXOR), "takes integers"),
+            (lambda: dist.all_reduce(x.to(torch.uint64)), "cannot reduce"),
+            (lambda: dist.all_reduce(x.to_sparse(), ReduceOp.MAX), "only sums"),
+            (lambda: dist.broadcast(x, group_src=2), "root 2 is out of range"),
+            (lambda: dist.isend(x, group_dst=2), "peer 2 is out of range"),
+            (lambda: dist.reduce_scatter_tensor(x, x.double().repeat(2)), "one type"),
+            (lambda: dist.all_to_all_single(x.clone(), x[:2]), "sends itself 1 elements"),
+            (lambda: dist.group.WORLD.set_timeout(timedelta(0)), "must be positive"),
+            (lambda: dist.all_gather([x], x), "one for each of 2 ranks"),
+            (lambda: dist.all_gather_into_tensor(x.clone(), x), "all_gather"),
+            (lambda: dist.all_to_all_single(x.clone(), x, [1, 1], [2, 2]), "4 rows"),
+            (lambda: dist.all_to_all_single(x[:3], x[:3]), "evenly"),
+            (lambda: dist.isend(x, 1 - rank, tag=-1), "tag is -1"),
         ]:
-            with pytest.raises(kind, match=phrase):
+            with pytest.raises(peerheap.InvalidArgument, match=phrase):
                 call()
         dist.all_reduce(x)
         return x.tolist()
 
     assert in_group(2, work) == [[2.0] * 4] * 2
-
-
-@pytest.mark.skipif(not hasattr(dist.ProcessGroup, "new_window"), reason="this PyTorch has no windows")
-def test_so_is_what_it_lacks_of_newer_releases(in_group):
-    def work(rank, device):
-        c10d = dist.distributed_c10d
-        assert not c10d._supports_window() and not c10d._supports_reconfigure()
-        for call, phrase in [
-            (c10d._new_window, "windows"),
-            (c10d._get_reconfigure_handle, "reconfigure"),
-            (lambda: c10d._reconfigure(1, []), "reconfigure"),
-            (c10d.get_backend_impl, "get_backend_impl"),
-        ]:
-            with pytest.raises(NotImplementedError, match=phrase):
-                call()
-
-    in_group(1, work)
-
-
-def test_a_side_stream_starts_no_context_on_another_gpu(monkeypatch):
-    """On a model of torch.cuda, with the tensors on GPU 1 and the thread on GPU 0."""
-    current, contexts = [0], set()
-    side = mock.Mock(device=torch.device("cuda", 1))
-
-    @contextlib.contextmanager
-    def device(where):  # it goes back lazily
-        current.append(where.index)
-        yield
-        current.pop()
-
-    @contextlib.contextmanager
-    def stream(chosen):  # it goes back by setting the previous stream, and so its device
-        yield
-        contexts.update((chosen.device.index, current[-1]))
-
-    for name, fake in [("device", device), ("stream", stream)]:
-        monkeypatch.setattr(torch.cuda, name, fake)
-    for name in ("Stream", "current_stream"):
-        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=side))
-    GpuRunner(SimpleNamespace(device="cuda:1")).run(lambda _: None, [], [], aside=True).get_future()
-    assert contexts == {1}
-
-
-def test_a_disagreement_and_a_late_rank_are_errors(in_group):
-    def work(rank, device):
-        with pytest.raises(RuntimeError, match=r"4 float32.*5 float32|5 float32.*4 float32"):
-            dist.all_reduce(torch.ones(4 + rank, device=device), async_op=True).get_future().wait()
-            dist.barrier()
-        gather()
-        brief = dist.new_group(timeout=timedelta(seconds=3 if device.type == "cuda" else 1))
-        if rank == 0:
-            with pytest.raises(peerheap.Timeout, match="waiting for rank 1"):
-                dist.barrier(brief)
-        gather()
-
-    in_group(2, work)
-
-
-def test_a_program_ends_with_its_group_open_and_other_back_ends_still_work(tmp_path):
-    program = f"""
-        import torch, torch.distributed as dist, peerheap.torch
-        rank = int(os.environ["PEERHEAP_RANK"])
-        for number, backend in enumerate(["cpu:gloo", "cpu:gloo,cuda:peerheap", "peerheap"]):
-            if number:
-                dist.destroy_process_group()
-            dist.init_process_group(backend, f"file://{tmp_path}/{{number}}", rank=rank, world_size=2)
-            x = torch.ones(3)
-            dist.all_reduce(x, async_op=True).wait()
-            dist.barrier()
-            say("has", x.sum().item())
-    """
-    assert [line for line in lines_of(2, program) if line.startswith("has")] == ["has 6.0"] * 6
-
-
-@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
-@pytest.mark.parametrize(("count", "status"), [(3, 0), (4, 1)])
-def test_a_call_that_nobody_waits_for_finishes_and_its_failure_sets_the_exit_status(tmp_path, ending, count, status):
-    program = f"""
-        import torch, torch.distributed as dist, peerheap.torch
-        rank = int(os.environ["PEERHEAP_RANK"])
-        dist.init_process_group("peerheap", "file://{tmp_path}/store", rank=rank, world_size=2)
-        if rank == 0:
-            dist.all_reduce(torch.ones(3), async_op=True)
-            {ending}
-        else:
-            time.sleep(1)
-            try:
-                dist.all_reduce(torch.ones({count}))
-            except peerheap.Mismatch:
-                pass
-    """
-    outcome, output = launch(2, program)
-    assert (outcome, "no call raised this failure: ranks disagree" in output) == (status, bool(status)), output

@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm
+from peerheap.torch._symmetric import build
 from torch.testing import assert_close
 
 import peerheap
 import peerheap.torch
-from peerheap.torch._symmetric import build
+from groups import operators
 from ranks import Ranks, gather
 
 
@@ -45,11 +46,6 @@ def symmetric(in_group):
         return in_group(size, prepared, backend)
 
     return run
-
-
-def operators(namespace):
-    """Work that names `torch.ops` cannot be pickled."""
-    return getattr(torch.ops, namespace)
 
 
 def needs_gpu(in_group):

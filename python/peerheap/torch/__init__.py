@@ -4,8 +4,10 @@ A Communicator's own methods take tensors too, and cost the host less. Use the o
 compiler has to see the call.
 """
 
+import torch.distributed as _dist
+
 from peerheap.torch._all_reduce import all_reduce
-from peerheap.torch._distributed import group as _group  # noqa: F401 (it registers the back end)
+from peerheap.torch._distributed import backend as _backend
 from peerheap.torch._halo import halo_exchange
 from peerheap.torch._linear import ColumnParallelLinear, RowParallelLinear
 from peerheap.torch._matmul import all_gather_matmul, matmul_reduce_scatter
@@ -14,8 +16,11 @@ from peerheap.torch._one_sided import barrier, get, put, put_signal, signal, wai
 from peerheap.torch._process_group import init
 from peerheap.torch._rms_norm import all_reduce_rms_norm
 from peerheap.torch._shards import all_gather, all_to_all, reduce_scatter
-from peerheap.torch._symmetric.backend import communicator_of, use_for_symmetric_memory
+from peerheap.torch._symmetric_memory import communicator_of, use_for_symmetric_memory
 from peerheap.torch._to_one_device import all_to_one_device, merge_pooled_embeddings, sum_reduce_to_one
+
+if _dist.is_available():
+    _backend.register()
 
 __all__ = [
     "ColumnParallelLinear",

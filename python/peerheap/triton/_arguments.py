@@ -5,7 +5,7 @@ import torch
 from peerheap._arrays import Array
 from peerheap._communicator import Communicator
 
-FIELDS = ("first", "stride", "counters", "status", "timeout_ns", "poll_pause_ns", "rank", "size")
+FIELDS = ("first", "stride", "counters", "status", "poll_pause_ns", "rank", "size")
 
 
 def _table(comm: Communicator, numbers: list[int], keeps: object) -> torch.Tensor:

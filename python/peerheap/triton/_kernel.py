@@ -29,14 +29,14 @@ def _constants(*names: str) -> list[tl.constexpr]:
     return [tl.constexpr(_CONSTANTS[name]) for name in names]
 
 
-FIRST, STRIDE, COUNTERS, STATUS, TIMEOUT_NS, POLL_PAUSE_NS, RANK, SIZE = map(tl.constexpr, range(len(FIELDS)))
+FIRST, STRIDE, COUNTERS, STATUS, POLL_PAUSE_NS, RANK, SIZE = map(tl.constexpr, range(len(FIELDS)))
 ABORT, LEFT, FAULT_POSTED, FAULT, FAULT_SEQUENCE, FAULT_CALL = _constants(
     "abort", "left", "fault_posted", "fault", "fault_sequence", "fault_call"
 )
 FAILED, FAILED_PEER, SENT, TAKEN, COUNT, CHANNELS = _constants(
     "failed", "failed_peer", "sent", "taken", "count", "channels"
 )
-(WAITS,) = _constants("waits")
+WAITS, TIMEOUT_NS = _constants("waits", "timeout_ns")
 SIGNAL, WAIT_SIGNAL, WAIT_VALUE, ONE_CHANNEL = _constants("signal", "wait_signal", "wait_value", "one_channel")
 ABORTED, TIMEOUT, PEER_LEFT, BAD_PEER, BAD_CHANNEL = _constants(
     "aborted", "timeout", "peer_left", "bad_peer", "bad_channel"
@@ -108,7 +108,7 @@ def _wait_for_count(
         if polls == 0:
             now = nanoseconds()
             start = tl.where((start == 0) | (now < start), now, start)  # a GPU's timer can be set back
-            reason = tl.where(now - start > tl.load(comm + TIMEOUT_NS), TIMEOUT, reason)
+            reason = tl.where(now - start > load(_word(comm, STATUS, TIMEOUT_NS), "relaxed"), TIMEOUT, reason)
             reason = tl.where(((load(_word(comm, STATUS, LEFT), "acquire") >> peer) & 1) != 0, PEER_LEFT, reason)
             reason = tl.where(_has_failed(comm, True), ABORTED, reason)
             store(_word(comm, STATUS, WAITS + peer), ((count & (2**40 - 1)) << 8) | call, "relaxed")

@@ -19,6 +19,8 @@ struct DeferredFrees {
   std::map<int, Resources> by_gpu;  // with an entry for each GPU that the library has memory on
 };
 
+thread_local bool beside_captures = false;
+
 void defer_free(int gpu, Resources& resources) {
   auto& deferred = os::per_process<DeferredFrees>();
   const std::scoped_lock lock(deferred.mutex);
@@ -42,8 +44,15 @@ bool falls_idle(int gpu, os::Duration wait_limit) {
   return os::poll_for(wait_limit, [&] { return idle.passed(); });
 }
 
+void run_beside_captures(int gpu, const std::function<void()>& work) {
+  const std::unique_ptr<bool, void (*)(bool*)> reset(&beside_captures, [](bool* flag) { *flag = false; });
+  beside_captures = true;
+  run_on_gpu_thread(gpu, work);
+}
+
 // A call that frees can wait for the kernels of other GPUs too, and each GPU's mappings keep the others' memory alive.
 void free_deferred(os::Duration wait_limit) {
+  if (beside_captures) return;
   std::map<int, Resources> by_gpu;
   {
     auto& deferred = os::per_process<DeferredFrees>();

@@ -57,8 +57,11 @@ void free_deferred(os::Duration wait_limit);
 /// Calls `work` with the GPU current, and CUDA's objections to calls during another thread's capture set aside.
 void run_on_gpu_thread(int gpu, const std::function<void()>& work);
 
-/// The same with a stream that lives only this long, since streams share a few hardware queues with the user's. It
-/// waits for what `work` has queued there.
+/// The same, and `free_deferred` does nothing within it, since its look at all streams would cancel that capture.
+void run_beside_captures(int gpu, const std::function<void()>& work);
+
+/// `run_on_gpu_thread` with a stream that lives only this long, since streams share a few hardware queues with the
+/// user's. It waits for what `work` has queued there.
 void run_on_own_stream(int gpu, const std::function<void(CUstream_st*)>& work);
 
 /// Zeroed host memory that the GPU can reach. It may be dropped while queued work uses it.

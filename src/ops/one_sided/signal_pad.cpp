@@ -21,12 +21,15 @@ void signal_pad(Communicator& comm, kernel::PadAction action, std::span<std::uin
   if (words.identity == 0) call.refuse("the signal pad is not symmetric");
 
   kernel::Handle handle = call.context().workspace().comm;
-  if (timeout.count() != 0)
-    handle.timeout_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(runtime::resolve_timeout(timeout)).count());
+  if (timeout.count() != 0) {
+    handle.timeouts = 0;
+    handle.extra_wait_ns =
+        static_cast<std::uint64_t>(std::chrono::nanoseconds(runtime::resolve_timeout(timeout)).count());
+  }
   const Call description{.operation = Operation::signal_pad,
                          .channel = static_cast<std::uint16_t>(channel),
                          .input = static_cast<std::uint64_t>(action),
-                         .output = handle.timeout_ns};
+                         .output = handle.extra_wait_ns};
   const kernel::SignalPad::Args args{
       handle,
       description.pack(),

@@ -76,7 +76,7 @@ void Pollers::tick() noexcept {
   nudge();
   // A poller must leave if something that waits for it holds up its relaunch: a cudaFree holds up the launch.
   const auto now = os::Clock::now();
-  const auto wait_limit = std::chrono::nanoseconds(endpoint_.comm.timeout_ns);
+  const auto wait_limit = std::chrono::nanoseconds(kernel::load<Order::relaxed>(&endpoint_.comm.status->timeout_ns));
   if (const std::unique_lock lock(relaunches_mutex_, std::try_to_lock);
       lock && !stopped_ && now < last_relaunch_ + wait_limit)
     kernel::p2p::change(endpoint_.host->heartbeat, 1);

@@ -88,6 +88,7 @@ struct Fault {
 struct Status {
   Word abort;                     // host to kernels: stop waiting
   Word left;                      // host to kernels: a bit for each rank that has gone in good order
+  Word timeout_ns;                // host to kernels: it may change while they run, and between a graph's replays
   bool (*while_waiting)();        // for kernels on the CPU to call: it may set `abort`, if their thread is interrupted
   alignas(64) Word fault_posted;  // kernel to host: released after `fault` is written
   Fault fault;
@@ -117,11 +118,12 @@ struct Handle {
   std::byte* own;
   Counters* counters;
   Status* status;
-  std::uint64_t timeout_ns;
+  std::uint64_t extra_wait_ns;  // a wait may last this long, plus `timeouts` times the status's timeout
   std::uint64_t stride;         // NCCL's is a multiple of 4 GiB
   std::uint32_t poll_pause_ns;  // not 0 where every poll crosses PCIe
   int rank;
   int size;
+  std::uint32_t timeouts;
 
   template <class T>
   [[nodiscard]] PEERHEAP_HOST_DEVICE T* at(int owner, std::uint32_t offset = 0) const {

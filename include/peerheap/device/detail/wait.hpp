@@ -96,7 +96,8 @@ class SpinWait {
     store<Order::relaxed>(&comm.status->waits[peer], description);
     left_ = load<Order::synchronizing>(&comm.status->left);
     if (has_failed(comm) || load<Order::synchronizing>(&comm.status->abort) != 0) return Reason::aborted;
-    return backoff_.waited_ns() > comm.timeout_ns && !has_left(peer) ? Reason::timeout : Reason::none;
+    const Word limit_ns = comm.extra_wait_ns + (comm.timeouts * load<Order::relaxed>(&comm.status->timeout_ns));
+    return backoff_.waited_ns() > limit_ns && !has_left(peer) ? Reason::timeout : Reason::none;
   }
 
   /// The deadline runs from now.

@@ -6,9 +6,6 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-LARGE_BYTES = 1 << 20
-"""Large enough that waking the threads costs little beside it."""
-
 _MOST = 4
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # in cgroups v2 and v1

@@ -1,6 +1,5 @@
-// PyTorch takes a back end for its symmetric memory only as C++ classes, whose layout differs between its releases. So
-// this file is compiled on the user's machine (build.py), and is all of peerheap that links libtorch. It keeps the
-// books, and leaves the rest to the functions in `Hooks`, which backend.py fills in.
+// The back end for PyTorch's symmetric memory. It keeps the books, and leaves the rest to the functions in `Hooks`,
+// which peerheap/torch/_symmetric_memory.py fills in.
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
@@ -15,7 +14,7 @@ namespace symm = c10d::symmetric_memory;
 
 constexpr int rank_limit = 64;
 
-// backend.py repeats these two.
+// That file repeats these two.
 
 struct Meeting {
   int rank;

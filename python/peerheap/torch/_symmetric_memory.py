@@ -1,4 +1,4 @@
-"""The functions behind allocator.cpp."""
+"""The functions behind adapters/torch/symmetric_memory.cpp."""
 
 import ctypes
 import threading
@@ -12,9 +12,9 @@ import torch.distributed as dist
 from peerheap import _core, _streams
 from peerheap._communicator import Communicator, by_name
 from peerheap._errors import refusal
+from peerheap.torch import _compile
 from peerheap.torch._distributed.joining import Defaults, gpu_memory, members_of
 from peerheap.torch._process_group import checked_group
-from peerheap.torch._symmetric import build
 
 _MEMORIES = {"cuda": 1, "pinned": 2, "nccl": 4}  # as in peerheap/options.hpp
 _RAISE = CFUNCTYPE(c_void_p, c_char_p, POINTER(c_size_t))
@@ -106,7 +106,7 @@ def use_for_symmetric_memory(memory: Literal["cuda", "nccl", "pinned"] | None = 
     own = [ctypes.cast(core[f"peerheap_{name}"], c_void_p) for name in ("allocate_zeroed", "release", "let_go")]
     ours = _RAISE(_reporting(_raise_to_most)), _MEET(_reporting(_meet)), _SIGNAL(_reporting(_signal))
     hooks = _Hooks(*own, *ours, _MEMORIES[kind])
-    ctypes.CDLL(str(build.library())).peerheap_install(ctypes.byref(hooks))
+    ctypes.CDLL(str(_compile.SYMMETRIC_MEMORY.library())).peerheap_install(ctypes.byref(hooks))
     _hooks.append(hooks)
     Defaults.memory = kind
 

@@ -1,0 +1,123 @@
+#include "background.hpp"
+
+#include <pthread.h>
+
+#include <condition_variable>
+#include <map>
+#include <set>
+
+namespace peerheap_torch {
+namespace {
+
+/// These outlive the static objects, as the threads that use them do.
+template <class T>
+T& immortal() {
+  static auto* const object = new T;
+  return *object;
+}
+
+struct Watcher {
+  void serve() {
+    pthread_setname_np(pthread_self(), "peerheap-work");
+    std::vector<std::function<bool()>> polls;
+    auto last_news = Clock::now();
+    for (Clock::duration pause{};;) {
+      {
+        std::unique_lock lock(mutex);
+        polling = false;
+        const auto has_news = [this] { return !added.empty(); };
+        polls.empty() ? changed.wait(lock, has_news) : (void)changed.wait_for(lock, pause, has_news);
+        while (stopped) changed.wait(lock);
+        if (has_news()) last_news = Clock::now();
+        std::ranges::move(std::exchange(added, {}), std::back_inserter(polls));
+        polling = true;
+      }
+      const auto start = Clock::now();
+      std::erase_if(polls, [](const auto& poll) { return poll(); });
+      const auto end = Clock::now();
+      // It takes at most a fifth of a core, however much there is to poll and however often more is added.
+      if (!polls.empty()) std::this_thread::sleep_for(std::min<Clock::duration>(4 * (end - start), Timeout(50)));
+      pause = std::clamp<Clock::duration>((end - last_news) / 8, std::chrono::microseconds(100), Timeout(20));
+    }
+  }
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::vector<std::function<bool()>> added;
+  bool started = false;
+  std::atomic<bool> polling = false;
+  std::atomic<bool> stopped = false;
+};
+
+struct Failures {
+  std::mutex mutex;
+  std::map<std::pair<std::uint64_t, std::string>, bool> entries;  // whether it is heard, by transport and message
+  std::set<std::uint64_t> forgiven;
+  std::set<std::uint64_t> lost_a_peer;
+  bool heard_of_a_loss = false;  // which fails every group that had the rank
+};
+
+}  // namespace
+
+void watch(std::function<bool()> poll) {
+  auto& watcher = immortal<Watcher>();
+  const std::scoped_lock lock(watcher.mutex);
+  watcher.added.push_back(std::move(poll));
+  if (!watcher.started && !watcher.stopped) {
+    std::thread([&watcher] { watcher.serve(); }).detach();
+    watcher.started = true;
+  }
+  watcher.changed.notify_one();
+}
+
+void stop_background_work() {
+  auto& watcher = immortal<Watcher>();
+  watcher.stopped = true;
+  poll_until([&] {
+    const std::scoped_lock lock(watcher.mutex);
+    return !watcher.polling;
+  });
+}
+
+bool has_stopped() { return immortal<Watcher>().stopped; }
+
+void note_failure(const Transport& transport, const std::exception_ptr& failure, Heard heard) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    const auto* ours = dynamic_cast<const Error*>(&error);
+    const std::string message = error.what();
+    auto& failures = immortal<Failures>();
+    const std::scoped_lock lock(failures.mutex);
+    if (ours != nullptr && ours->status == PEERHEAP_PEER_LOST) {
+      failures.lost_a_peer.insert(transport.id);
+      failures.heard_of_a_loss |= heard == Heard::now;
+    }
+    const auto key = std::pair(transport.id, message);
+    // A refusal on the caller's thread is the only one of its kind, and need not be remembered.
+    if (ours != nullptr && ours->status == PEERHEAP_INVALID_ARGUMENT && heard == Heard::now) {
+      failures.entries.erase(key);
+      return;
+    }
+    failures.entries[key] |= heard == Heard::now;
+  }
+}
+
+void forgive(const Transport& transport) {
+  auto& failures = immortal<Failures>();
+  const std::scoped_lock lock(failures.mutex);
+  failures.forgiven.insert(transport.id);
+}
+
+std::vector<std::string> unheard_failures() {
+  auto& failures = immortal<Failures>();
+  const std::scoped_lock lock(failures.mutex);
+  std::vector<std::string> messages;
+  for (const auto& [key, heard] : failures.entries) {
+    const bool is_known_loss = failures.heard_of_a_loss && failures.lost_a_peer.contains(key.first);
+    if (!heard && !is_known_loss && !failures.forgiven.contains(key.first)) messages.push_back(key.second);
+  }
+  return messages;
+}
+
+}  // namespace peerheap_torch

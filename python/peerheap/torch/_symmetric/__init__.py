@@ -1,1 +1,0 @@
-"""peerheap behind torch.distributed._symmetric_memory."""
