@@ -10,6 +10,7 @@ KIB, MIB = 1 << 10, 1 << 20
 SMALL, LARGER, LARGEST = [KIB, 16 * KIB], [128 * KIB, MIB], 32 * MIB
 TORCH_BLOCKS = 24
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-to-all")
+USUAL_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS=8"  # CUDA's default, which MPS lowers
 
 Rows = list[list[object]]
 
@@ -186,7 +187,7 @@ class Races(Runner):
 
     def torch_calls(self) -> Rows:
         by_size: dict[int, list[object]] = {}
-        for result in self.torchrun("torch-calls", "torch_jobs.py", "calls"):
+        for result in self.torchrun("torch-calls", "torch_jobs.py", "calls", setting=USUAL_QUEUES):
             times = result["microseconds"]
             cells = by_size.setdefault(result["bytes"], [self.ranks, readable(result["bytes"])])
             cells += [times["peerheap"], times.get("nccl")]
@@ -194,7 +195,7 @@ class Races(Runner):
 
     def torch_training(self) -> Rows:
         rows: Rows = []
-        for result in self.torchrun("torch-training", "torch_jobs.py", "training"):
+        for result in self.torchrun("torch-training", "torch_jobs.py", "training", setting=USUAL_QUEUES):
             milliseconds = {name: time / 1000 for name, time in result["microseconds"].items()}
             rows.append([self.ranks, result["step"], *against(milliseconds["peerheap"], milliseconds.get("nccl"))])
         return rows
@@ -204,8 +205,7 @@ class Races(Runner):
         cases = {"pinned": f"--timeline={self.folder / 'timeline.svg'}", "cuda": "--rows=512,1024,2048,4096,8192"}
         for memory, option in cases.items():
             options = f"--memory={memory}", option
-            setting = "CUDA_DEVICE_MAX_CONNECTIONS=8"
-            for result in self.torchrun(f"overlap-{memory}", "overlap.py", *options, setting=setting):
+            for result in self.torchrun(f"overlap-{memory}", "overlap.py", *options, setting=USUAL_QUEUES):
                 ways = "fused", "unfused", "torch", "triton", "collective", "matmul"
                 # Within one GPU there is no link to hide.
                 hidden = f"{result['hidden']:.0%}" if memory == "pinned" else None

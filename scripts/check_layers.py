@@ -54,7 +54,9 @@ def includes(source: str) -> list[str]:
 
 
 def layer_faults(sources: Sources) -> Iterator[str]:
-    for path in (path for path in sources if path.endswith(("pp", ".cu", ".h")) and not path.startswith("python/")):
+    for path in (
+        path for path in sources if path.endswith(("pp", ".cu", ".h")) and path.startswith(("src/", "include/"))
+    ):
         usable = usable_by(part_of(path))
         if usable is None:
             yield f"{path} is in no layer; add its folder to {Path(__file__).name}"
@@ -87,8 +89,15 @@ def import_faults(sources: Sources) -> Iterator[str]:
                     yield f"{path} imports {name}"
 
 
+def adapter_faults(sources: Sources) -> Iterator[str]:
+    for path in (path for path in sources if path.startswith("adapters/")):
+        for name in re.findall(r'^\s*#\s*include (?:"|<(?=peerheap))([^">]+)', sources[path], re.MULTILINE):
+            if name != "peerheap/peerheap.h" and str(PurePosixPath(path).parent / name) not in sources:
+                yield f"{path} includes {name}, and an adapter may use only the C API"
+
+
 def faults(sources: Sources) -> list[str]:
-    return [*layer_faults(sources), *kernel_faults(sources), *import_faults(sources)]
+    return [*layer_faults(sources), *kernel_faults(sources), *import_faults(sources), *adapter_faults(sources)]
 
 
 BREAKAGES = {
@@ -100,6 +109,8 @@ BREAKAGES = {
     "src/capi/call.hpp": '#include "runtime/context.hpp"',
     "src/ops/unlisted/unlisted.cpp": "",
     "include/peerheap/halo.hpp": '#include "base/text.hpp"',
+    "adapters/torch/c10d/errors.hpp": "#include <peerheap/errors.hpp>",
+    "adapters/torch/c10d/work.cpp": '#include "runtime/context.hpp"',
     "python/peerheap/_join.py": "def late():\n    from peerheap.torch import _registry",
     "python/peerheap/_halo.py": "from . import torch",
 }
@@ -107,7 +118,8 @@ BREAKAGES = {
 
 def main() -> int:
     root = Path(__file__).parents[1]
-    files = (file for pattern in ("src/**/*", "include/**/*", "python/peerheap/*.py") for file in root.glob(pattern))
+    patterns = "src/**/*", "include/**/*", "adapters/**/*", "python/peerheap/*.py"
+    files = (file for pattern in patterns for file in root.glob(pattern))
     sources = {file.relative_to(root).as_posix(): file.read_text() for file in files if file.is_file()}
     found = faults(sources)
     for path, line in BREAKAGES.items():

@@ -81,6 +81,49 @@ TEST_P(WithPeers, TouchesNoPeersBufferWhenTheBuffersDiffer) {
   });
 }
 
+TEST_P(TwoRanks, GivesPreparedWorkANewTimeout) {
+  on_ranks([&](Rank& rank) {
+    const auto x = rank.ordinary<float>(8);
+    const StreamRef stream = rank.comm.gpu() ? rank.stream : rank.processor.new_stream();
+    const Work enqueue = rank.prepare([&] { all_reduce(rank.comm, x, x, stream); });
+    expect_error<InvalidArgument>([&] { rank.comm.set_timeout(0ms); }, {"the timeout is 0 s"});
+    rank.comm.set_timeout(50ms);
+    rank.comm.set_timeout(1h);
+    if (rank.me == 1) std::this_thread::sleep_for(200ms);
+    enqueue();
+    rank.comm.synchronize(stream);
+    rank.comm.set_timeout(1h * rank.me + 50ms);
+    if (rank.me == 0) {
+      enqueue();
+      expect_error<Timeout>([&] { rank.comm.synchronize(stream); }, {"after 0.05 s waiting for rank 1"});
+    }
+    rank.meet();
+    expect_error<Timeout>([&] { barrier(rank.comm, stream), rank.comm.synchronize(stream); }, {"waiting for rank 1"});
+  });
+}
+
+TEST_P(ThreeRanks, EndsEveryWaitWhenOneAborts) {
+  options.timeout = 1h;
+  on_ranks([&](Rank& rank) {
+    const auto x = rank.ordinary<float>(8);
+    rank.fill(x, 1.0F);
+    const StreamRef stream = rank.comm.gpu() ? rank.stream : rank.processor.new_stream();
+    rank.comm.check();
+    const Work enqueue = rank.prepare([&] { all_reduce(rank.comm, x, x, stream); });
+    if (rank.me != 2) enqueue();
+    rank.meet();
+    if (rank.me == 1) rank.comm.abort();
+    if (rank.me == 2)
+      expect_error<PeerLost>([&] { os::poll_for(30s, [&] { return rank.comm.check(), false; }); }, {"rank 1 aborted"});
+    const auto error = expect_error<PeerLost>([&] { rank.comm.synchronize(stream); }, {"rank 1 aborted"});
+    EXPECT_EQ(error.rank(), 1);
+    if (rank.me != 2) {
+      EXPECT_THAT(rank.read(x), testing::Each(IsNan()));
+    }
+    rank.comm.abort();
+  });
+}
+
 TEST_P(ThreeRanks, TimesOutFillsOutputsWithNanAndStaysUsable) {
   std::atomic<int> reports = 0;
   options.timeout = 1s;

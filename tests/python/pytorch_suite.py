@@ -2,8 +2,8 @@
 
     peerheap launch -n 3 -- python pytorch_suite.py BACKEND WRITTEN_FOR FOLDER [TEST...]
 
-The tests that PyTorch runs on the back end WRITTEN_FOR, which is gloo or nccl, run on BACKEND instead. The ranks stay up
-between them, where PyTorch's harness would start new ones.
+The tests that PyTorch runs on the back end WRITTEN_FOR, which is gloo or nccl, run on BACKEND instead. The ranks stay
+up between them, where PyTorch's harness would start new ones.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 import peerheap.torch  # noqa: F401
 
-TIMEOUT = timedelta(seconds=15)
+TIMEOUT = timedelta(seconds=10)
 
 
 def on_first_gpu(device):
@@ -56,6 +56,7 @@ def share_one_gpu(size):
     torch.nn.parallel.DistributedDataParallel.__init__ = data_parallel
     for name in ("set_device", "synchronize", "current_stream"):
         setattr(torch.cuda, name, with_first_gpu(getattr(torch.cuda, name)))
+    torch.cuda._exchange_device = lambda _: 0
     common.skip_if_no_gpu = lambda test: test
     common.skip_if_lt_x_gpu = lambda count, **_: unittest.skipIf(count > size, "too few ranks")
     common.init_multigpu_helper = lambda *_: {rank: [0] for rank in range(size)}
@@ -139,6 +140,7 @@ def main(backend, written_for, folder, *chosen):
         every = gather(name, outcome_of(functools.partial(run, name)))
         os.environ.clear()
         os.environ.update(environment)
+        dist.set_debug_level(dist.DebugLevel.OFF)
         failures = [f"rank {peer}: {it}" for peer, it in enumerate(every) if it not in ("passed", "skipped")]
         outcomes[name] = "\n".join(failures) or ("skipped" if "skipped" in every else "passed")
         seconds[name] = round(time.monotonic() - start, 1)

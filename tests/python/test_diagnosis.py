@@ -1,5 +1,7 @@
 """Ranks that disagree or wait are told who and why, and no failure passes in silence."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 import peerheap
 from peerheap import pipeline
 from programs import launch, lines_of
+from ranks import gather
 
 CALLS = {
     "all_reduce": lambda comm, x: comm.all_reduce(x),
@@ -211,3 +214,31 @@ def test_communicators_share_their_threads():
         say(len(os.listdir("/proc/self/task")) - before)
     """
     assert lines_of(2, program) == ["0"] * 2
+
+
+def test_a_new_timeout_holds_and_an_abort_tells_everyone(ranks):
+    def work(comm):
+        other = comm.split(0)
+        comm.check()
+        for bad, kind in [(None, TypeError), (0, peerheap.InvalidArgument)]:
+            with pytest.raises(kind, match="timeout"):
+                comm.set_timeout(bad)
+        with other, pytest.raises(peerheap.Timeout, match=r"after 0\.2 s waiting for rank 1"):
+            other.set_timeout(0.2)
+            if comm.rank == 0:
+                other.barrier()
+                other.synchronize()
+            wait_for_failure(other)
+        gather()
+        if comm.rank == 1:
+            comm.abort()
+        with pytest.raises(peerheap.PeerLost, match="rank 1 aborted"):
+            comm.barrier()
+            comm.synchronize()
+
+    def wait_for_failure(comm):
+        for _ in range(3000):
+            comm.check()
+            time.sleep(0.01)
+
+    ranks(2, work, on_error=lambda _: None)

@@ -1,9 +1,10 @@
 """How groups of the "peerheap" back end begin, divide, fail and end."""
 
-import sys
+import re
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +12,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 import peerheap
-from programs import launch, lines_of, run
+from programs import launch, lines_of
 from ranks import gather
 
+ROOT = Path(__file__).parents[2]
 START = """
         import torch, torch.distributed as dist, peerheap.torch
         from datetime import timedelta
@@ -194,18 +196,14 @@ def test_abort_ends_another_threads_wait_and_tells_the_peers(in_group):
         group = dist.new_group()
         if rank == 0:
             threading.Timer(0.3, c10d._abort_process_group, [group]).start()
-            with (
-                pytest.raises(peerheap.PeerLost, match="rank 0 aborted")
-                if device.type == "cpu"
-                else pytest.raises(peerheap.Error)
-            ):
+            with pytest.raises(peerheap.Error, match="rank 0 aborted" if device.type == "cpu" else "aborted|destroyed"):
                 group.barrier().wait()
                 group.barrier()
         gather()
         if rank == 1:
             with pytest.raises(peerheap.PeerLost, match="rank 0 aborted"):
                 dist.barrier(group)
-        with pytest.raises(peerheap.Error, match="destroyed|aborted"):
+        with pytest.raises(peerheap.Error, match=r"destroyed|aborted"):
             group.allreduce([torch.ones(1, device=device)]).wait()
         dist.barrier()
 
@@ -327,6 +325,25 @@ def test_ranks_that_start_together_compile_once_and_say_so(tmp_path):
 
 
 def test_without_a_compiler_the_error_says_what_to_do(tmp_path):
-    program = 'import torch.distributed as d, peerheap.torch; d.init_process_group("peerheap", store=d.HashStore(), rank=0, world_size=1)'
-    status, output = run("env", f"XDG_CACHE_HOME={tmp_path}", "CXX=/no/such/c++", sys.executable, "-c", program)
+    program = START + '        dist.init_process_group("peerheap")'
+    status, output = launch(1, program, XDG_CACHE_HOME=tmp_path, CXX="/no/such/c++")
     assert status == 1 and "No such file" in output and "python -m peerheap.torch" in output, output
+
+
+@pytest.mark.skipif(not hasattr(dist.Backend, "_ensure_backend_registered"), reason="this PyTorch has no entry points")
+def test_a_program_need_not_import_peerheap(tmp_path):
+    declared = re.search(r'\[project.entry-points."(.*)"\]\npeerheap = "(.*)"', (ROOT / "pyproject.toml").read_text())
+    (tmp_path / "peerheap-0.dist-info").mkdir()
+    (tmp_path / "peerheap-0.dist-info" / "METADATA").write_text("Name: peerheap\nVersion: 0\n")
+    (tmp_path / "peerheap-0.dist-info" / "entry_points.txt").write_text(
+        "[{}]\npeerheap = {}\n".format(*declared.groups())
+    )
+    program = f"""
+        sys.path.append({str(tmp_path)!r})
+        import torch.distributed as dist
+        assert "peerheap.torch" not in sys.modules
+        dist.init_process_group("peerheap")
+        dist.barrier()
+        say("has", dist.get_backend())
+    """
+    assert said(lines_of(2, program)) == ["has peerheap"] * 2

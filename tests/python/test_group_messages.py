@@ -171,7 +171,7 @@ def test_a_future_whose_message_never_comes_has_a_deadline(in_group):
         group = dist.new_group(timeout=timedelta(seconds=5))
         group.set_timeout(timedelta(seconds=0.5))
         if rank == 1:
-            with pytest.raises(RuntimeError, match="after 0.5 s"):
+            with pytest.raises(RuntimeError, match=r"after 0\.5 s"):
                 dist.irecv(torch.ones(1, device=device), 0, group).get_future().wait()
                 dist.barrier(group)
         gather()

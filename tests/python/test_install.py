@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,16 @@ value = ctypes.c_int32.from_address(x.__array_interface__["data"][0])
 value.value = comm.rank + 1
 comm.all_reduce(x)
 print(f"sum {value.value} from {peerheap.__file__}")
+"""
+
+TORCH_PROGRAM = """
+import torch, torch.distributed as dist
+from importlib.metadata import entry_points
+entry_points(group="torch.distributed.backends")["peerheap"].load()()  # as releases that have such entry points do
+dist.init_process_group("peerheap")
+x = torch.ones(1)
+dist.all_reduce(x)
+print(f"sum {x.item()}")
 """
 
 
@@ -72,13 +83,19 @@ def test_a_wheel_with_cuda_if_there_is_a_toolkit(shell, repository, tmp_path):
     shell("pip", "wheel", "--no-deps", "--wheel-dir=wheels", repository, CMAKE_ARGS=QUICKLY)
     [wheel] = (tmp_path / "wheels").iterdir()
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"peerheap/py.typed", "peerheap/_core.pyi", "peerheap/torch/_symmetric/allocator.cpp"} <= set(names)
+    assert {"peerheap/py.typed", "peerheap/_core.pyi", "peerheap/adapters/torch/symmetric_memory.cpp"} <= set(names)
     assert all(name.startswith("peerheap") for name in names)
 
     shell("pip", "install", "--no-index", wheel)
     info = check_installation(shell, tmp_path)
     assert "host    usable" in info
     assert not (shutil.which("nvcc") and "built without CUDA" in info)
+
+    # As for a container image: the back ends are compiled once, and later runs have no compiler and no cache.
+    with_torch = {"PYTHONPATH": str(Path(find_spec("torch").origin).parents[1])}
+    assert shell("python", "-m", "peerheap.torch", **with_torch).count(f"{tmp_path}/venv/") == 4
+    launch = "peerheap", "launch", "-n", "2", "--", "python", "-c", TORCH_PROGRAM
+    assert shell(*launch, **with_torch, CXX="false", XDG_CACHE_HOME="/dev/null").count("sum 2.0") == 2
 
 
 def test_a_git_url_without_a_toolkit(shell, repository, tmp_path):

@@ -8,19 +8,19 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm
-from peerheap.torch._symmetric import build
 from torch.testing import assert_close
 
 import peerheap
 import peerheap.torch
 from groups import operators
+from peerheap.torch._compile import SYMMETRIC_MEMORY
 from ranks import Ranks, gather
 
 
 @pytest.fixture(scope="module")
 def cpu_ranks():
     """Of their own, since the back end stays for the life of a process."""
-    build.library()
+    SYMMETRIC_MEMORY.library()
     ranks = Ranks("host")
     yield ranks
     ranks.close()
@@ -28,7 +28,7 @@ def cpu_ranks():
 
 @pytest.fixture(scope="module")
 def gpu_ranks():
-    build.library()
+    SYMMETRIC_MEMORY.library()
     ranks = Ranks("cuda")
     yield ranks
     ranks.close()

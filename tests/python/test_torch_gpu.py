@@ -10,7 +10,7 @@ import peerheap
 import peerheap.torch as pt
 from arrays import full, native, symmetric
 from programs import lines_of
-from ranks import gather
+from ranks import gather, hear_of
 
 pytestmark = pytest.mark.gpu
 BUSY = 200_000_000  # cycles that hold a stream, so that work which is not ordered behind it overtakes
@@ -61,6 +61,7 @@ def test_a_timeout_shows_the_cap_on_blocks_and_leaves_the_gpu_fit_for_a_matmul(g
                     brief.synchronize()
                 said = str(caught.value)
             gather()
+            hear_of(peerheap.Timeout, brief)
         ones = full(comm, (64, 64), 1)
         assert (ones @ ones).unique().item() == 64
         crowded = "CUDA_MPS_PIPE_DIRECTORY" in os.environ and torch.cuda.device_count() == 1

@@ -208,5 +208,29 @@ TEST(CApi, RefusesBadArgumentsAndStaysUsable) {
   expect_failure(peerheap_comm_from_env(&options, &comm), refused, "has_gpu");
 }
 
+TEST(CApi, ChangesTheTimeoutAndChecksForAFailure) {
+  on_c_ranks(2, on_the_cpu(), [](peerheap_comm* comm, int rank) {
+    expect_failure(peerheap_comm_set_timeout(comm, 0), refused, "the timeout is 0 s");
+    EXPECT_TRUE(succeeds(peerheap_comm_set_timeout(comm, 20)));
+    if (rank == 0) {
+      EXPECT_TRUE(succeeds(peerheap_comm_check(comm)));
+      expect_failure(peerheap_barrier(comm, nullptr), PEERHEAP_TIMEOUT, "after 0.02 s");
+    }
+    while (peerheap_comm_check(comm) == PEERHEAP_SUCCESS) std::this_thread::yield();
+    expect_failure(peerheap_comm_check(comm), PEERHEAP_TIMEOUT, "waiting for rank 1");
+  });
+}
+
+TEST(CApi, LetsABindingInterruptAWait) {
+  on_c_ranks(2, on_the_cpu(), [](peerheap_comm* comm, int rank) {
+    const auto wait = [](void* user) { return peerheap_barrier(static_cast<peerheap_comm*>(user), nullptr); };
+    const auto stop = [](void* user) { return peerheap_comm_abort(static_cast<peerheap_comm*>(user)) == 0; };
+    expect_failure(peerheap_run_interruptibly(wait, nullptr, comm), refused, "should_stop is NULL");
+    if (rank == 0) expect_failure(peerheap_run_interruptibly(wait, stop, comm), PEERHEAP_PEER_LOST, "rank 0 aborted");
+    while (peerheap_comm_check(comm) == PEERHEAP_SUCCESS) std::this_thread::yield();
+    expect_failure(peerheap_comm_check(comm), PEERHEAP_PEER_LOST, "rank 0 aborted");
+  });
+}
+
 }  // namespace
 }  // namespace peerheap::test

@@ -229,7 +229,8 @@ Backend::WorkPtr Backend::alltoall_base(Tensor& output, Tensor& input, std::vect
              [=](Transport& transport) { all_to_all(transport, output, input, output_splits, input_splits); });
 }
 
-// It follows the group's earlier calls on both kinds of device.
+// It follows the group's earlier calls on both kinds of device. The ranks meet on only one of them, since a rank that
+// has heard of one's failure would leave the others waiting on the other.
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   auto all = runners();
   if (all.empty() || left_) {
@@ -238,7 +239,8 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   }
   const Call call{OpType::BARRIER, "peerheap:barrier", {}, {}, options.asyncOp, ++sequence_};
   CoalescedWork::Parts parts;
-  for (const auto& runner : all) parts.push_back(runner->run(call, [](Transport& transport) { transport.barrier(); }));
+  if (all.size() > 1) parts.push_back(all.back()->run(call, [](Transport& transport) { transport.check(); }));
+  parts.insert(parts.begin(), all.front()->run(call, [](Transport& transport) { transport.barrier(); }));
   if (parts.size() == 1) return parts.front();
   return c10::make_intrusive<CoalescedWork>(all.front()->transport, call, std::move(parts));
 }

@@ -134,7 +134,10 @@ class CpuRunner final : public Runner {
   CpuRunner& operator=(const CpuRunner&) = delete;
   ~CpuRunner() override { queue_->stop(); }
 
-  c10::intrusive_ptr<Work> run(const Call& call, Job job) override {
+  void drain() override { queue_->drain(); }
+
+ private:
+  c10::intrusive_ptr<Work> start(const Call& call, Job job) override {
     auto work = c10::make_intrusive<CpuWork>(transport, call, queue_);
     if (call.async && !queue_->is_own_thread()) {
       queue_->push(std::move(job), work);
@@ -146,9 +149,6 @@ class CpuRunner final : public Runner {
     return work;
   }
 
-  void drain() override { queue_->drain(); }
-
- private:
   std::shared_ptr<Queue> queue_ = std::make_shared<Queue>(transport);
 };
 

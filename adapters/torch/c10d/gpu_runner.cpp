@@ -1,7 +1,5 @@
 // On a GPU, an asynchronous call runs on a stream of the group's, beside the caller's later work. The others run on the
 // caller's stream, and cost no event.
-#include <ATen/record_function.h>
-
 #include "runner.hpp"
 
 namespace peerheap_torch {
@@ -70,26 +68,13 @@ class GpuWork final : public Work {
   std::vector<c10::Storage> memory_;
 };
 
-/// For the profiler's event alone.
-class QueuedWork final : public Work {
- public:
-  using Work::Work;
-  bool poll() override { return true; }
-  void join() override {}
-};
-
 class GpuRunner final : public Runner {
  public:
   explicit GpuRunner(const std::shared_ptr<Transport>& moves_by)
       : Runner(moves_by, std::make_shared<Gpu>(moves_by->device)) {}
 
-  c10::intrusive_ptr<Work> run(const Call& call, Job job) override {
-    if (!call.async && call.type != c10d::OpType::BARRIER) {
-      const auto profiled = at::hasCallbacks() ? c10::make_intrusive<QueuedWork>(transport, call) : nullptr;
-      run_here(job);
-      if (profiled) profiled->settle(nullptr);
-      return nullptr;
-    }
+ private:
+  c10::intrusive_ptr<Work> start(const Call& call, Job job) override {
     auto work = c10::make_intrusive<GpuWork>(*this, call);
     // A sparse result is new memory, which must belong to the caller's stream.
     if (!call.async || call.type == c10d::OpType::_ALLREDUCE_SPARSE) {

@@ -1,6 +1,8 @@
 // Where a group's calls run on one kind of device.
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include <functional>
 
 #include "gpu.hpp"
@@ -17,8 +19,15 @@ class Runner {
       : transport(std::move(moves_by)), gpu(std::move(runs_on)) {}
   virtual ~Runner() = default;
 
-  /// As with NCCL, a call on a GPU that is not asynchronous gives no Work.
-  virtual c10::intrusive_ptr<Work> run(const Call& call, Job job) = 0;
+  /// As with NCCL, a call that is not asynchronous gives no Work, unless it is a barrier.
+  c10::intrusive_ptr<Work> run(const Call& call, Job job) {
+    if (call.async || call.type == c10d::OpType::BARRIER) return start(call, std::move(job));
+    const auto profiled = at::hasCallbacks() ? c10::make_intrusive<ProfilerEvent>(transport, call) : nullptr;
+    drain();
+    run_here(job);
+    if (profiled) profiled->settle(nullptr);
+    return nullptr;
+  }
 
   /// Waits until no call is left that the transport has not been given.
   virtual void drain() {}
@@ -37,6 +46,15 @@ class Runner {
       throw;
     }
   }
+
+ private:
+  struct ProfilerEvent final : Work {
+    using Work::Work;
+    bool poll() override { return true; }
+    void join() override {}
+  };
+
+  virtual c10::intrusive_ptr<Work> start(const Call& call, Job job) = 0;
 };
 
 std::shared_ptr<Runner> make_cpu_runner(std::shared_ptr<Transport> transport);

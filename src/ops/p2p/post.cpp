@@ -21,7 +21,7 @@ class Checks {
 
   /// All of it but where its buffers are.
   Descriptor check(std::size_t index, const P2pOp& op) {
-    const std::string prefix = numbered_ ? text("message ", index, "'s ") : "";
+    const std::string prefix = numbered_ ? "message " + std::to_string(index) + "'s " : "";
     const bootstrap::RankMap& rank_map = call_.context().rank_map();
     const int ranks = rank_map.size();
     const bool any = op.peer == any_source && !op.sends;
