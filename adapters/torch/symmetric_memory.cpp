@@ -97,9 +97,9 @@ struct Peers {
         global_ranks(meeting.global_ranks, meeting.global_ranks + meeting.size),
         tables(reinterpret_cast<Tables*>(pad.get() + Block::aligned(block.pad_bytes))) {
     Tables on_host{};
-    std::copy(buffers.begin(), buffers.end(), on_host.buffers);
-    std::copy(pads.begin(), pads.end(), on_host.pads);
-    std::copy(global_ranks.begin(), global_ranks.end(), on_host.global_ranks);
+    std::ranges::copy(buffers, on_host.buffers);
+    std::ranges::copy(pads, on_host.pads);
+    std::ranges::copy(global_ranks, on_host.global_ranks);
     view(tables, block.device).copy_(view(&on_host, c10::kCPU));
   }
 
@@ -201,7 +201,7 @@ class Allocator final : public symm::SymmetricMemoryAllocator {
     const auto group = c10d::resolve_process_group(*name);  // a later group may have the name of an earlier one
     const GroupKey key(group);
     std::unique_lock lock(mutex_);
-    if (entry->groups.count(key) == 0) {
+    if (!entry->groups.contains(key)) {
       std::size_t pad_slot = entry->free_pad_slot;
       lock.unlock();
       check(hooks.raise_to_most(name->c_str(), &pad_slot));

@@ -151,6 +151,62 @@ def test_cpu_tensors_cross_machines():
     assert said(lines_of(3, START + program, "--machines=1,2", GLOO_SOCKET_IFNAME="lo")) == expected
 
 
+def test_between_machines_messages_are_checked_and_finished_and_have_no_early_deadline():
+    program = """
+        dist.init_process_group("peerheap", timeout=timedelta(seconds=60))
+        group, x = dist.new_group(), torch.full((1 << 20,), float(rank))
+        standing = dist.irecv(torch.ones(1), 1 - rank, group, tag=5)
+        dist.barrier(group)
+        group.set_timeout(timedelta(seconds=0.2))
+        assert not standing.is_completed()
+        time.sleep(0.5)
+        group.set_timeout(timedelta(seconds=60))
+        dist.barrier(group)
+        if rank == 1:
+            dist.send(x[:3], 0)
+            dist.isend(x, 0)
+        else:
+            threading.Timer(0.2, dist.distributed_c10d._abort_process_group, [group]).start()
+            for call in (standing.wait, lambda: dist.recv(x[:4], 1)):
+                try:
+                    call()
+                except peerheap.Error as error:
+                    say("has", type(error).__name__)
+            dist.recv(x, 1)
+            say("has", x.unique().tolist())
+    """
+    lines = lines_of(2, START + program, "--machines=1,1", GLOO_SOCKET_IFNAME="lo")
+    assert said(lines) == ["has Mismatch", "has PeerLost", "has [1.0]"]
+
+
+def test_exit_handlers_may_make_calls_and_the_last_callbacks_run():
+    program = """
+        import atexit
+        atexit.register(lambda: say("has", dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0].item()))
+        dist.init_process_group("peerheap")
+        if rank == 0:
+            dist.irecv(torch.ones(1), 1).get_future().then(lambda _: say("has come"))
+        else:
+            time.sleep(0.5)
+            dist.send(torch.ones(1), 0)
+        dist.barrier()
+    """
+    assert said(lines_of(2, START + program)) == ["has 2.0", "has 2.0", "has come"]
+
+
+def test_a_forked_child_may_destroy_its_copy_of_a_busy_group():
+    program = """
+        dist.init_process_group("peerheap")
+        time.sleep(rank)
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        if os.fork() == 0:
+            dist.destroy_process_group()
+            os._exit(0)
+        say("has", os.wait()[1], work.result()[0].item())
+    """
+    assert said(lines_of(2, START + program)) == ["has 0 2.0"] * 2
+
+
 def test_a_split_has_its_own_ranks_and_timeout(in_group):
     def work(rank, device):
         if device.type == "cpu" and not hasattr(dist, "set_timeout"):  # such a release's split_group needs a GPU

@@ -174,6 +174,8 @@ def test_a_future_whose_message_never_comes_has_a_deadline(in_group):
             with pytest.raises(RuntimeError, match=r"after 0\.5 s"):
                 dist.irecv(torch.ones(1, device=device), 0, group).get_future().wait()
                 dist.barrier(group)
+            with pytest.raises(peerheap.Error):  # or the receive would take the next message
+                dist.recv(torch.ones(1, device=device), 0, group)
         gather()
         dist.distributed_c10d._abort_process_group(group)
 
@@ -194,3 +196,32 @@ def test_a_batch_that_an_exception_cut_short_swallows_no_later_message(in_group)
         return x.tolist()
 
     assert in_group(2, work) == [[1, 1]] * 2
+
+
+def test_a_callback_may_wait_for_another_messages_future(in_group):
+    def work(rank, device):
+        x = torch.full((2,), 3.0 * rank, device=device)
+        if rank == 1:
+            gather()
+            dist.send(x, 0)
+            dist.recv(x, 0)
+            return x.tolist()
+        reply = dist.irecv(x, 1).get_future().then(lambda _: dist.isend(x * 2, 1).get_future().wait())
+        gather()
+        return reply.wait()[0].tolist()
+
+    assert in_group(2, work) == [[6, 6]] * 2
+
+
+def test_a_future_does_not_wait_for_an_earlier_messages(in_group):
+    def work(rank, device):
+        reply, question = torch.zeros(2, device=device), torch.full((2,), 4.0 * rank, device=device)
+        if rank == 1:
+            dist.send(question, 0, tag=1)
+            dist.recv(reply, 0)
+            return dist.send(reply + 1, 0)
+        last, first = dist.irecv(reply, 1).get_future(), dist.irecv(question, 1, tag=1).get_future()
+        dist.send(first.wait()[0] * 2, 1)
+        return last.wait()[0].tolist()
+
+    assert in_group(2, work)[0] == [9, 9]

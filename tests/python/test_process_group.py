@@ -267,6 +267,18 @@ def test_numpys_integers_serve_as_splits_and_peers(in_group):
     assert in_group(2, work) == [([0, 10], [0, 1, 2]), ([1, 2, 11, 12], [0, 1, 2])]
 
 
+def test_results_may_be_asked_for_with_the_gil_held_and_under_autocast(in_group):
+    def work(rank, device):
+        for _ in range(200):
+            assert dist.all_reduce(torch.ones(2, device=device), async_op=True).result()[0].tolist() == [2, 2]
+        parts = list(torch.ones(3, 2, dtype=torch.float16, device=device))
+        with torch.autocast(device.type, torch.bfloat16):
+            dist.reduce_scatter(parts[2], parts[:2])
+        return parts[2].tolist()
+
+    assert in_group(2, work) == [[2, 2]] * 2
+
+
 def test_a_shard_may_lie_anywhere_in_its_whole(in_group):
     def work(rank, device):
         x = torch.arange(4.0, device=device) + 10 * rank

@@ -131,6 +131,7 @@ void Backend::abort() {
 void Backend::shutdown() { leave(replaced_ ? Members::Leaving::whatever_failed : Members::Leaving::in_order); }
 
 void Backend::leave(Members::Leaving how) {
+  if (::getpid() != pid_) return;  // a forked child has none of the threads, and the group is its parent's
   const auto all = runners();
   // The call under a signal handler cannot end before the handler does. The process's end closes the group then.
   const bool interrupted = std::ranges::any_of(all, [](const auto& it) { return it->transport->is_interrupted(); });

@@ -1,6 +1,8 @@
 // The c10d::Backend behind `init_process_group("peerheap")`. One serves both the CPU and the GPU of a group.
 #pragma once
 
+#include <unistd.h>
+
 #include <map>
 
 #include "runner.hpp"
@@ -118,6 +120,7 @@ class Backend final : public c10d::Backend {
   void collect(const c10::intrusive_ptr<Work>& work) const;
 
   std::unique_ptr<Members> members_;
+  pid_t pid_ = ::getpid();
   std::atomic<Timeout> timeout_;
   std::atomic<std::uint64_t> sequence_ = 0;
   std::atomic<bool> left_ = false;

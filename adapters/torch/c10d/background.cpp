@@ -16,9 +16,12 @@ T& immortal() {
   return *object;
 }
 
+thread_local bool on_watcher = false;
+
 struct Watcher {
   void serve() {
     pthread_setname_np(pthread_self(), "peerheap-work");
+    on_watcher = true;
     std::vector<std::function<bool()>> polls;
     auto last_news = Clock::now();
     for (Clock::duration pause{};;) {
@@ -44,7 +47,8 @@ struct Watcher {
   std::mutex mutex;
   std::condition_variable changed;
   std::vector<std::function<bool()>> added;
-  bool started = false;
+  std::atomic<bool> started = false;
+  std::atomic<int> callbacks = 0;
   std::atomic<bool> polling = false;
   std::atomic<bool> stopped = false;
 };
@@ -68,6 +72,24 @@ void watch(std::function<bool()> poll) {
     watcher.started = true;
   }
   watcher.changed.notify_one();
+}
+
+void run_callbacks(std::function<void()> work) {
+  if (!on_watcher) return work();
+  auto& count = immortal<Watcher>().callbacks;
+  ++count;
+  std::thread([&count, work = std::move(work)]() mutable {
+    std::exchange(work, nullptr)();
+    --count;
+  }).detach();
+}
+
+void flush_watcher() {
+  auto& watcher = immortal<Watcher>();
+  if (!watcher.started || watcher.stopped) return;
+  const auto reached = std::make_shared<std::atomic<bool>>(false);
+  watch([reached] { return *reached = true; });  // it is polled last
+  poll_until([&] { return *reached && watcher.callbacks == 0; });
 }
 
 void stop_background_work() {

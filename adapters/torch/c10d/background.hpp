@@ -13,6 +13,12 @@ namespace peerheap_torch {
 /// Calls `poll` on the watcher thread until it returns true. It must not throw.
 void watch(std::function<bool()> poll);
 
+/// Runs `work` here, or for the watcher on a thread of its own, since a future's callback may wait for another future.
+void run_callbacks(std::function<void()> work);
+
+/// Waits until the watcher has polled everything once more, and the callbacks of what had ended are over.
+void flush_watcher();
+
 /// For Python's end. Afterwards no thread of ours runs a callback or frees a tensor, since both may take the GIL.
 void stop_background_work();
 bool has_stopped();

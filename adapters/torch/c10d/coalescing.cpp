@@ -57,7 +57,7 @@ Backend::WorkPtr Backend::endCoalescing() {
   CoalescedWork::Parts parts = std::exchange(batch->parts, {});
   Call call{c10d::OpType::COALESCED, "peerheap:coalesced", {}, {}, true, sequence_};
   if (!messages.empty()) {
-    for (const Message& message : messages) (message.sends ? call.inputs : call.outputs).push_back(message.x);
+    for (const Message& message : messages) call.outputs.push_back(message.x);
     parts.push_back(post_messages(*runner_for(call), call, messages));
   }
   if (parts.size() == 1) return batch->whole = parts.front();
@@ -71,7 +71,7 @@ Backend::WorkPtr Backend::endCoalescing() {
 
 Backend::WorkPtr Backend::add_message(c10d::OpType type, const char* title, const Tensors& tensors, int peer, int tag) {
   const bool sends = type == c10d::OpType::SEND;
-  const Call call{type, title, sends ? tensors : Tensors(), sends ? Tensors() : tensors, true, sequence_};
+  const Call call{type, title, {}, tensors, true, sequence_};
   const auto batch = coalescing();
   if (batch) batch->abandoned = true;  // if it is refused
   const Message message{sends, only(call.operation(), tensors), peer, tag};

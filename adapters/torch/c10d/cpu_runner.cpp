@@ -22,9 +22,10 @@ class CpuWork final : public Work {
   bool poll() override { return is_settled(); }
   void join() override;
 
- private:
+ protected:
   [[nodiscard]] bool settles_by_itself() const override { return true; }
 
+ private:
   std::shared_ptr<Queue> queue_;
 };
 
@@ -50,7 +51,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
     if (is_own_thread()) {
       while (run_next()) {
       }
-    } else if (unfinished_ != 0) {
+    } else if (unfinished_ != 0 && !has_stopped()) {
       std::unique_lock lock(mutex_);
       while (!changed_.wait_for(lock, signal_period, [this] { return unfinished_ == 0; })) {
         lock.unlock();
@@ -139,7 +140,7 @@ class CpuRunner final : public Runner {
  private:
   c10::intrusive_ptr<Work> start(const Call& call, Job job) override {
     auto work = c10::make_intrusive<CpuWork>(transport, call, queue_);
-    if (call.async && !queue_->is_own_thread()) {
+    if (call.async && !queue_->is_own_thread() && !has_stopped()) {
       queue_->push(std::move(job), work);
       return work;
     }

@@ -10,6 +10,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 namespace peerheap_torch {
@@ -20,6 +21,13 @@ class Gpu {
   explicit Gpu(c10::Device where) : device(where) {}
 
   [[nodiscard]] c10::Stream current() const { return api_.getStream(device); }
+
+  /// For copies that must not queue behind a wait. PyTorch has few streams, so only a group that needs it takes one.
+  c10::Stream for_unpacking() {
+    const std::scoped_lock lock(mutex_);
+    if (!for_unpacking_) for_unpacking_ = api_.getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+    return *for_unpacking_;
+  }
 
   /// Keeps the allocator from reusing that memory until the stream has done what it holds by the time it is freed.
   /// Memory that was allocated on that stream needs nothing, and costs nothing.
@@ -63,14 +71,13 @@ class Gpu {
   c10::impl::VirtualGuardImpl api_{c10::kCUDA};
   std::mutex mutex_;
   std::vector<c10::Event> spare_events_;
+  std::optional<c10::Stream> for_unpacking_;
 
  public:
   const c10::Device device;
 
-  /// For calls with `async_op`. The other two are apart because each may wait long, and the second never should.
+  /// For calls with `async_op`.
   const c10::Stream for_collectives = api_.getStreamFromGlobalPool(device, /*isHighPriority=*/true);
-  const c10::Stream for_unpacking = api_.getStreamFromGlobalPool(device, /*isHighPriority=*/true);
-  const c10::Stream for_futures = api_.getStreamFromGlobalPool(device, /*isHighPriority=*/true);
 
   /// The Work of the last call on `for_collectives`, only to compare with.
   std::atomic<const void*> latest = nullptr;

@@ -1,5 +1,5 @@
 // On a GPU, an asynchronous call runs on a stream of the group's, beside the caller's later work. The others run on the
-// caller's stream, and cost no event.
+// caller's stream.
 #include "runner.hpp"
 
 namespace peerheap_torch {
@@ -11,6 +11,7 @@ class GpuWork final : public Work {
  public:
   GpuWork(const Runner& runner, const Call& call)
       : Work(runner.transport, call), gpu_(runner.gpu), holds_host_(call.type == c10d::OpType::BARRIER) {
+    if (!call.async) return;  // it is as any kernel in the caller's stream
     for (const Tensors* tensors : {&call.inputs, &call.outputs}) {
       for (const Tensor& x : *tensors) {
         if (x.has_storage()) memory_.push_back(x.storage());
@@ -56,9 +57,11 @@ class GpuWork final : public Work {
     if (holds_host_) transport_->synchronize();
   }
 
-  [[nodiscard]] std::optional<c10::Stream> stream_for_future() const override {
-    if (holds_host_) return std::nullopt;
-    return gpu_->latest == this ? gpu_->for_collectives : gpu_->for_futures;
+  [[nodiscard]] bool is_waited_in_stream() const override { return !holds_host_; }
+
+ protected:
+  [[nodiscard]] c10::Stream stream_for_future() const override {
+    return gpu_->latest == this ? gpu_->for_collectives : Work::stream_for_future();
   }
 
  private:

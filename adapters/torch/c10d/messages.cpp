@@ -11,26 +11,25 @@ class Transfer {
   Transfer(const Runner& runner, std::span<const Message> messages)
       : transport_(runner.transport), gpu_(runner.gpu), batch_(*transport_, messages, Batch::From::user) {}
 
-  [[nodiscard]] const Gpu* gpu() const { return gpu_.get(); }
   [[nodiscard]] bool holds_memory() const { return !released_; }
   int source() { return batch_.request().source(); }
 
   void wait() {
     batch_.request().wait();
-    finish();
+    finish(/*in_stream=*/gpu_ != nullptr);
     if (gpu_) unpacked_.block(gpu_->current());
   }
 
   /// True only once the values are in their tensors, for any stream to read.
   bool done() {
     if (!batch_.request().done()) return false;
-    if (!gpu_) {
-      finish();
+    if (!gpu_ || !has_detours_) {
+      finish(/*in_stream=*/false);
       return true;
     }
     const Gpu::Scope scope(*gpu_);
-    const c10::StreamGuard guard(gpu_->for_unpacking);
-    finish();
+    const c10::StreamGuard guard(gpu_->for_unpacking());
+    finish(/*in_stream=*/true);
     return unpacked_.query();
   }
 
@@ -48,18 +47,19 @@ class Transfer {
   }
 
  private:
-  /// On the current stream, which comes after the messages. The tensors may have been allocated on any other.
-  void finish() {
+  /// Once the messages are complete, or in a current stream that comes after them. The tensors may have been allocated
+  /// on any other.
+  void finish(bool in_stream) {
     Tensors tensors;
     std::vector<c10::Storage> memory;
     const std::scoped_lock lock(mutex_);
     if (released_) return;
-    if (batch_.has_detours()) {
+    if (has_detours_) {
       const Untracked untracked;
       batch_.unpack();
-      if (gpu_) unpacked_.record(gpu_->current());
+      if (in_stream) unpacked_.record(gpu_->current());
     }
-    if (gpu_) gpu_->record_use(memory_, gpu_->current());
+    if (in_stream) gpu_->record_use(memory_, gpu_->current());
     tensors = batch_.release();
     memory.swap(memory_);
     released_ = true;
@@ -68,6 +68,7 @@ class Transfer {
   std::shared_ptr<Transport> transport_;
   std::shared_ptr<Gpu> gpu_;
   Batch batch_;
+  bool has_detours_ = batch_.has_detours();
   std::vector<c10::Storage> memory_ = batch_.memory();
   std::mutex mutex_;
   std::atomic<bool> released_ = false;
@@ -92,10 +93,11 @@ class MessageWork final : public Work {
 
   bool poll() override { return transfer_->done(); }
   void join() override { transfer_->wait(); }
-  [[nodiscard]] int sourceRank() const override { return transfer_->source(); }
+  [[nodiscard]] bool is_waited_in_stream() const override { return transport_->device.is_cuda(); }
 
-  [[nodiscard]] std::optional<c10::Stream> stream_for_future() const override {
-    return transfer_->gpu() != nullptr ? std::optional(transfer_->gpu()->for_futures) : std::nullopt;
+  [[nodiscard]] int sourceRank() const override {
+    const GilRelease released;
+    return transfer_->source();
   }
 
  private:

@@ -84,7 +84,13 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
 
 }  // namespace
 
-std::exception_ptr run_signal_handlers() noexcept {
+GilRelease::GilRelease() : state_(PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr) {}
+
+GilRelease::~GilRelease() {
+  if (state_ != nullptr) PyEval_RestoreThread(static_cast<PyThreadState*>(state_));
+}
+
+std::exception_ptr run_signal_handlers() {
   if (::gettid() != ::getpid()) return nullptr;
   const py::gil_scoped_acquire gil;
   return PyErr_CheckSignals() != 0 ? std::make_exception_ptr(py::error_already_set()) : nullptr;
@@ -118,7 +124,14 @@ PYBIND11_MODULE(peerheap_c10d, module) {  // NOLINT: the macro's own code
     py::reinterpret_borrow<py::dict>(own->tp_dict)["__class__"] = other;
     PyType_Modified(own);
   });
-  module.def("drain", &drain_cpu_runners, WithoutGil());
+  module.def(
+      "drain",
+      [] {
+        drain_cpu_runners();
+        finish_gloo_sends();
+        flush_watcher();
+      },
+      WithoutGil());
   module.def("stop", &stop_background_work, WithoutGil());
   module.def("unheard_failures", [] {
     py::list messages;

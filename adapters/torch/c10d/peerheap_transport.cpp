@@ -124,7 +124,7 @@ class PeerheapTransport final : public Transport {
   /// Keeps `begin_closing` waiting. It is no lock, because a thread that has the GIL must never wait for one that is
   /// closing. Either this sees the new state, or that sees the count.
   struct Use {
-    Use(PeerheapTransport& used, const char* operation) : transport(used), outer(in_use_here) {
+    Use(PeerheapTransport& used, const char* operation) : transport(used) {
       if (outer == &used) refuse(operation, "a signal handler cannot use the group whose wait it has interrupted");
       in_use_here = &used;
       ++used.users_;
@@ -140,7 +140,7 @@ class PeerheapTransport final : public Transport {
     }
 
     PeerheapTransport& transport;
-    const PeerheapTransport* outer;
+    const PeerheapTransport* outer = in_use_here;
     State state;
   };
 

@@ -1,5 +1,7 @@
 #include "reduction.hpp"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <utility>
 
 namespace peerheap_torch {
@@ -50,6 +52,8 @@ Tensor Reduction::operand(Transport& transport, const Tensor& in) const {
     const auto& factor = static_cast<const c10d::NCCLPreMulSumSupplement&>(*given_.supplement_);
     const Tensor x = c10::isFloat8Type(dtype_) ? flat(in).to(reduced_as_) : flat(in);
     const Tensor& tensor = factor.tensor_factor;
+    if (tensor.defined() && tensor.is_cuda())
+      tensor.record_stream(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(tensor.device()));
     return (tensor.defined() ? x * tensor.reshape({}) : x * factor.double_factor).to(x.scalar_type());
   }
   if (!is_bitwise()) return in;

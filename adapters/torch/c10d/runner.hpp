@@ -12,6 +12,13 @@ namespace peerheap_torch {
 
 using Job = std::function<void(Transport&)>;
 
+// In releases that have hooks, the flight recorder takes a call without a Work for one that never ended.
+#ifdef C10D_BACKEND_HAS_HOOKS
+inline constexpr bool every_call_needs_work = true;
+#else
+inline constexpr bool every_call_needs_work = false;
+#endif
+
 /// Collectives run in the order of issue, whether or not they are asynchronous. Any thread may call it.
 class Runner {
  public:
@@ -19,9 +26,9 @@ class Runner {
       : transport(std::move(moves_by)), gpu(std::move(runs_on)) {}
   virtual ~Runner() = default;
 
-  /// As with NCCL, a call that is not asynchronous gives no Work, unless it is a barrier.
+  /// As with NCCL, a call that is not asynchronous gives no Work, unless that is needed.
   c10::intrusive_ptr<Work> run(const Call& call, Job job) {
-    if (call.async || call.type == c10d::OpType::BARRIER) return start(call, std::move(job));
+    if (call.async || call.type == c10d::OpType::BARRIER || every_call_needs_work) return start(call, std::move(job));
     const auto profiled = at::hasCallbacks() ? c10::make_intrusive<ProfilerEvent>(transport, call) : nullptr;
     drain();
     run_here(job);

@@ -10,8 +10,12 @@ namespace peerheap_torch {
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
 
-/// While one lives, operations on tensors leave no trace in autograd, and may write to those of inference mode.
-using Untracked = at::AutoDispatchBelowADInplaceOrView;
+/// While one lives, operations on tensors leave no trace in autograd, ignore autocast, and may write to tensors of
+/// inference mode.
+class Untracked {
+  at::AutoDispatchBelowADInplaceOrView without_autograd_;
+  c10::impl::ExcludeDispatchKeyGuard without_autocast_{c10::autocast_dispatch_keyset};
+};
 
 inline bool is_plain(const Tensor& x) { return x.is_contiguous() && !x.is_conj() && !x.is_neg(); }
 

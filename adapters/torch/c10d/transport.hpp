@@ -100,6 +100,9 @@ std::shared_ptr<Transport> make_peerheap_transport(peerheap_comm* comm, std::sha
 /// For CPU tensors in a group that spans machines, since peerheap has no network transport of its own.
 std::shared_ptr<Transport> make_gloo_transport(c10::intrusive_ptr<c10d::Backend> gloo);
 
+/// For the process's end: waits for those transports' sends that nobody has waited for.
+void finish_gloo_sends();
+
 /// PEERHEAP_BYTE for a type that cannot be reduced as it is.
 peerheap_dtype dtype_of(at::ScalarType type);
 

@@ -14,7 +14,19 @@ using Timeout = std::chrono::milliseconds;
 inline constexpr Timeout signal_period{20};
 
 /// On the main thread, runs Python's pending signal handlers, and gives what one has raised. It takes the GIL.
-std::exception_ptr run_signal_handlers() noexcept;
+std::exception_ptr run_signal_handlers();
+
+/// Lets go of the GIL while it lives, if this thread has it. PyTorch keeps it in some calls that wait.
+class GilRelease {
+ public:
+  GilRelease();
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
+  ~GilRelease();
+
+ private:
+  void* state_;
+};
 
 inline void check_signals() {
   if (const auto raised = run_signal_handlers()) std::rethrow_exception(raised);

@@ -2,6 +2,7 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace peerheap_torch {
 namespace {
@@ -58,7 +59,10 @@ void Work::settle(const std::exception_ptr& failure) {
   }
   finish(failure);
   for (const FuturePtr& future : result_futures) complete_result(*future, failure);
-  for (const FuturePtr& future : futures) complete(*future, failure);
+  if (futures.empty()) return;
+  run_callbacks([self = c10::intrusive_ptr<Work>::reclaim_copy(this), futures = std::move(futures), failure] {
+    for (const FuturePtr& future : futures) self->complete(*future, failure);
+  });
 }
 
 void Work::complete(c10::ivalue::Future& future, const std::exception_ptr& failure) const {
@@ -97,11 +101,12 @@ bool Work::advance() {
 bool Work::isCompleted() { return advance(); }
 
 bool Work::wait(Timeout timeout) {
+  const GilRelease released;
   if (timeout > kNoTimeout && !poll_until([this] { return advance(); }, Clock::now() + timeout))
     throw not_complete_after(timeout);
   try {
     join();
-    if (!stream_for_future()) settle(nullptr);
+    if (!is_waited_in_stream()) settle(nullptr);
     throw_if_failed();
   } catch (const std::runtime_error&) {  // a signal handler's exception is none
     const auto failure = std::current_exception();
@@ -118,12 +123,18 @@ Tensors Work::result() {
   return outputs_;
 }
 
+// The future's wait may be long, so each takes the next of 32 streams, of a priority that little else uses.
+c10::Stream Work::stream_for_future() const {
+  return c10::impl::VirtualGuardImpl(c10::kCUDA).getNewStream(transport_->device, /*priority=*/-2);
+}
+
 void Work::follow(Clock::time_point deadline) {
   if (settles_by_itself()) return;
   watch([self = c10::intrusive_ptr<Work>::reclaim_copy(this), deadline] {
     try {
       if (self->advance()) return true;
       if (Clock::now() < deadline) return false;
+      self->transport_->abort();  // or its receive would take a later message
       throw not_complete_after(self->getTimeout());
     } catch (const std::exception&) {
       self->settle(std::current_exception());
@@ -134,9 +145,9 @@ void Work::follow(Clock::time_point deadline) {
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   const auto type = c10::ListType::ofTensors();
-  if (const auto stream = stream_for_future()) {
-    auto future = c10::make_intrusive<c10::ivalue::Future>(type, std::vector{stream->device()});
-    const c10::StreamGuard guard(*stream);  // where the future records its events
+  if (is_waited_in_stream()) {
+    auto future = c10::make_intrusive<c10::ivalue::Future>(type, std::vector{transport_->device});
+    const c10::StreamGuard guard(stream_for_future());  // where the future records its events
     wait(kNoTimeout);
     complete(*future, nullptr);
     return future;
@@ -173,9 +184,8 @@ void CoalescedWork::join() {
   for (const auto& part : parts_) part->wait(kNoTimeout);
 }
 
-std::optional<c10::Stream> CoalescedWork::stream_for_future() const {
-  const auto has_one = [](const auto& part) { return part->stream_for_future().has_value(); };
-  return !parts_.empty() && std::ranges::all_of(parts_, has_one) ? parts_.back()->stream_for_future() : std::nullopt;
+bool CoalescedWork::is_waited_in_stream() const {
+  return !parts_.empty() && std::ranges::all_of(parts_, [](const auto& part) { return part->is_waited_in_stream(); });
 }
 
 }  // namespace peerheap_torch

@@ -1,8 +1,6 @@
 // What all of the back end's Work objects share: waiting, failures, futures, and the profiler's event.
 #pragma once
 
-#include <optional>
-
 #include "background.hpp"
 
 namespace peerheap_torch {
@@ -37,12 +35,12 @@ class Work : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() final;
   [[nodiscard]] std::uint64_t getSequencenumber() const final { return sequence_; }
 
-  // NOLINTBEGIN(modernize-use-override): PyTorch 2.11 lacks them
+  // NOLINTBEGIN(readability-convert-member-functions-to-static): overrides in later releases than 2.11
   [[nodiscard]] bool hasFutureResult() const { return true; }
   [[nodiscard]] Timeout getTimeout() const { return transport_->timeout(); }
-  // NOLINTEND(modernize-use-override)
+  // NOLINTEND(readability-convert-member-functions-to-static)
 
-  /// The call has ended. It completes the futures, whose callbacks run on this thread. Only the first time counts.
+  /// The call has ended. It completes the futures. Only the first time counts.
   void settle(const std::exception_ptr& failure);
 
   /// Whether the call has ended, without waiting. Throws its failure.
@@ -51,14 +49,17 @@ class Work : public c10d::Work {
   /// Makes the current stream, or on the CPU this thread, wait for the call. Throws a failure that it knows of.
   virtual void join() = 0;
 
-  /// On a GPU, a stream that may be made to wait for the call, so that a future is complete at once.
-  [[nodiscard]] virtual std::optional<c10::Stream> stream_for_future() const { return std::nullopt; }
+  /// Whether `join` holds only the current stream, so that a future is complete at once.
+  [[nodiscard]] virtual bool is_waited_in_stream() const { return false; }
 
   [[nodiscard]] const Tensors& outputs() const { return outputs_; }
 
  protected:
   /// Whether somebody will call `settle` without being asked.
   [[nodiscard]] virtual bool settles_by_itself() const { return false; }
+
+  /// For such a future: a stream that may be made to wait for the call.
+  [[nodiscard]] virtual c10::Stream stream_for_future() const;
 
   /// The profiler shows a GPU's call for as long as it takes the host to queue it.
   void end_profiler_event();
@@ -97,7 +98,7 @@ class CoalescedWork final : public Work {
 
   bool poll() override;
   void join() override;
-  [[nodiscard]] std::optional<c10::Stream> stream_for_future() const override;
+  [[nodiscard]] bool is_waited_in_stream() const override;
 
  private:
   Parts parts_;

@@ -20,16 +20,29 @@ from peerheap.torch._distributed.threads import spare_threads
 NAME = "peerheap"
 
 
-def _finish_asynchronous_calls(module: ModuleType, pid: int) -> None:
-    if os.getpid() != pid:  # a forked child has none of the threads
-        return
-    try:
-        if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):  # else the program has crashed
-            module.drain()
-    finally:
-        module.stop()
-    for message in module.unheard_failures():
-        _core.fail_at_exit(message)
+class _Exit:
+    """Finishes the asynchronous calls at the program's end, and stops the back end's threads before Python's own."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module, self._pid, self._given_up = module, os.getpid(), False
+
+    def __call__(self) -> None:
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        if os.getpid() == self._pid and not crashed and not self._given_up:  # a forked child has none of the threads
+            self._given_up = True  # it stays so after Ctrl-C
+            self._module.drain()
+            self._given_up = False
+
+    def __del__(self) -> None:
+        """`atexit` lets go of its handlers once all have run. Later ones may have made more calls."""
+        if os.getpid() != self._pid:
+            return
+        try:
+            self()
+        finally:
+            self._module.stop()
+        for message in self._module.unheard_failures():
+            _core.fail_at_exit(message)
 
 
 @functools.cache
@@ -41,7 +54,7 @@ def _native() -> ModuleType:
     if not hasattr(dist, "set_timeout") and dist.is_gloo_available():
         # In such a release, `_set_pg_timeout` passes over a back end unless `isinstance` finds it Gloo's or NCCL's.
         module.pass_for(dist.ProcessGroupGloo)
-    atexit.register(_finish_asynchronous_calls, module, os.getpid())
+    atexit.register(_Exit(module))
     return module
 
 
