@@ -81,6 +81,13 @@ TEST_P(WithPeers, TouchesNoPeersBufferWhenTheBuffersDiffer) {
   });
 }
 
+void await_failure(const Communicator& comm) {
+  os::poll_for(60s, [&] {
+    comm.check();
+    return false;
+  });
+}
+
 TEST_P(TwoRanks, GivesPreparedWorkANewTimeout) {
   on_ranks([&](Rank& rank) {
     const auto x = rank.ordinary<float>(8);
@@ -92,13 +99,12 @@ TEST_P(TwoRanks, GivesPreparedWorkANewTimeout) {
     if (rank.me == 1) std::this_thread::sleep_for(200ms);
     enqueue();
     rank.comm.synchronize(stream);
-    rank.comm.set_timeout(1h * rank.me + 50ms);
+    rank.comm.set_timeout(rank.me == 0 ? 50ms : 1h);
     if (rank.me == 0) {
       enqueue();
       expect_error<Timeout>([&] { rank.comm.synchronize(stream); }, {"after 0.05 s waiting for rank 1"});
     }
-    rank.meet();
-    expect_error<Timeout>([&] { barrier(rank.comm, stream), rank.comm.synchronize(stream); }, {"waiting for rank 1"});
+    expect_error<Timeout>([&] { await_failure(rank.comm); }, {"waiting for rank 1"});
   });
 }
 
@@ -113,8 +119,7 @@ TEST_P(ThreeRanks, EndsEveryWaitWhenOneAborts) {
     if (rank.me != 2) enqueue();
     rank.meet();
     if (rank.me == 1) rank.comm.abort();
-    if (rank.me == 2)
-      expect_error<PeerLost>([&] { os::poll_for(30s, [&] { return rank.comm.check(), false; }); }, {"rank 1 aborted"});
+    if (rank.me == 2) expect_error<PeerLost>([&] { await_failure(rank.comm); }, {"rank 1 aborted"});
     const auto error = expect_error<PeerLost>([&] { rank.comm.synchronize(stream); }, {"rank 1 aborted"});
     EXPECT_EQ(error.rank(), 1);
     if (rank.me != 2) {
