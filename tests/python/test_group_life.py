@@ -51,8 +51,9 @@ def test_a_disagreement_and_a_late_rank_are_errors(in_group):
         gather()
         brief = dist.new_group(timeout=timedelta(seconds=3 if device.type == "cuda" else 1))
         if rank == 0:
-            with pytest.raises(peerheap.Timeout, match="waiting for rank 1"):
+            with pytest.raises(peerheap.Timeout, match="waiting for rank 1") as caught:
                 dist.barrier(brief)
+            assert isinstance(caught.value, dist.DistBackendError) and caught.value.rank == 1
         gather()
 
     in_group(2, work)

@@ -56,7 +56,7 @@ def test_a_tutorial_quotes_its_programs(tutorial):
 
 
 def test_troubleshooting_quotes_real_messages():
-    source = "".join(file.read_text() for file in ROOT.glob("src/**/*.cpp"))
+    source = "".join(file.read_text() for files in ("src/**/*.cpp", "python/**/*.py") for file in ROOT.glob(files))
     source = re.sub(r'"\s+"', "", source)
     quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert quoted

@@ -22,7 +22,8 @@ SPECIFIC = {
 NEED_A_GPU_EACH = {
     "test_ddp_(device|logging_data_gpu)": "it compares a GPU's number with the rank",
     "test_ddp_hook_parity_allreduce_process_group": "it takes the GPUs' numbers for ranks",
-    "test_average_parameters|test_nccl_high_priority_stream|test_monitored_barrier_allreduce_hang.*": "it makes a group of NCCL's",
+    "test_average_parameters|test_nccl_high_priority_stream": "it makes a group of NCCL's",
+    "test_monitored_barrier_allreduce_hang.*": "likewise",
 }
 
 

@@ -76,7 +76,7 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
     const py::bytes message(error.what());
     if (error.status == PEERHEAP_INVALID_ARGUMENT) py::module_::import("peerheap._core").attr("note_refusal")(message);
     const py::object exception =
-        py::module_::import("peerheap._errors")
+        py::module_::import("peerheap.torch._distributed.errors")
             .attr("make")(class_of(error.status), message, error.rank, error.operation, error.sequence);
     py::set_error(py::type::handle_of(exception), exception);
   }

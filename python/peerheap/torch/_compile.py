@@ -40,8 +40,8 @@ class Adapter:
         return Error(
             f"{self.purpose} needs a part of peerheap that is compiled for PyTorch {torch.__version__}, and that "
             f"failed: {why}\nIt needs a C++20 compiler, which CXX may name, Python's headers, and a folder to write to, "
-            "which XDG_CACHE_HOME may. `python -m peerheap.torch` compiles it ahead of time, for an image that will "
-            "lack them. All else in peerheap works without it."
+            "which XDG_CACHE_HOME may. For a machine that lacks them, run `python -m peerheap.torch` where you build "
+            "its image. All else in peerheap works without it."
         )
 
     def _compile(self, output: Path) -> None:
@@ -73,7 +73,7 @@ class Adapter:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not target.exists():
                     notice = f"peerheap: compiling {self.purpose} for PyTorch {torch.__version__}, once, into {folder}"
-                    print(f"{notice}. That takes up to a minute or two.", file=sys.stderr, flush=True)
+                    print(f"{notice}. That takes about 40 s.", file=sys.stderr, flush=True)
                     with tempfile.TemporaryDirectory(dir=folder) as scratch:
                         self._compile(Path(scratch, target.name))
                         Path(scratch, target.name).replace(target)
