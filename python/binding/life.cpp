@@ -200,7 +200,7 @@ void bind_life(nb::module_& module, RankClass& rank) {
       .def_prop_ro("closed", &Rank::closed)
       .def("split", &split, "color"_a.none(), "key"_a.none())
       .def("shrink", &shrink, "timeout"_a.none())
-      .def("c_handle", &Rank::c_handle)
+      .def("c_handle", &Rank::c_handle, nb::sig("def c_handle(self) -> object"))
       .def("check", [](Rank& self) { self.use("check", [](const Communicator& comm) { comm.check(); }); })
       .def("abort", [](Rank& self) { self.use("abort", [](Communicator& comm) { comm.abort(); }); })
       .def(

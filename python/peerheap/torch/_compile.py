@@ -39,9 +39,9 @@ class Adapter:
     def _cannot(self, why: str) -> Error:
         return Error(
             f"{self.purpose} needs a part of peerheap that is compiled for PyTorch {torch.__version__}, and that "
-            f"failed: {why}\nIt needs a C++20 compiler, which CXX may name, Python's headers, and a folder to write to, "
-            "which XDG_CACHE_HOME may. For a machine that lacks them, run `python -m peerheap.torch` where you build "
-            "its image. All else in peerheap works without it."
+            f"failed: {why}\nIt needs a C++20 compiler, which CXX may name, Python's headers, and a folder to write "
+            "to, which XDG_CACHE_HOME may. For a machine that lacks them, run `python -m peerheap.torch` where you "
+            "build its image. All else in peerheap works without it."
         )
 
     def _compile(self, output: Path) -> None:
