@@ -165,7 +165,7 @@ Rank::Rank(Communicator comm)
 
 nb::capsule Rank::c_handle() const {
   using Owner = std::shared_ptr<peerheap_comm>;
-  nb::capsule capsule = nb::steal<nb::capsule>(PyCapsule_New(
+  auto capsule = nb::steal<nb::capsule>(PyCapsule_New(
       handle_.get(), "peerheap_comm", [](PyObject* self) { delete static_cast<Owner*>(PyCapsule_GetContext(self)); }));
   if (!capsule.is_valid()) throw nb::python_error();
   PyCapsule_SetContext(capsule.ptr(), new Owner(handle_));
