@@ -13,7 +13,7 @@ namespace peerheap {
 
 enum class ReduceOrder : std::uint8_t {
   by_rank,  ///< the same bits on every rank, for every algorithm and size, on GPU and CPU
-  any,      ///< lets the library reorder; no present algorithm does
+  any,      ///< allows Algorithm::ring, which rounds at each hop; all ranks still get the same bits
 };
 
 /// Must be the same on all ranks.

@@ -70,7 +70,17 @@ typedef int peerheap_reduce_op;
 enum { PEERHEAP_SUM = 0, PEERHEAP_AVERAGE = 1, PEERHEAP_MIN = 2, PEERHEAP_MAX = 3, PEERHEAP_PRODUCT = 4 };
 
 typedef int peerheap_algorithm;
-enum { PEERHEAP_ALGORITHM_AUTOMATIC = 0, PEERHEAP_PUSH = 1, PEERHEAP_ONE_SHOT = 2, PEERHEAP_TWO_SHOT = 3 };
+enum {
+  PEERHEAP_ALGORITHM_AUTOMATIC = 0,
+  PEERHEAP_PUSH = 1,
+  PEERHEAP_ONE_SHOT = 2,
+  PEERHEAP_TWO_SHOT = 3,
+  PEERHEAP_PIPELINED = 4,
+  PEERHEAP_RING = 5
+};
+
+typedef int peerheap_reduce_order;
+enum { PEERHEAP_ORDER_BY_RANK = 0, PEERHEAP_ORDER_ANY = 1 };
 
 // Streams: stream.hpp
 
@@ -190,6 +200,7 @@ void peerheap_buffer_destroy(peerheap_buffer* buffer);
 typedef struct peerheap_collective_options {
   peerheap_algorithm algorithm;
   int max_blocks;
+  peerheap_reduce_order order;  ///< for all-reduce and reduce
 } peerheap_collective_options;
 
 peerheap_status peerheap_barrier(peerheap_comm* comm, peerheap_stream stream);

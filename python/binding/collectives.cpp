@@ -12,10 +12,12 @@ using Kind = peerheap::Operation;
 using Object = nb::handle;
 
 /// In place without `out`. With a root, it is a `reduce`.
-void reduce_over_ranks(const Operation& call, Object x, Object out, std::optional<int> root, Object op,
+void reduce_over_ranks(const Operation& call, Object x, Object out, std::optional<int> root, Object op, Object order,
                        Object algorithm, Object max_blocks) {
-  const AllReduceOptions options{
-      .op = call.op(op), .algorithm = call.algorithm(algorithm), .max_blocks = call.integer("max_blocks", max_blocks)};
+  const AllReduceOptions options{.op = call.op(op),
+                                 .order = call.choice<ReduceOrder>("order", order),
+                                 .algorithm = call.algorithm(algorithm),
+                                 .max_blocks = call.integer("max_blocks", max_blocks)};
   const bool receives = !root || std::cmp_equal(*root, call.self());
   const Array input = call.array("x", x, out.is_none() && receives ? Use::write : Use::read);
   input.check_reducible();
@@ -104,18 +106,19 @@ void bind_collectives(RankClass& rank) {
   };
   define(
       "all_reduce",
-      [](Rank& self, Object from, Object to, Object how, Object algorithm, Object max_blocks, Stream stream) {
-        reduce_over_ranks({"all_reduce", self, stream}, from, to, std::nullopt, how, algorithm, max_blocks);
+      [](Rank& self, Object from, Object to, Object how, Object order, Object algorithm, Object max_blocks,
+         Stream stream) {
+        reduce_over_ranks({"all_reduce", self, stream}, from, to, std::nullopt, how, order, algorithm, max_blocks);
       },
-      out, op);
+      out, op, "order"_a.none());
   define(
       "reduce",
-      [](Rank& self, Object from, Object to, Object root, Object how, Object algorithm, Object max_blocks,
+      [](Rank& self, Object from, Object to, Object root, Object how, Object order, Object algorithm, Object max_blocks,
          Stream stream) {
         const Operation call("reduce", self, stream);
-        reduce_over_ranks(call, from, to, call.integer("root", root), how, algorithm, max_blocks);
+        reduce_over_ranks(call, from, to, call.integer("root", root), how, order, algorithm, max_blocks);
       },
-      out, "root"_a.none(), op);
+      out, "root"_a.none(), op, "order"_a.none());
   define("all_gather", &gather_shards, out, "sizes"_a.none());
   define("reduce_scatter", &scatter_shards, out, op, "sizes"_a.none());
   define("broadcast", &copy_from_root, "root"_a.none());

@@ -7,8 +7,10 @@ from peerheap import _core, _streams
 from peerheap._arrays import Array
 
 ReduceOp = Literal["sum", "average", "min", "max", "product"]
-Algorithm = Literal["automatic", "push", "one_shot", "two_shot"]
-OneHop = Literal["automatic", "push", "one_shot"]
+ReduceOrder = Literal["by_rank", "any"]
+Algorithm = Literal["automatic", "push", "one_shot", "two_shot", "pipelined"]
+ShardAlgorithm = Literal["automatic", "push", "one_shot", "pipelined"]
+ReduceAlgorithm = Algorithm | Literal["ring"]
 
 _A = TypeVar("_A", bound=Array)
 
@@ -24,7 +26,8 @@ class Collectives:
         out: None = None,
         op: ReduceOp = "sum",
         *,
-        algorithm: Algorithm = "automatic",
+        order: ReduceOrder = "by_rank",
+        algorithm: ReduceAlgorithm = "automatic",
         max_blocks: int = 0,
         stream: object = None,
     ) -> _A: ...
@@ -36,7 +39,8 @@ class Collectives:
         out: _A,
         op: ReduceOp = "sum",
         *,
-        algorithm: Algorithm = "automatic",
+        order: ReduceOrder = "by_rank",
+        algorithm: ReduceAlgorithm = "automatic",
         max_blocks: int = 0,
         stream: object = None,
     ) -> _A: ...
@@ -47,7 +51,8 @@ class Collectives:
         out: Array | None = None,
         op: ReduceOp = "sum",
         *,
-        algorithm: Algorithm = "automatic",
+        order: ReduceOrder = "by_rank",
+        algorithm: ReduceAlgorithm = "automatic",
         max_blocks: int = 0,
         stream: object = None,
     ) -> Array:
@@ -55,9 +60,10 @@ class Collectives:
 
         The result has the same bits on every rank, whatever the algorithm. Any memory will do; an array that is
         symmetric must be the same part of the same buffer on all ranks. `max_blocks` replaces the communicator's cap.
+        `order="any"` allows the ring, whose bits depend on the size and the number of ranks.
         """
         self._core.all_reduce(
-            x, out, op, algorithm, max_blocks, _streams.choose("all_reduce", self._gpu, stream, x, out)
+            x, out, op, order, algorithm, max_blocks, _streams.choose("all_reduce", self._gpu, stream, x, out)
         )
         return x if out is None else out
 
@@ -68,12 +74,14 @@ class Collectives:
         out: Array | None = None,
         op: ReduceOp = "sum",
         *,
-        algorithm: Algorithm = "automatic",
+        order: ReduceOrder = "by_rank",
+        algorithm: ReduceAlgorithm = "automatic",
         max_blocks: int = 0,
         stream: object = None,
     ) -> None:
         """`all_reduce`, but only `root` gets the result. The other ranks' arrays stay as they are. Collective."""
-        self._core.reduce(x, out, root, op, algorithm, max_blocks, _streams.choose("reduce", self._gpu, stream, x, out))
+        chosen = _streams.choose("reduce", self._gpu, stream, x, out)
+        self._core.reduce(x, out, root, op, order, algorithm, max_blocks, chosen)
 
     def broadcast(
         self, x: _A, root: int, *, algorithm: Algorithm = "automatic", max_blocks: int = 0, stream: object = None
@@ -91,7 +99,7 @@ class Collectives:
         out: _A,
         *,
         sizes: Sequence[int] | None = None,
-        algorithm: OneHop = "automatic",
+        algorithm: ShardAlgorithm = "automatic",
         max_blocks: int = 0,
         stream: object = None,
     ) -> _A:
@@ -111,7 +119,7 @@ class Collectives:
         op: ReduceOp = "sum",
         *,
         sizes: Sequence[int] | None = None,
-        algorithm: OneHop = "automatic",
+        algorithm: ShardAlgorithm = "automatic",
         max_blocks: int = 0,
         stream: object = None,
     ) -> _A:
@@ -131,7 +139,7 @@ class Collectives:
         *,
         splits: Array | None = None,
         received_splits: Array | None = None,
-        algorithm: OneHop = "automatic",
+        algorithm: ShardAlgorithm = "automatic",
         max_blocks: int = 0,
         stream: object = None,
     ) -> _A:

@@ -27,6 +27,7 @@ struct AlgorithmInfo {
   Algorithm value;
   const char* name;
   OperationSet operations;  // that have it; `reduce` and the fused RMSNorm have those of all-reduce
+  bool reorders = false;    // and so needs ReduceOrder::any
 };
 
 template <>
@@ -39,19 +40,27 @@ inline constexpr auto table_of<Algorithm> = [] {
        "one_shot",
        {all_reduce, all_gather, reduce_scatter, broadcast, all_to_all, all_to_all_with_splits, halo_exchange}},
       {Algorithm::two_shot, "two_shot", {all_reduce, broadcast}},
+      {Algorithm::pipelined, "pipelined", {all_reduce, all_gather, reduce_scatter, broadcast, all_to_all}},
+      {Algorithm::ring, "ring", {all_reduce}, /*reorders=*/true},
   });
 }();
 
 /// Every operation accepts `automatic`.
-constexpr bool accepts(Operation operation, Algorithm algorithm) {
+constexpr bool accepts(Operation operation, Algorithm algorithm, ReduceOrder order = ReduceOrder::by_rank) {
+  const AlgorithmInfo* row = row_of(algorithm);
   return algorithm == Algorithm::automatic ||
-         (is_known(algorithm) && row_of(algorithm)->operations.contains(operation));
+         (row != nullptr && row->operations.contains(operation) && (!row->reorders || order == ReduceOrder::any));
+}
+
+/// The strictest order that a known algorithm keeps.
+constexpr ReduceOrder order_of(Algorithm algorithm) {
+  return row_of(algorithm)->reorders ? ReduceOrder::any : ReduceOrder::by_rank;
 }
 
 /// Without `automatic`.
-inline std::vector<Algorithm> algorithms_of(Operation operation) {
+inline std::vector<Algorithm> algorithms_of(Operation operation, ReduceOrder order = ReduceOrder::by_rank) {
   std::vector<Algorithm> algorithms = values_of<Algorithm>();
-  std::erase_if(algorithms, [&](Algorithm it) { return !row_of(it)->operations.contains(operation); });
+  std::erase_if(algorithms, [&](Algorithm it) { return it == Algorithm::automatic || !accepts(operation, it, order); });
   return algorithms;
 }
 

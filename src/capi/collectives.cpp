@@ -10,6 +10,7 @@ template <class Options>
 Options with(const peerheap_collective_options* given, Options options) {
   options.algorithm = enum_of<Algorithm>(or_default(given).algorithm);
   options.max_blocks = or_default(given).max_blocks;
+  if constexpr (requires { options.order; }) options.order = enum_of<ReduceOrder>(or_default(given).order);
   return options;
 }
 

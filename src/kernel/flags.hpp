@@ -8,36 +8,51 @@
 
 namespace peerheap::kernel {
 
-template <Group G>
+struct AllPeers {
+  PEERHEAP_HOST_DEVICE static int count(const Workspace& workspace) { return workspace.comm.size - 1; }
+  PEERHEAP_HOST_DEVICE static int at(const Workspace& workspace, int index) { return workspace.other(index); }
+};
+
+/// The next rank and the one before. The other peers' flags lag until a step raises them, which then skips ahead.
+struct RingNeighbours {
+  PEERHEAP_HOST_DEVICE static int count(const Workspace& workspace) {
+    return workspace.comm.size > 2 ? 2 : workspace.comm.size - 1;
+  }
+  PEERHEAP_HOST_DEVICE static int at(const Workspace& workspace, int index) {
+    return workspace.other(index == 0 ? 0 : workspace.comm.size - 2);
+  }
+};
+
+template <Group G, class Peers = AllPeers>
 class Flags {
  public:
   PEERHEAP_HOST_DEVICE explicit Flags(Step<G>& step) : step_(step), count_(load<Order::relaxed>(kept_count())) {}
 
   /// Releases this block's writes. `read_peers` says that it has been reading the peers' own buffers.
+  template <Order order = Order::synchronizing>
   PEERHEAP_HOST_DEVICE void arrive(bool read_peers = false) {
     const G& group = step_.group();
     const Workspace& workspace = step_.workspace();
     ++count_;
     if (!step_.sync()) return;
     if (group.lane() == group.size() - 1) store<Order::relaxed>(kept_count(), count_);
-    if (group.lane() >= workspace.comm.size - 1) return;
+    if (group.lane() >= Peers::count(workspace)) return;
     if (read_peers) step_.stop_if(step_.failed_peer());
     PEERHEAP_NO_UNROLL
-    for (int i = group.lane(); step_.ok() && i < workspace.comm.size - 1; i += group.size()) {
-      store<Order::synchronizing>(&workspace.header(workspace.other(i))->flags[step_.grid().block][workspace.comm.rank],
-                                  count_);
+    for (int i = group.lane(); step_.ok() && i < Peers::count(workspace); i += group.size()) {
+      store<order>(&workspace.header(Peers::at(workspace, i))->flags[step_.grid().block][workspace.comm.rank], count_);
     }
   }
 
   /// Acquires what the peers' blocks have released by as many arrivals. All threads get the same answer.
+  template <Order order = Order::synchronizing>
   PEERHEAP_HOST_DEVICE bool meet() {
     const Workspace& workspace = step_.workspace();
     PEERHEAP_NO_UNROLL
-    for (int i = step_.group().lane(); step_.ok() && i < workspace.comm.size - 1; i += step_.group().size()) {
-      const int peer = workspace.other(i);
+    for (int i = step_.group().lane(); step_.ok() && i < Peers::count(workspace); i += step_.group().size()) {
+      const int peer = Peers::at(workspace, i);
       const Word* flag = &workspace.header()->flags[step_.grid().block][peer];
-      step_.wait_for([&] { return device::detail::reached(load<Order::synchronizing>(flag), count_); },
-                     [&] { return peer; });
+      step_.wait_for([&] { return device::detail::reached(load<order>(flag), count_); }, [&] { return peer; });
     }
     return step_.sync();
   }

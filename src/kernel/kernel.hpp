@@ -63,6 +63,12 @@ PEERHEAP_HOST_DEVICE Range share_of(std::size_t total, std::size_t share, std::s
   return {begin, total - begin < share ? total - begin : share};
 }
 
+/// This block's share of one round or chunk of a segment.
+PEERHEAP_HOST_DEVICE Range block_share(Grid grid, std::uint32_t round, std::size_t total, std::size_t share) {
+  return share_of(total, share,
+                  (std::size_t{round} * static_cast<unsigned>(grid.blocks)) + static_cast<unsigned>(grid.block));
+}
+
 /// Keeps a GPU's compiler from putting off the arithmetic for these values until after a wait.
 template <class... Known>
 PEERHEAP_HOST_DEVICE void compute_now([[maybe_unused]] Known... known) {

@@ -33,8 +33,7 @@ struct Rounds {
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Range part(Grid grid, std::uint32_t round, std::size_t segment_bytes) const {
-    return share_of(segment_bytes, share,
-                    (std::size_t{round} * static_cast<unsigned>(grid.blocks)) + static_cast<unsigned>(grid.block));
+    return block_share(grid, round, segment_bytes, share);
   }
 
   template <Group G>

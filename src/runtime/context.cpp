@@ -11,6 +11,7 @@
 #include "exec/host/cpu_queue.hpp"
 #include "exec/host/host_executor.hpp"
 #include "memory/nccl.hpp"
+#include "runtime/links/measure.hpp"
 
 namespace peerheap::detail {
 
@@ -22,6 +23,7 @@ Context::Context(runtime::BootstrapResult init_operation, const char* operation)
       hosts_(std::move(init_operation.hosts)),
       fork_generation_(os::fork_generation()) {
   if (topology_.gpu) on_all_machines(operation, "", [&] { topology_.find_links(*host_group_, operation); });
+  topology_.speed = tuning::costs_of(topology_.link).speed;
   if (topology_.options.memory == Memory::nccl) {
     constexpr auto purpose = nccl::Comm::Purpose::windows;
     if (hosts_) {
@@ -37,6 +39,7 @@ Context::Context(runtime::BootstrapResult init_operation, const char* operation)
   if (hosts_)
     cluster_ = std::make_unique<runtime::Cluster>(hosts_, *host_group_, operation, topology_, *executor_, workspace_);
   host_group_->together(operation, [this] { start_watchdog(); });
+  if (topology_.measures_links && size() > 1) topology_.speed = runtime::measure_links(*this, operation);
   host_group_->finish_setting_up();
   host_group_->detect_mixed_collectives([this] { return !executor_->has_graphs() && executor_->idle(); });
   runtime::close_at_exit(*this, topology_.gpu.has_value());

@@ -80,6 +80,13 @@ tuning::Tuning share_tuning(bootstrap::HostGroup& host_group, const Topology& to
   return tuning::Tuning::parse(parts.front().bytes);
 }
 
+/// By any rank.
+bool is_asked_to_measure(bootstrap::HostGroup& host_group) {
+  const auto parts =
+      host_group.agree("init", [] { return Part{text(os::env_integer("PEERHEAP_MEASURE_LINKS", 0, 1).value_or(0))}; });
+  return std::ranges::count(parts, "1", &Part::bytes) != 0;
+}
+
 CudaSettings cuda_settings() {
   return {.connections = exec::work_queues(),
           .launches_block = os::env("CUDA_LAUNCH_BLOCKING").value_or("0") != "0",
@@ -136,6 +143,7 @@ Topology Topology::survey(bootstrap::HostGroup& host_group, const CommunicatorOp
   check_same_options(ranks, host_group.rank());
   topology.neighbours = Neighbours::of(ranks, host_group.rank());
   topology.tuning = share_tuning(host_group, topology);
+  topology.measures_links = is_asked_to_measure(host_group);
   if (!topology.gpu) {
     topology.block_budget = exec::HostExecutor::max_blocks;
     return topology;

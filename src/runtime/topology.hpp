@@ -21,6 +21,8 @@ struct Topology {
   std::optional<exec::Gpu> gpu{};
   Neighbours neighbours{};
   Link link = Link::cpu;
+  tuning::LinkSpeed speed = tuning::costs_of(link).speed;
+  bool measures_links = false;
   std::string link_fault{};  // why the memory is pinned, where the user did not ask for that
   tuning::Tuning tuning{};
   int block_budget = 1;

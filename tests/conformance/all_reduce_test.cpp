@@ -48,9 +48,12 @@ class Checker {
     EXPECT_TRUE(c.in_place || inputs.take() == sample.input) << "the input was changed";
   }
 
-  /// Each of the four kernels.
+  /// Each kernel that keeps the order, and where the order cannot show, the ring too.
   void check_all_ways(ReductionCase c, const std::optional<Sample>& sample = {}) {
     for (const Algorithm algorithm : values_of<Algorithm>()) {
+      c.options.order = order_of(algorithm);
+      const bool is_exact = !is_floating(c.type) || c.options.op == ReduceOp::min || c.options.op == ReduceOp::max;
+      if (c.options.order == ReduceOrder::any && !is_exact) continue;
       c.symmetric_input = c.symmetric_output = algorithm == Algorithm::automatic;
       c.options.algorithm = c.symmetric_input ? Algorithm::two_shot : algorithm;
       sample ? check(c, *sample) : check(c);
@@ -75,6 +78,55 @@ Sample rotations(const Rank& rank, DataType type, ReduceOp op, const std::vector
     inputs.emplace_back(bytes.begin(), bytes.end());
   }
   return {inputs[static_cast<std::size_t>(rank.me)], support::reduce_like(rank.comm, type, op, inputs)};
+}
+
+/// Slice k starts at rank k + 1, and is rounded at each hop.
+Sample round_the_ring(const Rank& rank, DataType type, ReduceOp op, std::size_t count) {
+  const auto ranks = static_cast<std::size_t>(rank.size);
+  const std::size_t bytes = count * size_of(type);
+  const std::size_t slice = round_up(divide_up(bytes, ranks), 128);
+  std::vector<Bytes> inputs;
+  inputs.reserve(ranks);
+  for (std::size_t peer = 0; peer < ranks; ++peer) inputs.push_back(Sample::alone(type, count, count + peer).input);
+  Bytes expected;
+  for (std::size_t k = 0; k * slice < bytes; ++k) {
+    const auto of = [&](std::size_t peer) {
+      return part_of(inputs[peer % ranks], k * slice, std::min(slice, bytes - (k * slice)));
+    };
+    Bytes total = of(k + 1);
+    for (std::size_t hop = 2; hop <= ranks; ++hop)
+      total = support::reduce_in_order(type, op, std::array{total, of(k + hop)}, hop == ranks ? ranks : 1);
+    append(expected, total);
+  }
+  return {inputs[static_cast<std::size_t>(rank.me)], expected};
+}
+
+TEST_P(Conformance, GivesAllRanksTheRingsOwnBits) {
+  options.workspace_bytes = mib;
+  on_ranks([](Rank& rank) {
+    Checker checker(rank, 2 * mib);
+    const auto check = [&](ReductionCase c, ReduceOp op) {
+      c.options = {op, ReduceOrder::any, Algorithm::ring};
+      checker.check(c, round_the_ring(rank, c.type, op, c.count));
+    };
+    for (const ReduceOp op : {ReduceOp::sum, ReduceOp::average}) {
+      check({.type = DataType::bfloat16, .count = 4099, .input_offset = 2, .output_offset = 6}, op);
+      check({.type = DataType::float64, .count = 3, .in_place = true}, op);
+    }
+    check({.count = 0}, ReduceOp::sum);
+    check({.count = rank.size > 8 ? 70'001U : 400'009U, .symmetric_input = true, .in_place = true}, ReduceOp::sum);
+  });
+}
+
+TEST_P(TwoRanks, RefusesTheRingUnlessAnyOrderIsAllowed) {
+  on_ranks([](Rank& rank) {
+    const auto array = rank.ordinary<float>(8);
+    expect_error<InvalidArgument>(
+        [&] { all_reduce(rank.comm, array, array, rank.stream, {.algorithm = Algorithm::ring}); },
+        {"order must be any"});
+    expect_error<InvalidArgument>([&] { broadcast(rank.comm, array, 0, rank.stream, {Algorithm::ring}); },
+                                  {"no algorithm ring"});
+  });
 }
 
 TEST_P(Anywhere, ReducesEveryTypeWithEveryOperation) {
@@ -205,7 +257,8 @@ TEST_P(Anywhere, SendsLargeMessagesThroughASmallWorkspaceInPieces) {
     Checker checker(rank, count * sizeof(float));
     const auto large = rank.ordinary<float>(count);
     for (const Algorithm algorithm : algorithms_of(Operation::all_reduce)) {
-      EXPECT_GT(plan_all_reduce(rank.comm, large, large, {.algorithm = algorithm}).launches, 1);
+      const std::size_t launches = plan_all_reduce(rank.comm, large, large, {.algorithm = algorithm}).launches;
+      EXPECT_TRUE(launches > 1 || algorithm == Algorithm::pipelined);
       checker.check({.count = count, .options = {.algorithm = algorithm}, .in_place = true});
       rank.fill(small, 2);
       replay();

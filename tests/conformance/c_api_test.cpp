@@ -48,7 +48,7 @@ TEST_P(ThreeRanks, ReducesAndBroadcastsInC) {
     ASSERT_TRUE(succeeds(peerheap_buffer_create(c.comm, 2 * sizeof(int), &buffer)));
     const std::span output(static_cast<int*>(peerheap_buffer_data(buffer)), peerheap_buffer_size(buffer) / sizeof(int));
 
-    const peerheap_collective_options forced{PEERHEAP_TWO_SHOT, 1};
+    const peerheap_collective_options forced{PEERHEAP_TWO_SHOT, 1, PEERHEAP_ORDER_BY_RANK};
     c.run([&] {
       return peerheap_all_reduce(c.comm, input.data(), output.data(), 2, PEERHEAP_INT32, PEERHEAP_PRODUCT, c.stream,
                                  &forced);

@@ -21,7 +21,8 @@ struct Way {
 
 const std::array ways{Way{Algorithm::push},           Way{Algorithm::push, true, true, 8},
                       Way{Algorithm::one_shot},       Way{Algorithm::one_shot, false, true, 8},
-                      Way{Algorithm::one_shot, true}, Way{Algorithm::one_shot, true, true, 8}};
+                      Way{Algorithm::one_shot, true}, Way{Algorithm::one_shot, true, true, 8},
+                      Way{Algorithm::pipelined},      Way{Algorithm::pipelined, true, true, 8}};
 
 class Collectives {
  public:
@@ -90,7 +91,7 @@ class Collectives {
     const ArrayRef given =
         way.in_place ? ArrayRef(in_place ? input : nullptr, in_place ? count : 0, type) : ArrayRef(output, count, type);
     rank_.run([&] {
-      reduce(rank_.comm, {input, count, type}, given, root, rank_.stream, {.op = op, .algorithm = way.algorithm});
+      reduce(rank_.comm, {input, count, type}, given, root, rank_.stream, {op, order_of(way.algorithm), way.algorithm});
     });
     EXPECT_TRUE(same_values(type, in_place ? sample.expected : sample.input, inputs_[way.symmetric].take()));
     EXPECT_TRUE(same_values(type, rank_.me == root && !in_place ? sample.expected : untouched(sample.input.size()),
@@ -210,6 +211,7 @@ TEST_P(FewAnywhere, ScattersAndReducesEveryTypeWithEveryOperation) {
       for (const ReduceOp op : {ReduceOp::sum, ReduceOp::average, ReduceOp::min, ReduceOp::max, ReduceOp::product}) {
         checker.scatter(checker.equal(264), {Algorithm::push}, type, op);
         checker.scatter(checker.equal(264), {Algorithm::one_shot, op == ReduceOp::sum}, type, op);
+        checker.scatter(checker.equal(264), {Algorithm::pipelined}, type, op);
         checker.reduce_to(264, rank.size - 1, {}, type, op);
       }
     }
@@ -226,6 +228,8 @@ TEST_P(Anywhere, BroadcastsFromAndReducesToAnyRoot) {
           root = (root + 1) % rank.size;
           checker.spread(count, root, way);
           checker.reduce_to(count, root, way);
+          if (algorithm == Algorithm::pipelined)
+            checker.reduce_to(count, root, {Algorithm::ring, way.symmetric, way.in_place, way.offset}, DataType::int32);
         }
       }
     }
@@ -272,7 +276,8 @@ TEST_P(FewAnywhere, MovesShardsLargerThanTheWorkspace) {
   on_ranks([](Rank& rank) {
     const std::size_t bytes = round_down(mib / static_cast<std::size_t>(rank.size), 16) + 48;
     Collectives checker(rank, 2 * mib);
-    for (const Way way : {Way{Algorithm::push}, Way{Algorithm::one_shot}, Way{Algorithm::automatic, true}}) {
+    for (const Way way :
+         {Way{Algorithm::push}, Way{Algorithm::one_shot}, Way{Algorithm::pipelined}, Way{Algorithm::automatic, true}}) {
       checker.gather(checker.equal(bytes), way);
       checker.gather(checker.uneven(bytes), way);
       checker.scatter(checker.equal(bytes / 2), way);
@@ -281,8 +286,10 @@ TEST_P(FewAnywhere, MovesShardsLargerThanTheWorkspace) {
     }
     checker.scatter(checker.uneven(bytes / 2), {});
     if (rank.comm.machines() == 1) checker.transpose_by_splits(bytes / 16, 16, false);
-    checker.spread(mib + 1, 1, {Algorithm::two_shot});
-    checker.reduce_to(400'001, 1, {Algorithm::two_shot});
+    for (const Algorithm algorithm : {Algorithm::two_shot, Algorithm::pipelined}) {
+      checker.spread(mib + 1, 1, {algorithm});
+      checker.reduce_to(400'001, 1, {algorithm});
+    }
   });
 }
 
@@ -311,7 +318,8 @@ TEST_P(FewAnywhere, ReplaysEveryCollectiveBackToBackWithALateRank) {
     for (int round = 0; round < rounds(200); ++round) {
       rank.fill(shard, (round * 100) + ((rank.me + round) % rank.size));
       if (round % 16 == rank.me) std::this_thread::sleep_for(2ms);
-      rank.run_alone(round % 3 == 0 ? Work([&] { pass(Algorithm::one_shot); }) : replay);
+      rank.run_alone(round % 3 == 0 ? Work([&] { pass(round % 2 == 0 ? Algorithm::one_shot : Algorithm::pipelined); })
+                                    : replay);
       EXPECT_THAT(rank.read(shard), testing::Each((round * 100) + rank.size - 1));
     }
   });

@@ -37,6 +37,17 @@ TEST_P(ThreeRanks, ReportsCountsThatTakeDifferentAlgorithms) {
   });
 }
 
+TEST_P(FewPeers, ReportsARingAgainstAPipeline) {
+  on_ranks([](Rank& rank) {
+    expect_mismatch(rank,
+                    [&](bool odd, auto* data, auto*) {
+                      reduce(rank, data, 1024, DataType::float32,
+                             {.order = ReduceOrder::any, .algorithm = odd ? Algorithm::pipelined : Algorithm::ring});
+                    },
+                    {"pipelined on", "ring on"});
+  });
+}
+
 TEST_P(ThreeRanks, ReportsTypesOfEqualSize) {
   on_ranks([](Rank& rank) {
     expect_mismatch(rank,

@@ -14,7 +14,7 @@ namespace {
 class Program {
  public:
   Program(Rank& rank, Communicator& comm, int calls, std::uint32_t seed) : rank_(rank), comm_(comm) {
-    const std::vector<Algorithm> algorithms = algorithms_of(Operation::all_reduce);
+    const std::vector<Algorithm> algorithms = algorithms_of(Operation::all_reduce, ReduceOrder::any);
     std::mt19937 random(seed);
     std::size_t total = 0;
     for (int i = 0; i < calls; ++i) {
@@ -37,7 +37,7 @@ class Program {
   void enqueue(const std::function<StreamRef()>& stream) {
     for (const Call& call : calls_) {
       const std::span<int> part = array(call).subspan(call.offset, call.count);
-      all_reduce(comm_, part, part, stream(), {.algorithm = call.algorithm});
+      all_reduce(comm_, part, part, stream(), {.order = order_of(call.algorithm), .algorithm = call.algorithm});
     }
   }
 

@@ -96,9 +96,8 @@ class Maker {
     return fixture_.lay(data_type_of<T>, false, 0, bytes_of(given), bytes_of(expected), AfterFailure::anything);
   }
 
-  /// For the operations that have the algorithms of all-gather.
-  [[nodiscard]] Algorithm one_hop_algorithm() const {
-    return accepts(Operation::all_gather, op_.algorithm) ? op_.algorithm : Algorithm::automatic;
+  [[nodiscard]] Algorithm algorithm_for(Operation operation, ReduceOrder order = ReduceOrder::by_rank) const {
+    return accepts(operation, op_.algorithm, order) ? op_.algorithm : Algorithm::automatic;
   }
 
   Enqueue reduction() {
@@ -107,8 +106,9 @@ class Maker {
     const bool receives = op_.kind == Kind::all_reduce || me_ == op_.root;
     const ArrayRef in = op_.in_place && receives ? change(own, total, op_.symmetric) : input(own, op_.symmetric);
     const ArrayRef out = op_.in_place || !receives ? in : output(total, op_.symmetric);
-    return [&comm = comm_, in, out, move = op_](StreamRef stream) {
-      const AllReduceOptions options{.op = move.op, .algorithm = move.algorithm};
+    const ReduceOrder order = is_floating(type_) && op_.op == ReduceOp::sum ? ReduceOrder::by_rank : ReduceOrder::any;
+    const AllReduceOptions options{op_.op, order, algorithm_for(Operation::all_reduce, order)};
+    return [&comm = comm_, in, out, options, move = op_](StreamRef stream) {
       move.kind == Kind::reduce ? reduce(comm, in, out, move.root, stream, options)
                                 : all_reduce(comm, in, out, stream, options);
     };
@@ -119,7 +119,7 @@ class Maker {
     const ArrayRef in = input(values(me_, count_), tells && op_.symmetric);
     const ArrayRef out = output(joined([&](int rank) { return values(rank, count_); }), !tells && op_.symmetric);
     if (!tells) {
-      return [&comm = comm_, in, out, algorithm = one_hop_algorithm()](StreamRef stream) {
+      return [&comm = comm_, in, out, algorithm = algorithm_for(Operation::all_gather)](StreamRef stream) {
         all_gather(comm, in, out, stream, {.algorithm = algorithm});
       };
     }
@@ -138,14 +138,13 @@ class Maker {
   Enqueue scatter() {
     const ArrayRef in = input(values(me_, ranks_ * count_), op_.symmetric);
     const ArrayRef out = output(reduced(op_.op, [&](int rank) { return shard_from(rank); }));
-    return [&comm = comm_, in, out, op = op_.op, algorithm = one_hop_algorithm()](StreamRef stream) {
-      reduce_scatter(comm, in, out, stream, {.op = op, .algorithm = algorithm});
-    };
+    return [&comm = comm_, in, out, op = op_.op, algorithm = algorithm_for(Operation::reduce_scatter)](
+               StreamRef stream) { reduce_scatter(comm, in, out, stream, {.op = op, .algorithm = algorithm}); };
   }
 
   Enqueue transpose() {
     const ArrayRef in = input(values(me_, ranks_ * count_));
-    AllToAllOptions options{.algorithm = one_hop_algorithm()};
+    AllToAllOptions options{.algorithm = algorithm_for(Operation::all_to_all)};
     Bytes expected = joined([&](int rank) { return shard_from(rank); });
     if (op_.kind == Kind::all_to_all_with_splits) {
       std::vector<std::int64_t> sent(ranks_);
@@ -170,8 +169,8 @@ class Maker {
 
   Enqueue from_root() {
     const ArrayRef data = change(values(me_, count_), values(op_.root, count_), op_.symmetric);
-    return [&comm = comm_, data, move = op_](StreamRef stream) {
-      broadcast(comm, data, move.root, stream, {.algorithm = move.algorithm});
+    return [&comm = comm_, data, root = op_.root, algorithm = algorithm_for(Operation::broadcast)](StreamRef stream) {
+      broadcast(comm, data, root, stream, {.algorithm = algorithm});
     };
   }
 
@@ -193,7 +192,7 @@ class Maker {
     const ArrayRef x = change(values(me_, count), from_doubles(type_, normed), op_.symmetric, 1e-3);
     const ArrayRef stream_of_sums = change(residual, sum, false);
     const RmsNormArrays arrays{x, stream_of_sums, input(weight), x, stream_of_sums};
-    return [&comm = comm_, arrays, algorithm = op_.algorithm](StreamRef stream) {
+    return [&comm = comm_, arrays, algorithm = algorithm_for(Operation::all_reduce)](StreamRef stream) {
       all_reduce_rms_norm(comm, arrays, stream, {.algorithm = algorithm});
     };
   }
@@ -245,7 +244,7 @@ class Maker {
     std::vector<HaloAxis> axes;
     for (const int ranks : {down, size_ / down})
       axes.push_back({ranks, 1 + rng_.below(2U), rng_.among({Boundary::keep, Boundary::zero, Boundary::periodic})});
-    const HaloOptions options{.corners = rng_.one_in(2), .algorithm = one_hop_algorithm()};
+    const HaloOptions options{.corners = rng_.one_in(2), .algorithm = algorithm_for(Operation::halo_exchange)};
     const support::HaloReference reference(std::vector(ranks_, layout), axes, options.corners);
     const bool reverse = rng_.one_in(3);
     if (reverse) if_failed_ = AfterFailure::nan_where_not_zero;  // the halos may not have been cleared

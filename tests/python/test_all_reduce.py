@@ -40,6 +40,18 @@ def test_equals_numpy_bit_for_bit(ranks, size, layout, dtype, op, algorithm, sou
     ranks(size, work, workspace_bytes=1 << 20)
 
 
+def test_a_ring_rounds_at_each_hop_and_gives_all_ranks_one_result(ranks):
+    def work(comm):
+        def sums(**options):
+            x = torch.full((3 * 64,), 256 if comm.rank == 0 else 1, dtype=torch.bfloat16, device=comm.device)
+            return comm.all_reduce(x, **options)[::64].tolist()
+
+        return sums(), sums(order="any", algorithm="ring")
+
+    # 256 + 1 is 256 in bfloat16, and only the first slice has rank 0 as its last.
+    assert ranks(3, work) == [([258, 258, 258], [258, 256, 256])] * 3
+
+
 def test_takes_a_buffer_and_a_parameter_as_they_are(ranks):
     def work(comm):
         buffer = comm.empty((4, 8), "float32")

@@ -58,8 +58,11 @@ TEST(CApi, HasAConstantForEachEnumerator) {
                              "byte float16 bfloat16 float32 float64 int32 int64");
   expect_constants<ReduceOp>({PEERHEAP_SUM, PEERHEAP_AVERAGE, PEERHEAP_MIN, PEERHEAP_MAX, PEERHEAP_PRODUCT},
                              "sum average min max product");
-  expect_constants<Algorithm>({PEERHEAP_ALGORITHM_AUTOMATIC, PEERHEAP_PUSH, PEERHEAP_ONE_SHOT, PEERHEAP_TWO_SHOT},
-                              "automatic push one_shot two_shot");
+  expect_constants<Algorithm>({PEERHEAP_ALGORITHM_AUTOMATIC, PEERHEAP_PUSH, PEERHEAP_ONE_SHOT, PEERHEAP_TWO_SHOT,
+                               PEERHEAP_PIPELINED, PEERHEAP_RING},
+                              "automatic push one_shot two_shot pipelined ring");
+  static_assert(ReduceOrder{PEERHEAP_ORDER_BY_RANK} == ReduceOrder::by_rank &&
+                ReduceOrder{PEERHEAP_ORDER_ANY} == ReduceOrder::any);
   expect_constants<Memory>({PEERHEAP_MEMORY_AUTOMATIC, PEERHEAP_MEMORY_CUDA, PEERHEAP_MEMORY_PINNED,
                             PEERHEAP_MEMORY_HOST, PEERHEAP_MEMORY_NCCL},
                            "automatic cuda pinned host nccl");
@@ -168,7 +171,7 @@ TEST(CApi, RefusesBadArgumentsAndStaysUsable) {
     std::array<int, 4> x{};
     constexpr peerheap_dtype type = PEERHEAP_INT32;
     const auto sum = [&](peerheap_comm* on, peerheap_dtype dtype, peerheap_reduce_op op, peerheap_algorithm algorithm) {
-      const peerheap_collective_options options{algorithm, 0};
+      const peerheap_collective_options options{algorithm, 0, PEERHEAP_ORDER_BY_RANK};
       return peerheap_all_reduce(on, x.data(), x.data(), 1, dtype, op, nullptr, &options);
     };
     expect_failure(sum(nullptr, type, 0, 0), refused, "peerheap_all_reduce: comm is NULL");

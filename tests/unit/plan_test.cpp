@@ -15,7 +15,22 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 AllReduceProblem problem(std::size_t bytes, std::size_t ranks, Link link, bool direct = true) {
-  return {bytes, ranks, 32, 4 * mib / ranks, 20 * mib / ranks, direct, link, Algorithm::automatic};
+  return {bytes,
+          ranks,
+          32,
+          4 * mib / ranks,
+          20 * mib / ranks,
+          direct,
+          link,
+          tuning::costs_of(link).speed,
+          Algorithm::automatic};
+}
+
+/// Eight ranks on links that have been measured.
+AllReduceProblem measured(std::size_t bytes, double to_all_gigabytes, double to_next_gigabytes) {
+  AllReduceProblem asked = problem(bytes, 8, Link::pcie, /*direct=*/false);
+  asked.speed = {1.5, 1.5, 1e-3 / to_all_gigabytes, 1e-3 / to_next_gigabytes, true};
+  return asked;
 }
 
 TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
@@ -25,14 +40,23 @@ TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
       for (const Algorithm algorithm : values_of<Algorithm>()) {
         AllReduceProblem asked = problem(bytes, ranks, Link::nvlink, algorithm == Algorithm::automatic);
         asked.algorithm = algorithm;
-        const auto [plan, share, whole_shares, last_share, threads, kernel] = schedule_all_reduce(asked);
-        const std::size_t slice = std::size_t{share} * static_cast<std::size_t>(plan.blocks);
-        const bool two_shot = plan.algorithm == Algorithm::two_shot;
-        EXPECT_GE(slice * (two_shot ? ranks : 1) * plan.launches, bytes);
+        const AllReduceSchedule schedule = schedule_all_reduce(asked);
+        const AllReducePlan& plan = schedule.plan;
+        const auto blocks = static_cast<std::size_t>(plan.blocks);
+        EXPECT_TRUE(blocks >= 1 && blocks <= 32 && schedule.threads % 32 == 0 && schedule.threads <= 512);
+        if (const auto* slices = std::get_if<Slices>(&schedule.cut)) {
+          const auto [share, chunks] = slices->pipeline;
+          EXPECT_TRUE(slices->bytes * ranks >= bytes && slices->bytes % 16 == 0 && share % 16 == 0);
+          EXPECT_GE(blocks * share * chunks, slices->bytes);
+          EXPECT_LE(blocks * share * kernel::Pipeline::cells, asked.staging_slot);
+          continue;
+        }
+        const auto [share, whole_shares, last_share] = std::get<Pieces>(schedule.cut);
+        EXPECT_GE(blocks * share * (plan.algorithm == Algorithm::two_shot ? ranks : 1) * plan.launches, bytes);
         EXPECT_EQ((std::size_t{share} * whole_shares) + last_share, bytes);
-        EXPECT_TRUE(plan.blocks >= 1 && plan.blocks <= 32 && share % 16 == 0 && threads % 32 == 0 && threads <= 512);
+        EXPECT_EQ(share % 16, 0);
         const std::size_t room = plan.algorithm == Algorithm::push ? asked.inbox_slot / 2 : asked.staging_slot;
-        EXPECT_TRUE(!plan.staged || slice <= room);
+        EXPECT_TRUE(!plan.staged || blocks * share <= room);
       }
     }
   }
@@ -45,6 +69,32 @@ TEST(AllReducePlan, PushesSmallMessagesAndSendsLessOnSlowerLinks) {
   EXPECT_EQ(choice(64 * kib, Link::pcie).algorithm, Algorithm::two_shot);
   EXPECT_EQ(choice(8 * mib, Link::nvlink).bytes_sent, 14 * mib);
   EXPECT_FALSE(choice(8 * mib, Link::nvlink).staged);
+}
+
+TEST(AllReducePlan, TakesTheRingOnlyIfItMayReorderAndWritingToAllIsSlow) {
+  const auto choice = [](AllReduceProblem asked, bool may_reorder) {
+    asked.may_reorder = may_reorder;
+    return schedule_all_reduce(asked).plan.algorithm;
+  };
+  EXPECT_EQ(choice(measured(32 * mib, 3, 20), true), Algorithm::ring);
+  EXPECT_EQ(choice(measured(32 * mib, 3, 20), false), Algorithm::pipelined);
+  EXPECT_EQ(choice(measured(32 * mib, 20, 20), true), Algorithm::pipelined);
+  EXPECT_EQ(choice(measured(256, 3, 20), true), Algorithm::push);
+  AllReduceProblem tuned = measured(32 * mib, 3, 20);
+  tuned.algorithm = Algorithm::two_shot;
+  EXPECT_EQ(choice(tuned, false), Algorithm::two_shot);
+  EXPECT_EQ(choice(tuned, true), Algorithm::ring);
+}
+
+TEST(AllReducePlan, KeepsAPipelinesCellsWithinTheCacheHoweverLargeTheMessage) {
+  for (const std::size_t ranks : {2U, 4U, 8U}) {
+    AllReduceProblem asked = problem(std::size_t{1} << 32, ranks, Link::nvlink, /*direct=*/false);
+    asked.staging_slot = 512 * mib / ranks;
+    asked.algorithm = Algorithm::pipelined;
+    const AllReduceSchedule schedule = schedule_all_reduce(asked);
+    const std::size_t share = std::get<Slices>(schedule.cut).pipeline.share;
+    EXPECT_LE(share * kernel::Pipeline::cells * (ranks - 1) * static_cast<unsigned>(schedule.plan.blocks), 10 * mib);
+  }
 }
 
 std::vector<RankProfile> ranks_on(std::initializer_list<std::pair<const char*, const char*>> processes_and_gpus) {

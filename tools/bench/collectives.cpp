@@ -35,7 +35,7 @@ class CollectiveRace {
       for (const Algorithm algorithm : track_.options.algorithms) {
         for (const int max_blocks : track_.options.max_blocks) {
           ops::Choice choice{};
-          Workload ours{track_.type, input, output, sample, {}};
+          Workload ours{track_.type, input, output, sample, {}, track_.tolerance(algorithm)};
           ours.call = [&] { choice = run(ours, count, algorithm, max_blocks); };
           if (input == output) ours.reset = [] {};
           const double microseconds = track_.stopwatch.measure(ours);
@@ -64,7 +64,7 @@ class CollectiveRace {
       case Operation::broadcast: return ops::broadcast(call, shard(arrays.output), root, {algorithm, max_blocks});
       default:
         return ops::reduce(call, shard(arrays.input), shard(arrays.output), root,
-                           {.algorithm = algorithm, .max_blocks = max_blocks});
+                           {.order = order_of(algorithm), .algorithm = algorithm, .max_blocks = max_blocks});
     }
   }
 

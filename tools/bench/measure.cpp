@@ -61,7 +61,7 @@ class Bench {
       report_.rows = race_collective(track, *collective_, arenas());
     } else {
       for (const std::size_t bytes : options_.sizes)
-        options_.operation == "put" ? measure_put(bytes) : measure_all_reduce(bytes);
+        options_.operation == "put" ? measure_put(bytes) : measure_all_reduce(track, bytes);
     }
     return report_;
   }
@@ -98,7 +98,7 @@ class Bench {
     return {type_, input, output, std::move(sample), {}};
   }
 
-  void measure_all_reduce(std::size_t bytes) {
+  void measure_all_reduce(const Track& track, std::size_t bytes) {
     const std::size_t count = bytes / size_of(type_);
     const auto sample = [&](std::uint64_t seed) { return Sample::make(type_, ReduceOp::sum, count, comm_, seed); };
     std::optional<double> nccl;
@@ -115,7 +115,8 @@ class Bench {
       const ArrayRef output(ours.output, count, type_);
       for (const Algorithm algorithm : options_.algorithms) {
         for (const int max_blocks : options_.max_blocks) {
-          const AllReduceOptions chosen{.algorithm = algorithm, .max_blocks = max_blocks};
+          const AllReduceOptions chosen{.order = order_of(algorithm), .algorithm = algorithm, .max_blocks = max_blocks};
+          ours.tolerance = track.tolerance(algorithm);
           const AllReducePlan plan = plan_all_reduce(comm_, input, output, chosen);
           ours.call = [&, stream = processor_.stream()] { all_reduce(comm_, input, output, stream, chosen); };
           report_.rows.push_back({bytes, to_string(buffers), to_string(plan.algorithm), plan.blocks, plan.bytes_sent,

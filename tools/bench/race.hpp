@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/algorithms.hpp"
 #include "bench/bench.hpp"
 #include "bench/report.hpp"
 #include "support/nccl.hpp"
@@ -22,6 +23,11 @@ struct Track {
   [[nodiscard]] support::Bytes values(std::size_t bytes, int rank, std::uint64_t seed) const {
     const std::uint64_t own_seed = (seed * rank_limit) + static_cast<unsigned>(rank);
     return support::Sample::alone(type, bytes / size_of(type), own_seed).input;
+  }
+
+  /// For a sum by this algorithm.
+  [[nodiscard]] double tolerance(Algorithm algorithm) const {
+    return order_of(algorithm) == ReduceOrder::any ? support::reordering_tolerance(type, comm.size()) : 0;
   }
 
   /// A plain copy, on all ranks at once. Some may have no bytes.

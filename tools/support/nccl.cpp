@@ -17,13 +17,6 @@ constexpr int first_to_share_a_gpu = 23000;
 constexpr int sum = 0;
 constexpr int maximum = 2;
 
-/// NCCL adds in its own order and rounds at each step, and we round on each machine. The inputs are below 4, and a
-/// poisoned output is NaN.
-double tolerance(DataType type, int ranks) {
-  if (!is_floating(type)) return 0;
-  return ranks * ranks * (size_of(type) == 2 ? 0x1p-6 : 0x1p-21);
-}
-
 void suggest(const char* name, const std::string& value) {
   setenv(name, value.c_str(), /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): our threads read no variable by now
 }
@@ -111,8 +104,8 @@ std::vector<Workload> Nccl::ways_to(Operation operation, const Workload& ours, s
     const auto call = [this, operation, arrays, count, type = info_of(ours.type).nccl_code] {
       run(operation, arrays, count, type);
     };
-    workloads.push_back(
-        {ours.type, arrays.input, arrays.output, ours.sample, call, reduces ? tolerance(ours.type, ranks_) : 0});
+    workloads.push_back({ours.type, arrays.input, arrays.output, ours.sample, call,
+                         reduces ? reordering_tolerance(ours.type, ranks_) : 0});
   }
   return workloads;
 }

@@ -125,6 +125,11 @@ Bytes reduce_like(const Communicator& comm, DataType type, ReduceOp op, std::spa
   return reduce_in_order(type, op, partials, inputs.size());
 }
 
+double reordering_tolerance(DataType type, int ranks) {
+  if (!is_floating(type)) return 0;
+  return ranks * ranks * (size_of(type) == 2 ? 0x1p-6 : 0x1p-21);
+}
+
 std::size_t first_difference(DataType type, const Bytes& expected, const Bytes& actual, double tolerance) {
   const std::size_t count = expected.size() / size_of(type);
   if (count == 0 || std::memcmp(expected.data(), actual.data(), expected.size()) == 0) return count;

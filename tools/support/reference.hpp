@@ -26,6 +26,9 @@ Bytes reduce_in_order(DataType type, ReduceOp op, std::span<const Bytes> inputs,
 /// As the communicator does it, from each rank's input: within each machine, and then the machines in order.
 Bytes reduce_like(const Communicator& comm, DataType type, ReduceOp op, std::span<const Bytes> inputs);
 
+/// How far a sum of `random_values` may be from the reference, if it is in another order and rounded at each step.
+double reordering_tolerance(DataType type, int ranks);
+
 /// The index of the first element that differs by more than `tolerance`, or the count if there is none.
 /// With no tolerance it compares bits, except that all NaNs are alike.
 std::size_t first_difference(DataType type, const Bytes& expected, const Bytes& actual, double tolerance = 0);

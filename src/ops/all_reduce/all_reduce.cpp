@@ -2,6 +2,8 @@
 
 #include "ops/all_reduce/all_reduce.hpp"
 #include "ops/all_reduce/internode.hpp"
+#include "ops/all_reduce/ring.hpp"
+#include "ops/reduce_scatter/pipelined.hpp"
 
 namespace peerheap {
 namespace {
@@ -16,6 +18,12 @@ const ops::AllReduceSchedule& schedule(const ops::AllReduceProblem& problem) {
   return last.second;
 }
 
+/// A ring's partial sums have the array's type, and in float16 they can overflow where their average does not.
+bool may_reorder(const AllReduceOptions& options, DataType type) {
+  return options.order == ReduceOrder::any && options.algorithm == Algorithm::automatic &&
+         (type != DataType::float16 || options.op != ReduceOp::average);
+}
+
 struct Prepared {
   Checked input;
   Checked output;
@@ -25,9 +33,13 @@ struct Prepared {
 /// Without an `output`, this rank only contributes. Peers reach the arrays directly only if all get the result.
 [[gnu::always_inline]] inline Prepared prepare(const CollectiveCall& call, const ConstArrayRef& input,
                                                const ArrayRef* output, const AllReduceOptions& options, bool for_all) {
-  const std::size_t block_cap = call.check_options(Operation::all_reduce, options.algorithm, options.max_blocks);
-  call.check_reduction(input.type(), options.op);
   if (!is_known(options.order)) call.refuse("order is not one of ReduceOrder");
+  const std::size_t block_cap =
+      call.check_options(Operation::all_reduce, options.algorithm, options.max_blocks, ReduceOrder::any);
+  if (!accepts(Operation::all_reduce, options.algorithm, options.order))
+    call.refuse("algorithm ", to_string(options.algorithm),
+                " does not combine the ranks in order, so order must be any");
+  call.check_reduction(input.type(), options.op);
   if (output != nullptr) call.check_same_shape("input", input, "output", *output);
   // Made in place: copying what has just been stored stalls the CPU, which a small call feels.
   Prepared prepared{call.check_array("input", input), output == nullptr || output->data() == input.data()
@@ -40,18 +52,50 @@ struct Prepared {
 
   const detail::Context& context = call.context();
   const auto direct = [](const Checked& array) { return array.identity != 0 && array.identity % 16 == 0; };
-  const ops::AllReduceSchedule& chosen = schedule(
-      {.bytes = in.bytes,
-       .ranks = call.ranks(),
-       .block_cap = block_cap,
-       .inbox_slot = context.workspace().inbox_slot,
-       .staging_slot = context.workspace().staging_slot,
-       .direct = direct(in) && direct(out),
-       .link = context.topology().link,
-       .algorithm = call.tuned(options.algorithm, Operation::all_reduce, direct(in) && direct(out), in.bytes)});
-  if (in.bytes > chosen.share * kernel::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
+  const ops::AllReduceSchedule& chosen =
+      schedule({.bytes = in.bytes,
+                .ranks = call.ranks(),
+                .block_cap = block_cap,
+                .inbox_slot = context.workspace().inbox_slot,
+                .staging_slot = context.workspace().staging_slot,
+                .direct = direct(in) && direct(out),
+                .link = context.topology().link,
+                .speed = context.topology().speed,
+                .algorithm = call.tuned(options.algorithm, Operation::all_reduce, direct(in) && direct(out), in.bytes),
+                .may_reorder = may_reorder(options, input.type())});
+  const auto* pieces = std::get_if<ops::Pieces>(&chosen.cut);
+  if (pieces != nullptr && in.bytes > pieces->share * kernel::share_count_limit)
+    call.refuse("the message needs a larger workspace_bytes");
   prepared.schedule = &chosen;
   return prepared;
+}
+
+template <class Args>
+void launch(const CollectiveCall& call, const ops::AllReduceSchedule& schedule, DataType type, const Args& args) {
+  call.submit({.kernel = schedule.kernel(type, args.op, call.context().size()),
+               .args = &args,
+               .args_bytes = sizeof(args),
+               .ordering = exec::Ordering::collective,
+               .blocks = schedule.plan.blocks,
+               .threads = schedule.threads,
+               .pieces = static_cast<std::uint32_t>(schedule.plan.launches)});
+}
+
+void launch_pipeline(const CollectiveCall& call, DataType type, ReduceOp op, const Prepared& prepared,
+                     std::optional<int> root) {
+  const auto& [in, out, schedule] = prepared;
+  const auto [slice, pipeline] = std::get<ops::Slices>(schedule->cut);
+  if (schedule->plan.algorithm == Algorithm::ring) {
+    const bool receives = !root || *root == call.context().rank();
+    launch(call, *schedule, type,
+           kernel::RingArgs{call.for_kernel(out), in.data, in.bytes, slice, pipeline, op, receives});
+    return;
+  }
+  using Receivers = kernel::PipelinedReduceArgs::Receivers;
+  kernel::PipelinedReduceArgs args{call.for_kernel(out), in.data, pipeline, op, root ? Receivers::root : Receivers::all,
+                                   root.value_or(0),     {}};
+  for (std::size_t rank = 1; rank <= call.ranks(); ++rank) args.shards.start[rank] = std::min(rank * slice, in.bytes);
+  launch(call, *schedule, type, args);
 }
 
 [[gnu::always_inline]] inline void submit(CollectiveCall& call, const ConstArrayRef& input, ReduceOp op,
@@ -67,24 +111,20 @@ struct Prepared {
   description.blocks = static_cast<std::uint16_t>(plan.blocks);
   description.input = root ? 0 : in.identity;
   description.output = out.identity;
+  const auto* pieces = std::get_if<ops::Pieces>(&schedule.cut);
+  if (pieces == nullptr) return launch_pipeline(call, input.type(), op, prepared, root);
   const kernel::RankMask wanting = root ? kernel::RankMask{1} << *root : call.everyone();
   const kernel::AllReduceArgs args{.collective = call.for_kernel(out),
                                    .input = in.data,
                                    .input_stride = in.stride,
                                    .output_stride = out.stride,
-                                   .share = schedule.share,
-                                   .whole_shares = schedule.whole_shares,
-                                   .last_share = schedule.last_share,
+                                   .share = pieces->share,
+                                   .whole_shares = pieces->whole_shares,
+                                   .last_share = pieces->last_share,
                                    .op = op,
                                    .receives = kernel::has(wanting, self),
                                    .receivers = wanting & call.all_but(self)};
-  call.submit({.kernel = schedule.kernel(input.type(), op, call.context().size()),
-               .args = &args,
-               .args_bytes = sizeof(args),
-               .ordering = exec::Ordering::collective,
-               .blocks = plan.blocks,
-               .threads = schedule.threads,
-               .pieces = static_cast<std::uint32_t>(plan.launches)});
+  launch(call, schedule, input.type(), args);
 }
 
 ops::Choice submit_internode(CollectiveCall& call, const ConstArrayRef& input, const AllReduceOptions& options,
@@ -126,6 +166,7 @@ ops::Choice ops::reduce(CollectiveCall& call, const ConstArrayRef& input, const 
   if (call.spans_machines()) return submit_internode(call, input, options, prepared, root);
   const AllReducePlan plan = prepared.schedule->plan;
   submit(call, input, options.op, prepared, root);
+  if (plan.algorithm == Algorithm::ring) return {plan.algorithm, plan.blocks, plan.bytes_sent};
   return {plan.algorithm, plan.blocks, prepared.input.bytes * (plan.algorithm == Algorithm::push ? 2 : 1)};
 }
 

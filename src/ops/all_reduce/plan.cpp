@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "base/algorithms.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "ops/all_reduce/kernels.hpp"
+#include "ops/common/pipeline_plan.hpp"
 #include "ops/common/shares.hpp"
+#include "ops/reduce_scatter/kernels.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::ops {
@@ -66,27 +69,6 @@ Counts count_two_shot(const AllReduceProblem& problem) {
           .moved = 1 + (2 / ranks) + (2 * sent)};
 }
 
-struct Variant {
-  Algorithm algorithm;
-  Counts (*count)(const AllReduceProblem& problem);
-};
-
-constexpr auto variants = std::to_array<Variant>(
-    {{Algorithm::push, count_push}, {Algorithm::one_shot, count_one_shot}, {Algorithm::two_shot, count_two_shot}});
-
-AllReduceSchedule cut_up(const AllReduceProblem& problem, Algorithm algorithm, const Counts& counts) {
-  const Shares shares = Shares::of(problem.bytes, counts.slices, counts.room, problem.block_cap, problem.link);
-  const std::size_t lanes = counts.sends_packets ? shares.bytes / kernel::packet_payload
-                                                 : shares.bytes / 16 * (counts.staged ? problem.ranks : 1);
-  return {{algorithm, shares.blocks, counts.staged, shares.launches,
-           static_cast<std::size_t>(counts.sent * static_cast<double>(problem.bytes))},
-          shares.bytes,
-          shares.whole,
-          shares.last,
-          tuning::threads_for(lanes),
-          counts.kernel};
-}
-
 tuning::Traffic traffic(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {
   const auto bytes = static_cast<double>(problem.bytes);
   // Each thread's first packet travels while other latencies pass. Later ones cost about three times as much.
@@ -102,20 +84,61 @@ tuning::Traffic traffic(const AllReduceProblem& problem, const Counts& counts, c
           plan.blocks};
 }
 
+template <Counts (*count)(const AllReduceProblem&)>
+AllReduceSchedule in_pieces(const AllReduceProblem& problem, Algorithm algorithm) {
+  const Counts counts = count(problem);
+  const Shares shares = Shares::of(problem.bytes, counts.slices, counts.room, problem.block_cap, problem.link);
+  const std::size_t lanes = counts.sends_packets ? shares.bytes / kernel::packet_payload
+                                                 : shares.bytes / 16 * (counts.staged ? problem.ranks : 1);
+  const AllReducePlan plan{algorithm, shares.blocks, counts.staged, shares.launches,
+                           static_cast<std::size_t>(counts.sent * static_cast<double>(problem.bytes))};
+  return {plan, Pieces{shares.bytes, shares.whole, shares.last}, tuning::threads_for(lanes), counts.kernel,
+          tuning::microseconds(problem.link, problem.speed, traffic(problem, counts, plan))};
+}
+
+AllReduceSchedule in_a_pipeline(const AllReduceProblem& problem, Algorithm algorithm) {
+  const bool ring = algorithm == Algorithm::ring && problem.ranks > 1;
+  const std::size_t slice = slice_of(problem.bytes, problem.ranks);
+  const std::size_t sent = 2 * (problem.bytes - (problem.bytes / problem.ranks));
+  const PipelinePlan plan = PipelinePlan::of(problem, slice,
+                                             {.stages = ring ? (2 * static_cast<int>(problem.ranks)) - 1 : 3,
+                                              .sent = sent,
+                                              .moved = 2 * (problem.bytes + sent),
+                                              .to_next_only = ring});
+  return {{ring ? Algorithm::ring : Algorithm::pipelined, plan.blocks, true, 1, sent},
+          Slices{slice, plan.pipeline},
+          kernel::block_threads,
+          ring ? &AllReduceKernels::reducing_id<kernel::AllReduceRing>
+               : &kernel::ReduceScatterKernels::reducing_id<kernel::PipelinedReduce>,
+          plan.microseconds};
+}
+
+struct Variant {
+  Algorithm algorithm;
+  AllReduceSchedule (*schedule)(const AllReduceProblem& problem, Algorithm algorithm);
+};
+
+constexpr auto variants = std::to_array<Variant>({{Algorithm::push, in_pieces<count_push>},
+                                                  {Algorithm::one_shot, in_pieces<count_one_shot>},
+                                                  {Algorithm::two_shot, in_pieces<count_two_shot>},
+                                                  {Algorithm::pipelined, in_a_pipeline},
+                                                  {Algorithm::ring, in_a_pipeline}});
+
+bool is_candidate(const AllReduceProblem& problem, const Variant& variant) {
+  if (variant.algorithm == problem.algorithm) return true;
+  if (variant.schedule == in_a_pipeline && !can_price_pipelines(problem.speed)) return false;
+  return order_of(variant.algorithm) == ReduceOrder::any ? problem.may_reorder
+                                                         : problem.algorithm == Algorithm::automatic;
+}
+
 }  // namespace
 
 AllReduceSchedule schedule_all_reduce(const AllReduceProblem& problem) {
   std::optional<AllReduceSchedule> best;
-  double least = 0;
-  for (const auto& [algorithm, count] : variants) {
-    if (problem.algorithm != Algorithm::automatic && problem.algorithm != algorithm) continue;
-    const Counts counts = count(problem);
-    const AllReduceSchedule schedule = cut_up(problem, algorithm, counts);
-    if (const double cost = tuning::microseconds(problem.link, traffic(problem, counts, schedule.plan));
-        !best || cost < least) {
-      best = schedule;
-      least = cost;
-    }
+  for (const Variant& variant : variants) {
+    if (!is_candidate(problem, variant)) continue;
+    const AllReduceSchedule schedule = variant.schedule(problem, variant.algorithm);
+    if (!best || schedule.microseconds < best->microseconds) best = schedule;
   }
   if (!best) throw InvalidArgument(text("all_reduce has no algorithm ", to_string(problem.algorithm)));
   return *best;

@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <variant>
 
 #include "kernel/kernel_id.hpp"
+#include "kernel/pipeline.hpp"
 #include "peerheap/all_reduce.hpp"
 #include "tuning/cost_model.hpp"
 
@@ -15,7 +17,7 @@ struct AllReducePlan {
   Algorithm algorithm;
   int blocks;
   bool staged;             ///< whether the data passes through the workspace
-  std::size_t launches;    ///< more than 1 if the message is larger than the workspace
+  std::size_t launches;    ///< more than 1 if the message is larger than the workspace, unless it is a pipeline
   std::size_t bytes_sent;  ///< by one rank to all others together, with flags that travel inside the data
 };
 
@@ -35,20 +37,34 @@ struct AllReduceProblem {
   std::size_t staging_slot;
   bool direct;  // whether peers can reach both arrays, at aligned addresses
   Link link;
+  tuning::LinkSpeed speed;
   Algorithm algorithm;
+  bool may_reorder = false;  // then a ring is taken in place of `algorithm` if it is cheaper
 
   bool operator==(const AllReduceProblem&) const = default;
 };
 
 using AllReduceKernel = kernel::KernelId (*)(DataType type, ReduceOp op, int ranks);
 
-struct AllReduceSchedule {
-  AllReducePlan plan;
-  std::uint32_t share;  // these three as in kernel::AllReduceArgs
+/// The kernel takes a kernel::AllReduceArgs.
+struct Pieces {
+  std::uint32_t share;
   std::uint32_t whole_shares;
   std::uint32_t last_share;
+};
+
+/// Each rank completes one slice.
+struct Slices {
+  std::size_t bytes;
+  kernel::Pipeline pipeline;
+};
+
+struct AllReduceSchedule {
+  AllReducePlan plan;
+  std::variant<Pieces, Slices> cut;
   int threads;
   AllReduceKernel kernel;
+  double microseconds;
 };
 
 AllReduceSchedule schedule_all_reduce(const AllReduceProblem& problem);

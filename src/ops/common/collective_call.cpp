@@ -5,9 +5,10 @@
 
 namespace peerheap::ops {
 
-std::size_t CollectiveCall::check_options(Operation operation, Algorithm algorithm, int max_blocks) const {
+std::size_t CollectiveCall::check_options(Operation operation, Algorithm algorithm, int max_blocks,
+                                          ReduceOrder order) const {
   if (!is_known(algorithm)) refuse("algorithm is not one of Algorithm");
-  if (!accepts(operation, algorithm)) refuse("it has no algorithm ", to_string(algorithm));
+  if (!accepts(operation, algorithm, order)) refuse("it has no algorithm ", to_string(algorithm));
   if (max_blocks < 0) refuse("max_blocks is ", max_blocks, ", and cannot be negative");
   return static_cast<std::size_t>(context().block_cap(max_blocks));
 }

@@ -51,7 +51,8 @@ class CollectiveCall : public Invocation {
   [[nodiscard]] kernel::RankMask all_but(int rank) const { return everyone() & ~(kernel::RankMask{1} << rank); }
 
   /// Checks the options for `operation`, which may be a part of this call. Returns the most blocks that it may take.
-  [[nodiscard]] std::size_t check_options(Operation operation, Algorithm algorithm, int max_blocks) const;
+  [[nodiscard]] std::size_t check_options(Operation operation, Algorithm algorithm, int max_blocks,
+                                          ReduceOrder order = ReduceOrder::by_rank) const;
 
   /// What was asked for; or else what `peerheap tune` has found best, if it has been run.
   [[nodiscard]] Algorithm tuned(Algorithm asked, Operation operation, bool symmetric, std::size_t bytes) const {

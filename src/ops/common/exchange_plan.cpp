@@ -30,7 +30,7 @@ ExchangePlan plan_push(const ExchangeProblem& problem) {
           .piece_bytes = static_cast<std::uint32_t>(piece_bytes),
           .rounds = {},
           .bytes_sent = traffic.sent,
-          .microseconds = tuning::microseconds(problem.link, traffic)};
+          .microseconds = tuning::microseconds(problem.link, problem.speed, traffic)};
 }
 
 ExchangePlan plan_one_shot(const ExchangeProblem& problem) {
@@ -53,7 +53,26 @@ ExchangePlan plan_one_shot(const ExchangeProblem& problem) {
           .piece_bytes = 0,
           .rounds = rounds,
           .bytes_sent = payload,
-          .microseconds = tuning::microseconds(problem.link, traffic)};
+          .microseconds = tuning::microseconds(problem.link, problem.speed, traffic)};
+}
+
+ExchangePlan plan_pipelined(const ExchangeProblem& problem) {
+  const std::size_t payload = (problem.ranks - 1) * problem.longest;
+  const PipelinePlan plan = PipelinePlan::of(
+      problem, problem.longest, {.stages = 2, .sent = payload, .moved = (2 * problem.longest) + (4 * payload)});
+  return {.algorithm = Algorithm::pipelined,
+          .blocks = plan.blocks,
+          .threads = kernel::block_threads,
+          .pieces = 1,
+          .piece_bytes = 0,
+          .rounds = {},
+          .bytes_sent = plan.bytes_sent,
+          .microseconds = plan.microseconds,
+          .pipeline = plan.pipeline};
+}
+
+bool is_cheaper(const ExchangePlan& first, const ExchangePlan& second) {
+  return first.microseconds < second.microseconds;
 }
 
 }  // namespace
@@ -61,11 +80,12 @@ ExchangePlan plan_one_shot(const ExchangeProblem& problem) {
 ExchangePlan plan_exchange(const ExchangeProblem& problem) {
   if (problem.algorithm == Algorithm::push) return plan_push(problem);
   if (problem.algorithm == Algorithm::one_shot) return plan_one_shot(problem);
+  if (problem.algorithm == Algorithm::pipelined) return plan_pipelined(problem);
   if (problem.algorithm != Algorithm::automatic)
     throw InvalidArgument(text("an exchange has no algorithm ", to_string(problem.algorithm)));
-  const ExchangePlan bulk = plan_one_shot(problem);
-  const ExchangePlan push = plan_push(problem);
-  return push.microseconds <= bulk.microseconds ? push : bulk;
+  ExchangePlan best = plan_one_shot(problem);
+  if (can_price_pipelines(problem.speed)) best = std::min(best, plan_pipelined(problem), is_cheaper);
+  return problem.can_push ? std::min(plan_push(problem), best, is_cheaper) : best;
 }
 
 }  // namespace peerheap::ops

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernel/rounds.hpp"
+#include "ops/common/pipeline_plan.hpp"
 #include "peerheap/algorithm.hpp"
 #include "tuning/cost_model.hpp"
 
@@ -18,8 +19,10 @@ struct ExchangeProblem {
   std::size_t staging_slot;
   bool direct;
   Link link;
-  Algorithm algorithm;        // not `two_shot`
-  bool same_for_all = false;  // then what is staged is staged once, and fetched
+  tuning::LinkSpeed speed;
+  Algorithm algorithm;        // one that all-gather has
+  bool same_for_all = false;  // then `one_shot` stages it once, and the receivers fetch it
+  bool can_push = true;
 };
 
 struct ExchangePlan {
@@ -31,6 +34,7 @@ struct ExchangePlan {
   kernel::Rounds rounds;  // for `one_shot`
   std::size_t bytes_sent;
   double microseconds;
+  kernel::Pipeline pipeline{};  // for `pipelined`
 };
 
 ExchangePlan plan_exchange(const ExchangeProblem& problem);

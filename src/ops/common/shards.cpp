@@ -12,6 +12,7 @@ ExchangeProblem exchange_problem(const CollectiveCall& call, std::size_t longest
           context.workspace().staging_slot,
           reached.identity != 0,
           context.topology().link,
+          context.topology().speed,
           algorithm};
 }
 

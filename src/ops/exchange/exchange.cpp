@@ -47,6 +47,8 @@ class Exchanger {
     };
     if (plan.algorithm == Algorithm::push) {
       submit.template operator()<kernel::ExchangePush<Pattern>>({ends(), plan.piece_bytes, pattern});
+    } else if (plan.algorithm == Algorithm::pipelined) {
+      submit.template operator()<kernel::PipelinedExchange<Pattern>>({ends(), plan.pipeline, pattern});
     } else if (const EvenPattern* distinct = if_distinct(pattern)) {
       submit.template operator()<kernel::Exchange>({ends(), plan.rounds, *distinct});
     } else {
@@ -60,6 +62,30 @@ class Exchanger {
   CollectiveCall& call_;
   Checked input_;
   Checked output_;
+};
+
+struct BroadcastPipeline {
+  std::size_t slice;
+  PipelinePlan plan;
+
+  static BroadcastPipeline of(const ExchangeProblem& problem) {
+    const std::size_t bytes = problem.longest;
+    const std::size_t slice = slice_of(bytes, std::max<std::size_t>(problem.ranks - 1, 1));
+    const int stages = kernel::PipelinedBroadcast::stages(static_cast<int>(problem.ranks));
+    return {slice, PipelinePlan::of(problem, slice,
+                                    {.stages = stages,
+                                     .sent = problem.ranks > 1 ? bytes : 0,
+                                     .moved = 2 * bytes * static_cast<unsigned>(stages - 1)})};
+  }
+
+  Choice run(CollectiveCall& call, const Exchanger& exchanger, std::size_t bytes, int root) const {
+    call.description.algorithm = Algorithm::pipelined;
+    call.description.blocks = static_cast<std::uint16_t>(plan.blocks);
+    const kernel::PipelinedBroadcast::Args args{exchanger.ends().collective, bytes, slice, plan.pipeline, root};
+    call.submit({ExchangeKernels::id<kernel::PipelinedBroadcast>(), &args, sizeof(args), exec::Ordering::collective,
+                 plan.blocks, kernel::block_threads});
+    return {Algorithm::pipelined, plan.blocks, plan.bytes_sent};
+  }
 };
 
 Choice all_to_all_by_splits(CollectiveCall& call, const ConstArrayRef& input, const ArrayRef& output,
@@ -131,13 +157,23 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
   if (call.context().rank() == root) exchanger.keep_output_on_failure();
   const kernel::RankMask from_root = kernel::RankMask{1} << root;
 
+  const ExchangeProblem problem = exchange_problem(call, array.bytes, array, options.algorithm, block_cap);
+  if (options.algorithm == Algorithm::pipelined)
+    return BroadcastPipeline::of(problem).run(call, exchanger, array.bytes, root);
+
   const bool must_forward = options.algorithm == Algorithm::two_shot;
-  const std::size_t slice = round_up(divide_up(array.bytes, call.ranks()), kernel::share_grain);
+  const std::size_t slice = slice_of(array.bytes, call.ranks());
   const ExchangePlan straight = exchanger.plan(array.bytes, must_forward ? Algorithm::automatic : options.algorithm,
                                                block_cap, /*same_for_all=*/true);
   const ExchangePlan half = exchanger.plan(slice, Algorithm::automatic, block_cap);
   constexpr double launch_us = 1;
-  const bool pays = call.ranks() > 2 && (2 * half.microseconds) + launch_us < straight.microseconds;
+  const double forwarding_us = (2 * half.microseconds) + launch_us;
+  const bool pays = call.ranks() > 2 && forwarding_us < straight.microseconds;
+  if (options.algorithm == Algorithm::automatic && can_price_pipelines(problem.speed)) {
+    const auto pipeline = BroadcastPipeline::of(problem);
+    if (pipeline.plan.microseconds < (pays ? forwarding_us : straight.microseconds))
+      return pipeline.run(call, exchanger, array.bytes, root);
+  }
   if (!must_forward && (options.algorithm != Algorithm::automatic || !pays)) {
     return exchanger.run(EvenPattern{array.bytes, array.bytes, from_root, call.all_but(root), Cell::first, Cell::first},
                          straight);

@@ -28,9 +28,9 @@ std::size_t total_bytes(const std::vector<Face>& faces) {
 /// Packets save a fence, and cost their flags and the work of taking them apart.
 Algorithm cheapest(const tuning::LinkCosts& costs, std::size_t bytes, std::size_t block_cap) {
   const auto items = static_cast<double>(divide_up(bytes, item_bytes));
-  const double extra = items * (((DensePackets::sent_bytes - item_bytes) * costs.sent_us) +
+  const double extra = items * (((DensePackets::sent_bytes - item_bytes) * costs.speed.sent_us) +
                                 (costs.packet_us / static_cast<double>(block_cap)));
-  return extra <= costs.fence_us ? Algorithm::push : Algorithm::one_shot;
+  return extra <= costs.speed.fence_us ? Algorithm::push : Algorithm::one_shot;
 }
 
 }  // namespace

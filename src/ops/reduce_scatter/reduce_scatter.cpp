@@ -25,12 +25,27 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
   if (call.spans_machines()) return internode::reduce_scatter(call, in, out, shards, options.max_blocks);
 
   const Algorithm wanted = call.tuned(options.algorithm, Operation::reduce_scatter, in.identity != 0, longest);
-  const ExchangeProblem problem = exchange_problem(call, longest, in, equal ? wanted : Algorithm::one_shot, block_cap);
+  ExchangeProblem problem = exchange_problem(call, longest, in, wanted, block_cap);
+  problem.can_push = equal;
+  if (!equal && wanted == Algorithm::push) problem.algorithm = Algorithm::automatic;  // from the tuning file
   const ExchangePlan plan = plan_exchange(problem);
   Call& description = call.description;
   description.algorithm = plan.algorithm;
   description.input = in.identity;
 
+  if (plan.algorithm == Algorithm::pipelined) {
+    description.blocks = static_cast<std::uint16_t>(plan.blocks);
+    const kernel::PipelinedReduceArgs args{call.for_kernel(out),
+                                           in.data,
+                                           plan.pipeline,
+                                           options.op,
+                                           kernel::PipelinedReduceArgs::Receivers::owner,
+                                           0,
+                                           shards};
+    call.submit({ReduceScatterKernels::reducing_id<kernel::PipelinedReduce>(type, options.op, ranks), &args,
+                 sizeof(args), exec::Ordering::collective, plan.blocks, plan.threads});
+    return {plan.algorithm, plan.blocks, plan.bytes_sent};
+  }
   if (plan.algorithm == Algorithm::one_shot) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
     const kernel::ReduceScatterArgs args{call.for_kernel(out), in.data, in.stride, plan.rounds, options.op, shards};

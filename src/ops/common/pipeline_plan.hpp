@@ -1,0 +1,45 @@
+// How a pipeline is cut into chunks and shares. Pure logic, and the same on all ranks.
+#pragma once
+
+#include <algorithm>
+
+#include "base/sizes.hpp"
+#include "kernel/pipeline.hpp"
+#include "kernel/rounds.hpp"
+#include "tuning/cost_model.hpp"
+
+namespace peerheap::ops {
+
+struct PipelinePlan {
+  kernel::Pipeline pipeline;
+  int blocks;
+  std::size_t bytes_sent;
+  double microseconds;
+
+  /// For segments of up to `longest` bytes. `problem` is an ExchangeProblem or an AllReduceProblem.
+  template <class Problem>
+  static PipelinePlan of(const Problem& problem, std::size_t longest, const tuning::PipelineTraffic& traffic) {
+    constexpr std::size_t grain = kernel::share_grain;
+    const tuning::LinkCosts& costs = tuning::costs_of(problem.link);
+    const std::size_t segment = std::max<std::size_t>(longest, 1);
+    const std::size_t room = problem.staging_slot / kernel::Pipeline::cells;
+    const std::size_t blocks = std::min({divide_up(segment, costs.share), problem.block_cap, room / grain});
+    const std::size_t most = round_down(std::min(room / blocks, costs.chunk / problem.ranks), grain);
+    const std::size_t chunks = divide_up(segment, blocks * most);
+    const std::size_t share = round_up(divide_up(segment, chunks * blocks), grain);
+    return {{static_cast<std::uint32_t>(share), static_cast<std::uint32_t>(chunks)},
+            static_cast<int>(blocks),
+            traffic.sent,
+            tuning::microseconds(problem.link, problem.speed, traffic, chunks, static_cast<int>(blocks))};
+  }
+};
+
+/// Whether the automatic choice may be a pipeline. The table's speeds were fitted without them, and cannot rank them.
+inline bool can_price_pipelines(const tuning::LinkSpeed& speed) { return speed.measured; }
+
+/// An array cut into `count` slices of this many bytes has its blocks on different cache lines.
+inline std::size_t slice_of(std::size_t bytes, std::size_t count) {
+  return round_up(divide_up(bytes, count), kernel::share_grain);
+}
+
+}  // namespace peerheap::ops
