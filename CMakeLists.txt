@@ -3,6 +3,7 @@ project(peerheap VERSION 0.1.0 DESCRIPTION "Symmetric memory and stream-ordered 
 
 set(PEERHEAP_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO to do so if there is a CUDA toolkit")
 set(PEERHEAP_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as thread or address,undefined")
+set(PEERHEAP_FLASHINFER "" CACHE PATH "The folder of FlashInfer's Python package, for the benchmark that races its kernels")
 option(PEERHEAP_TOOL "Build the peerheap command" ${PROJECT_IS_TOP_LEVEL})
 option(PEERHEAP_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(PEERHEAP_DEVELOP "Build the tests, examples and benchmarks" OFF)

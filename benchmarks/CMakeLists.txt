@@ -12,6 +12,10 @@ if(peerheap_has_cuda)
   add_executable(bench-to-one-device to_one_device.cpp ../tests/peer/real_gpus.cpp)
   target_include_directories(bench-to-one-device PRIVATE ../tests)
   target_link_libraries(bench-to-one-device PRIVATE peerheap-support peerheap-internal)
+
+  if(PEERHEAP_FLASHINFER)
+    add_subdirectory(flashinfer)
+  endif()
 endif()
 
 if(MPI_FOUND)

@@ -1,0 +1,30 @@
+# Compiles FlashInfer's kernels from its Python package. Their waits have no bound and they take the whole GPU, so the
+# build uses copies whose waits give up, and whose launcher can be told of fewer SMs.
+set(headers ${PEERHEAP_FLASHINFER}/data/include)
+
+# The arguments after the file are pairs: a regular expression, and what replaces it.
+function(copy_with_changes file)
+  file(READ ${headers}/flashinfer/comm/${file} source)
+  while(ARGN)
+    list(POP_FRONT ARGN old new)
+    if(NOT source MATCHES "${old}")
+      message(FATAL_ERROR "FlashInfer's ${file} lacks \"${old}\". The benchmark is written for release 0.7.8.")
+    endif()
+    string(REGEX REPLACE "${old}" "${new}" source "${source}")
+  endwhile()
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/bounded/${file} "${source}")
+endfunction()
+
+copy_with_changes(trtllm_allreduce_fusion.cuh
+  "while \\((!done|ld_flag[^\n]*|\\*reinterpret_cast<int volatile[^\n]*)\\) {" "PEERHEAP_BOUNDED_WHILE(\\1) {"
+  "sm_count = get_sm_count\\(\\)" "sm_count = peerheap::multiprocessors_for_peers")
+copy_with_changes(vllm_custom_all_reduce.cuh "while \\((ld_flag[^\n]* != val)\\)" "PEERHEAP_BOUNDED_WHILE(\\1)")
+copy_with_changes(allreduce_fusion_ws2_specialized.cuh
+  "while \\(!probe_ready\\(pb\\)\\)" "while (!probe_ready(pb) && !peerheap::is_out_of_time())")
+
+add_executable(bench-flashinfer main.cpp peers.cu)
+target_include_directories(bench-flashinfer PRIVATE ..)
+target_include_directories(bench-flashinfer SYSTEM PRIVATE
+  ${CMAKE_CURRENT_BINARY_DIR} ${headers}/flashinfer/comm ${PEERHEAP_FLASHINFER}/data/spdlog/include)
+target_compile_options(bench-flashinfer PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+target_link_libraries(bench-flashinfer PRIVATE peerheap-support peerheap-internal)
