@@ -38,6 +38,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "PipelinedExchange<": (FLAGS,),
     "PipelinedBroadcast>": (FLAGS,),
     "LinkTimer>": (FLAGS,),
+    "OrderingTest>": (FLAGS, *PACKETS),
     "AllReduceRmsNormPush<": PACKETS,
     "RmsNorm<": LOCAL,
     "ReduceScatterPush<": PACKETS,

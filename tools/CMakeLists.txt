@@ -1,12 +1,18 @@
 add_library(peerheap-support STATIC
-  support/cpu_processor.cpp support/halo_reference.cpp support/nccl.cpp support/reference.cpp support/stopwatch.cpp)
+  support/cpu_processor.cpp
+  support/fixture.cpp
+  support/halo_reference.cpp
+  support/nccl.cpp
+  support/random_op.cpp
+  support/reference.cpp
+  support/stopwatch.cpp)
 if(peerheap_has_cuda)
   target_sources(peerheap-support PRIVATE support/gpu_processor.cpp support/pack.cu)
 endif()
 target_include_directories(peerheap-support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(peerheap-support PUBLIC peerheap-headers)
 
-add_executable(peerheap-tool
+add_library(peerheap-commands OBJECT
   bench/bench.cpp
   bench/collectives.cpp
   bench/halo.cpp
@@ -14,17 +20,28 @@ add_executable(peerheap-tool
   bench/messages.cpp
   bench/report.cpp
   bench/tune.cpp
+  check/check.cpp
+  check/checker.cpp
+  check/findings.cpp
+  check/html.cpp
+  check/loss.cpp
+  check/operations.cpp
+  check/pairs.cpp
   command_line.cpp
   info.cpp
   launch.cpp
   main.cpp
+  ranks.cpp
   status.cpp)
-target_link_libraries(peerheap-tool PRIVATE peerheap-support)
+target_link_libraries(peerheap-commands PUBLIC peerheap-support)
+target_compile_options(peerheap-commands PRIVATE $<$<CONFIG:Release>:-O1>)  # builds in two thirds of the time
+
+add_executable(peerheap-tool)
+target_link_libraries(peerheap-tool PRIVATE peerheap-commands)
 # It uses more than the installed library exports.
 if(SKBUILD)
   target_link_libraries(peerheap-tool PRIVATE peerheap-internal)
 else()
   target_link_libraries(peerheap-tool PRIVATE peerheap-objects)
 endif()
-target_compile_options(peerheap-tool PRIVATE $<$<CONFIG:Release>:-O1>)  # builds in two thirds of the time
 set_target_properties(peerheap-tool PROPERTIES OUTPUT_NAME peerheap)

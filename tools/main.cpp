@@ -8,6 +8,8 @@
 #include "bench/bench.hpp"
 #include "bench/race.hpp"
 #include "bench/tune.hpp"
+#include "check/check.hpp"
+#include "check/parts.hpp"
 #include "command_line.hpp"
 #include "info.hpp"
 #include "launch.hpp"
@@ -26,6 +28,7 @@ constexpr const char* overview = R"(usage: peerheap COMMAND [--help] | --version
 Symmetric memory and stream-ordered peer communication for GPUs.
 
   launch   start ranks on this machine
+  check    test whether peerheap works on this machine, and what it gains
   info     show the GPUs, their links, and which kinds of memory work
   status   show whom each running rank waits for, and its last calls
   bench    time an operation, and check its results
@@ -158,6 +161,26 @@ int run_tune(Words words) {
   return bench(options, command);
 }
 
+int run_check(Words words) {
+  CheckOptions options;
+  const Choices<Memory> memories{{Memory::cuda, Memory::pinned, Memory::nccl, Memory::host}};
+  const Command command{"peerheap check [OPTIONS]",
+                        "Verifies every operation, the order of writes and the report of a dead rank, measures the "
+                        "links, and races NCCL.\n"
+                        "The exit status is 1 if anything is wrong. For several machines, start it with your launcher.",
+                        {{"--ranks", "N", "How many; by default one for each GPU, and at least 2",
+                          [&](auto word) { options.ranks = parse_number(word, 2, rank_limit); }, "-n"},
+                         {"--memory", memories.names(), "Only this kind; by default each that is usable",
+                          [&](auto word) { options.memory = memories(word); }},
+                         {"--output", "FILE", "The HTML report; " + options.output + " by default",
+                          [&](auto word) { options.output = word; }},
+                         flag("--json", "Print JSON instead of text", options.json)}};
+  const auto operands = command.parse(words);
+  if (!operands) return 0;
+  if (!operands->empty()) throw UsageError("check takes only options");
+  return check(options, own_command("check", words));
+}
+
 /// For a command that only prints.
 int run_report(Words words, const std::string& name, const char* summary, void (*print)(std::ostream&)) {
   const auto operands = Command{"peerheap " + name, summary}.parse(words);
@@ -167,10 +190,12 @@ int run_report(Words words, const std::string& name, const char* summary, void (
 }
 
 int run(Words words) {
-  if (words.empty()) throw UsageError("name a command: launch, info, status, bench or tune");
+  if (words.empty()) throw UsageError("name a command: launch, check, info, status, bench or tune");
   const std::string& command = words.front();
   if (command == "launch") return run_launch(words.subspan(1));
   if (command == "bench") return run_bench(words.subspan(1));
+  if (command == "check") return run_check(words.subspan(1));
+  if (command == losing_command) return run_losing_rank();
   if (command == "tune") return run_tune(words.subspan(1));
   if (command == "info")
     return run_report(words.subspan(1), command, "Shows the GPUs, their links, and which kinds of memory work.",

@@ -1,8 +1,5 @@
 #include "tuning/tuning_file.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -11,7 +8,7 @@
 #include <sstream>
 #include <vector>
 
-#include "base/os/fd.hpp"
+#include "base/os/file.hpp"
 #include "base/os/process.hpp"
 #include "base/sizes.hpp"
 #include "base/text.hpp"
@@ -177,26 +174,7 @@ std::optional<Tuning> read_tuning(const fs::path& path) {
   return Tuning::parse(std::string(std::istreambuf_iterator<char>(in), {}));
 }
 
-void write_tuning(const fs::path& path, const Tuning& tuning) {
-  const std::string contents = tuning.format();
-  std::error_code error;
-  const fs::path target = fs::weakly_canonical(fs::absolute(path), error);  // a link stays a link
-  if (!error) fs::create_directories(target.parent_path(), error);
-  const fs::path draft = target.string() + '.' + os::random_token();
-  if (!error) {
-    const os::Fd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-    errno = file ? ENOSPC : errno;  // what a short write means
-    if (!file || ::write(file.get(), contents.data(), contents.size()) != std::ssize(contents) ||
-        ::fsync(file.get()) != 0)
-      error = {errno, std::generic_category()};
-  }
-  if (std::error_code absent; !error && fs::exists(target, absent))
-    fs::permissions(draft, fs::status(target, absent).permissions(), error);
-  if (!error) fs::rename(draft, target, error);
-  if (!error) return;
-  ::unlink(draft.c_str());
-  throw Error(text("cannot write ", path.string(), ": ", error.message()));
-}
+void write_tuning(const fs::path& path, const Tuning& tuning) { os::replace_file(path, tuning.format()); }
 
 Tuning load_tuning(const std::optional<std::string>& gpu, std::string& warning) {
   const auto path = tuning_path();

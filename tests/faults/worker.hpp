@@ -3,9 +3,15 @@
 #include <array>
 #include <memory>
 
-#include "faults/ops.hpp"
+#include "support/random_op.hpp"
 
 namespace peerheap::test {
+
+using support::Broken;
+using support::Fixture;
+using support::Kind;
+using support::Op;
+using support::Rng;
 
 /// One rank's part in a random program, on a communicator and its subgroups. All ranks have the same seed.
 /// Its calls are collective. They throw the library's errors, or Broken.

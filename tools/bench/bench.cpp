@@ -2,8 +2,6 @@
 
 #include <malloc.h>
 
-#include <cstdlib>
-#include <future>
 #include <iostream>
 
 #include "base/os/process.hpp"
@@ -13,36 +11,11 @@
 #include "bootstrap/job.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "launch.hpp"
+#include "ranks.hpp"
 #include "support/nccl.hpp"
 
 namespace peerheap::tool {
 namespace {
-
-using Join = std::function<Communicator(const CommunicatorOptions& options, bool hosts)>;
-
-// NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment yet
-
-/// What ranks that are threads on one GPU need. CUDA reads it as it starts, which is before we know if they will be.
-class ThreadSettings {
- public:
-  ThreadSettings() {
-    suggest("CUDA_DEVICE_MAX_CONNECTIONS", "32");
-    suggest("CUDA_MODULE_LOADING", "EAGER");
-  }
-
-  void withdraw() const {
-    for (const char* name : added_) unsetenv(name);
-  }
-
- private:
-  void suggest(const char* name, const char* value) {
-    if (!os::env(name)) setenv(added_.emplace_back(name), value, 1);
-  }
-
-  std::vector<const char*> added_;
-};
-
-// NOLINTEND(concurrency-mt-unsafe)
 
 bool has_no_choices(const BenchOptions& options) {
   return options.operation == "put" || options.operation == "send-recv";
@@ -50,18 +23,17 @@ bool has_no_choices(const BenchOptions& options) {
 
 bool needs_nccl(const BenchOptions& options) { return options.memory == Memory::nccl || options.machines.size() > 1; }
 
-/// The processor is handed back, to be destroyed once no rank of this process has a kernel that waits.
 std::unique_ptr<support::Processor> run_rank(const BenchOptions& options, const Join& join) {
   CommunicatorOptions settings{
       .memory = Memory::host, .host_id = "", .on_error = [](const Error&) {}};    // main prints what is thrown
   if (!os::env("PEERHEAP_TIMEOUT")) settings.timeout = std::chrono::seconds(60);  // others may be loading NCCL
-  Communicator hosts = join(settings, true);
+  Communicator hosts = join(settings);
   if (settings.timeout && !needs_nccl(options)) settings.timeout = std::chrono::seconds(10);
   settings.memory = options.memory;
   settings.host_id.reset();
   settings.dependent_launch = !options.no_dependent_launch;
   if (has_no_choices(options)) settings.max_blocks = options.max_blocks.front();
-  Communicator comm = join(settings, false);
+  Communicator comm = join(settings);
 
   auto processor = support::Processor::make(comm.gpu());
   if (options.tuning_file) {
@@ -72,35 +44,12 @@ std::unique_ptr<support::Processor> run_rank(const BenchOptions& options, const 
   return processor;
 }
 
-void run_threads(BenchOptions options, int ranks) {
-  options.threads = true;
-  const ThreadRanks hosts(ranks);
-  const ThreadRanks processors(ranks);
-  std::vector<std::future<std::unique_ptr<support::Processor>>> threads(static_cast<std::size_t>(ranks));
-  for (int rank = 0; auto& thread : threads) {
-    thread = std::async(std::launch::async, run_rank, options,
-                        [&, rank](const CommunicatorOptions& settings, bool on_hosts) {
-                          return Communicator::from_threads(on_hosts ? hosts : processors, rank, settings);
-                        });
-    ++rank;
-  }
-  for (const auto& thread : threads) thread.wait();
-  for (auto& thread : threads) thread.get();
-}
-
 /// Each run makes large arrays on the host. Mapping them anew would take several times as long as all the rest.
 void keep_freed_memory() {
   // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread yet
   ::mallopt(M_MMAP_MAX, 0);
   ::mallopt(M_TRIM_THRESHOLD, -1);
   // NOLINTEND(concurrency-mt-unsafe)
-}
-
-bool processes_would_take_turns(const BenchOptions& options, int ranks) {
-  if (options.memory == Memory::host || (options.memory == Memory::automatic && os::env("PEERHEAP_MEMORY") == "host"))
-    return false;
-  const int gpus = exec::gpu_count();
-  return gpus > 0 && ranks > gpus && !exec::describe_gpu(0).under_mps;
 }
 
 }  // namespace
@@ -118,21 +67,24 @@ int bench(const BenchOptions& options, const std::vector<std::string>& own_comma
           text(job.launcher, " has started ", job.size, " ranks already; leave out --ranks and --threads"));
     }
     keep_freed_memory();
-    run_rank(options,
-             [](const CommunicatorOptions& settings, bool /*hosts*/) { return Communicator::from_env(settings); });
+    run_rank(options, Communicator::from_env);
     return 0;
   }
 
   const int ranks = options.ranks.value_or(2);
   if (needs_nccl(options)) {
     if (options.threads) throw InvalidArgument("nccl memory and --machines need ranks that are processes");
-    if (ranks > exec::gpu_count())
+    if (ranks > exec::gpu_count()) {
       support::Nccl::prepare_to_share_gpus(options.nccl_blocks != 0 ? options.nccl_blocks : 128 / ranks);
+      support::Nccl::keep_to_loopback();
+    }
     return launch({.ranks = ranks, .machines = options.machines, .command = own_command});
   }
   const ThreadSettings settings;
-  if (options.threads || processes_would_take_turns(options, ranks)) {
-    run_threads(options, ranks);
+  if (options.threads || processes_would_take_turns(options.memory, ranks)) {
+    BenchOptions in_threads = options;
+    in_threads.threads = true;
+    run_threads(ranks, [&](const Join& join) { return run_rank(in_threads, join); });
     return 0;
   }
   settings.withdraw();

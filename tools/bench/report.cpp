@@ -15,11 +15,6 @@ constexpr int json_version = 1;
 
 double gigabytes_a_second(const Row& row) { return static_cast<double>(row.bytes) / row.microseconds / 1e3; }
 
-std::string readable(std::size_t bytes) {
-  if (bytes >= mib && bytes % mib == 0) return text(bytes / mib, " MiB");
-  return bytes >= kib && bytes % kib == 0 ? text(bytes / kib, " KiB") : text(bytes, " B");
-}
-
 Json case_json(const CaseFigures& figures) {
   return Json::object({{"shape", figures.shape},
                        {"payload_bytes", figures.payload_bytes},
@@ -28,6 +23,11 @@ Json case_json(const CaseFigures& figures) {
 }
 
 }  // namespace
+
+std::string readable(std::size_t bytes) {
+  if (bytes >= mib && bytes % mib == 0) return text(bytes / mib, " MiB");
+  return bytes >= kib && bytes % kib == 0 ? text(bytes / kib, " KiB") : text(bytes, " B");
+}
 
 void print_table(std::ostream& out, const Report& report) {
   out << report.operation << " of " << report.type << " on " << report.ranks << " ranks ("

@@ -43,6 +43,9 @@ struct Report {
   std::vector<Row> rows{};
 };
 
+/// Such as "16 KiB".
+std::string readable(std::size_t bytes);
+
 void print_table(std::ostream& out, const Report& report);
 void print_json(std::ostream& out, const Report& report);
 

@@ -9,30 +9,30 @@
 #include "base/text.hpp"
 #include "nccl/library.hpp"
 #include "peerheap/peerheap.hpp"
+#include "support/hosts.hpp"
 
 namespace peerheap::support {
 namespace {
 
 constexpr int first_to_share_a_gpu = 23000;
-constexpr int sum = 0;
-constexpr int maximum = 2;
+constexpr int nccl_sum = 0;
+constexpr int nccl_max = 2;
 
 void suggest(const char* name, const std::string& value) {
   setenv(name, value.c_str(), /*replace=*/0);  // NOLINT(concurrency-mt-unsafe): our threads read no variable by now
 }
 
-void keep_to_loopback() {
+}  // namespace
+
+void Nccl::keep_to_loopback() {
   suggest("NCCL_SOCKET_IFNAME", "lo");
   suggest("NCCL_IB_DISABLE", "1");
 }
-
-}  // namespace
 
 void Nccl::prepare_to_share_gpus(int blocks) {
   suggest("NCCL_MULTI_RANK_GPU_ENABLE", "1");
   suggest("NCCL_NVLS_ENABLE", "0");
   if (blocks != 0) suggest("NCCL_MAX_CTAS", text(blocks));
-  keep_to_loopback();
 }
 
 /// The race takes any release of NCCL 2, which has kept these calls as they are.
@@ -55,8 +55,7 @@ std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, Processor& processor, cons
   } catch (const Error& error) {
     obstacle = error.what();
   }
-  int version = library ? library->version() : 0;
-  all_reduce(hosts, {&version, 1}, {&version, 1}, {}, {.op = ReduceOp::min});
+  const int version = -static_cast<int>(most_of_hosts(hosts, library ? -library->version() : 0));
   note = nccl::version_text(version);
   if (version == 0 || (settings.ranks_on_gpu > 1 && version < first_to_share_a_gpu)) {
     note = version == 0 ? "not run: " + obstacle
@@ -64,7 +63,7 @@ std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, Processor& processor, cons
     return nullptr;
   }
   if (settings.ranks_on_gpu > 1) prepare_to_share_gpus(settings.blocks);
-  keep_to_loopback();
+  if (hosts.machines() == 1) keep_to_loopback();
   if (settings.blocks != 0) {
     suggest("NCCL_MAX_CTAS", text(settings.blocks));
     note += text(", at most ", settings.blocks, " blocks");
@@ -78,9 +77,9 @@ const char* Nccl::memory_note() const {
 
 Nccl::Nccl(std::unique_ptr<Library> library, Communicator& hosts, Processor& processor, std::size_t bytes)
     : library_(std::move(library)), ranks_(hosts.size()), stream_(processor.stream()) {
-  std::array<std::int64_t, sizeof(nccl::Id) / sizeof(std::int64_t)> id{};
+  std::array<char, sizeof(nccl::Id)> id{};
   if (hosts.rank() == 0) library_->call("ncclGetUniqueId", &id);
-  all_reduce(hosts, id, id);
+  gather_from_hosts(hosts, {id.data(), id.size()}).front().copy(id.data(), id.size());
   library_->call("ncclCommInitRank", &comm_, hosts.size(), id, hosts.rank());
   arrays_.push_back({processor.allocate(bytes), processor.allocate(bytes)});
 
@@ -116,11 +115,11 @@ void Nccl::run(Operation operation, const Arrays& arrays, std::size_t count, int
   };
   switch (operation) {
     case Operation::all_gather: return call("ncclAllGather");
-    case Operation::reduce_scatter: return call("ncclReduceScatter", sum);
+    case Operation::reduce_scatter: return call("ncclReduceScatter", nccl_sum);
     case Operation::all_to_all: return call("ncclAlltoAll");
     case Operation::broadcast: return call("ncclBroadcast", 0);
-    case Operation::reduce: return call("ncclReduce", sum, 0);
-    default: return call("ncclAllReduce", sum);
+    case Operation::reduce: return call("ncclReduce", nccl_sum, 0);
+    default: return call("ncclAllReduce", nccl_sum);
   }
 }
 
@@ -143,7 +142,7 @@ void Nccl::send_and_receive(int peer, const void* out, void* in, std::size_t byt
 }
 
 void Nccl::find_largest(const float* own, float* largest, StreamRef stream) const {
-  library_->call("ncclAllReduce", own, largest, std::size_t{1}, info_of(DataType::float32).nccl_code, maximum, comm_,
+  library_->call("ncclAllReduce", own, largest, std::size_t{1}, info_of(DataType::float32).nccl_code, nccl_max, comm_,
                  stream.cuda());
 }
 

@@ -27,6 +27,9 @@ class Nccl {
   /// Sets NCCL's variables for ranks that share a GPU, unless they are set. NCCL reads them when it first starts.
   static void prepare_to_share_gpus(int blocks);
 
+  /// The same for ranks that are all on this machine.
+  static void keep_to_loopback();
+
   Nccl(const Nccl&) = delete;
   Nccl& operator=(const Nccl&) = delete;
   ~Nccl();

@@ -7,6 +7,7 @@
 #include "base/sizes.hpp"
 #include "base/text.hpp"
 #include "peerheap/peerheap.hpp"
+#include "support/hosts.hpp"
 
 namespace peerheap::support {
 
@@ -20,13 +21,10 @@ Stopwatch::Stopwatch(Communicator& comm, Communicator& hosts, Processor& process
   // Among threads on one GPU, a stream's first large memset holds up other ranks' kernels until its own have ended.
   processor_.enqueue_fill(processor_.allocate(mib), 0, mib);
   comm_.synchronize(processor_.stream());
-  barrier(hosts_);
+  meet(hosts_);
 }
 
-double Stopwatch::most(double value) {
-  all_reduce(hosts_, {&value, 1}, {&value, 1}, {}, {.op = ReduceOp::max});
-  return value;
-}
+double Stopwatch::most(double value) { return most_of_hosts(hosts_, value); }
 
 double Stopwatch::measure(const Workload& workload) {
   const double most_calls = comm_.gpu() ? 200 : 20'000;
@@ -48,7 +46,7 @@ double Stopwatch::measure(const Workload& workload) {
 double Stopwatch::checked_run(const Workload& workload, const Work& calls) {
   const Sample sample = workload.sample(++seed_);
   processor_.write(workload.input, sample.input);
-  barrier(hosts_);
+  meet(hosts_);
   calls();  // warms up, and keeps the GPU busy while the host queues the timed run
   barrier(comm_, processor_.stream());
   workload.reset ? workload.reset() : processor_.enqueue_fill(workload.output, 0xFF, sample.expected.size());

@@ -25,7 +25,7 @@ class Stopwatch {
  public:
   static constexpr double usual_run_us = 20'000;
 
-  /// `hosts` has the same ranks as `comm`, on the CPU.
+  /// `hosts` has the same ranks as `comm`.
   Stopwatch(Communicator& comm, Communicator& hosts, Processor& processor, bool in_graph, double run_us = usual_run_us);
 
   /// Microseconds a call: the median of several runs of many calls, each run as long as its slowest rank took.

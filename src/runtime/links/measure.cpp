@@ -1,13 +1,10 @@
 #include "runtime/links/measure.hpp"
 
 #include <algorithm>
-#include <span>
 
-#include "base/os/wait.hpp"
 #include "bootstrap/bytes.hpp"
-#include "kernel/rounds.hpp"
-#include "runtime/call.hpp"
 #include "runtime/links/kernels.hpp"
+#include "runtime/links/probe_step.hpp"
 
 namespace peerheap::runtime {
 namespace {
@@ -17,10 +14,7 @@ using kernel::LinkTimer;
 class LinkMeter {
  public:
   LinkMeter(detail::Context& context, bootstrap::HostGroup& host_group, const char* operation)
-      : context_(context), host_group_(host_group), operation_(operation) {
-    host_group.together(
-        operation, [&] { mailbox_ = context.executor().allocate_mailbox(kernel::block_limit * sizeof(kernel::Word)); });
-  }
+      : step_(context, host_group, operation), host_group_(host_group), operation_(operation) {}
 
   /// Microseconds for a round. A short run warms up, and tells how many rounds fit the time. Then the better of two
   /// counts, since a host may hold up any one.
@@ -38,11 +32,9 @@ class LinkMeter {
 
   /// Microseconds for each byte that a rank sends.
   double byte_us(LinkTimer::Traffic traffic, std::size_t peers) {
-    const tuning::LinkCosts& costs = tuning::costs_of(context_.topology().link);
-    const std::size_t room = context_.workspace().staging_slot / kernel::Pipeline::cells;
-    const std::size_t blocks = std::min(static_cast<std::size_t>(context_.block_cap(0)), room / kernel::share_grain);
-    const std::size_t share = round_down(std::min(room / blocks, costs.chunk / peers), kernel::share_grain);
-    return round_us(traffic, share, static_cast<int>(blocks)) / static_cast<double>(share * blocks * peers);
+    const int blocks = step_.blocks();
+    const std::size_t share = step_.share(blocks, peers);
+    return round_us(traffic, share, blocks) / static_cast<double>(share * peers) / blocks;
   }
 
  private:
@@ -54,27 +46,16 @@ class LinkMeter {
     return static_cast<double>(longest) / 1000;
   }
 
-  /// It is the first of two pieces, so that it does not count among the user's collectives.
-  kernel::Word run_here(LinkTimer::Traffic traffic, kernel::Pipeline pipeline, int blocks) {
-    const std::span times(reinterpret_cast<kernel::Word*>(mailbox_.get()), static_cast<std::size_t>(blocks));
-    const LinkTimer::Args args{{context_.workspace(), Call{.operation = Operation::barrier}.pack(), nullptr, 0},
-                               traffic,
-                               pipeline,
-                               times.data()};
-    exec::Executor& executor = context_.executor();
-    executor.launch_in_background({kernel::LinkKernels::id<LinkTimer>(), &args, sizeof(args), exec::Ordering::stream,
-                                   blocks, kernel::block_threads, 2, 0, 1},
-                                  0, nullptr);
-    os::poll_to_the_end([&] { return executor.background_idle(); });  // the kernel has the deadline
-    context_.watchdog().conclude();
-    context_.watchdog().check();
+  [[nodiscard]] kernel::Word run_here(LinkTimer::Traffic traffic, kernel::Pipeline pipeline, int blocks) const {
+    const auto times = step_.answers().first(static_cast<std::size_t>(blocks));
+    step_.run(kernel::LinkKernels::id<LinkTimer>(),
+              LinkTimer::Args{step_.collective(), traffic, pipeline, times.data()}, blocks);
     return std::ranges::max(times);
   }
 
-  detail::Context& context_;
+  ProbeStep step_;
   bootstrap::HostGroup& host_group_;
   const char* operation_;
-  std::shared_ptr<std::byte> mailbox_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "faults/ops.hpp"
+#include "support/random_op.hpp"
 
 #include <cmath>
 #include <numeric>
@@ -8,12 +8,10 @@
 #include "base/text.hpp"
 #include "support/halo_reference.hpp"
 
-namespace peerheap::test {
+namespace peerheap::support {
 namespace {
 
 using Enqueue = std::function<void(StreamRef)>;
-using support::from_doubles;
-using support::to_doubles;
 
 template <class T>
 Bytes bytes_of(const std::vector<T>& values) {
@@ -26,7 +24,7 @@ std::span<T> span_of(ArrayRef array) {
   return {static_cast<T*>(array.data()), array.count() * size_of(array.type()) / sizeof(T)};
 }
 
-/// Makes one move on one rank.
+/// Makes one call on one rank.
 class Maker {
  public:
   Maker(const Op& move, Communicator& comm, Fixture& fixture, int lane)
@@ -56,7 +54,7 @@ class Maker {
 
  private:
   [[nodiscard]] Bytes values(int rank, std::size_t count) const {
-    return support::random_values(type_, count, op_.seed + static_cast<unsigned>(rank));
+    return random_values(type_, count, op_.seed + static_cast<unsigned>(rank));
   }
 
   [[nodiscard]] Bytes part(const Bytes& whole, std::size_t begin, std::size_t count) const {
@@ -75,7 +73,7 @@ class Maker {
   [[nodiscard]] Bytes reduced(ReduceOp op, OfRank of_rank) const {
     std::vector<Bytes> inputs(ranks_);
     for (int rank = 0; auto& input : inputs) input = of_rank(rank++);
-    return support::reduce_in_order(type_, op, inputs);
+    return reduce_like(comm_, type_, op, inputs);
   }
 
   ArrayRef input(const Bytes& given, bool symmetric = false) {
@@ -181,7 +179,7 @@ class Maker {
     const Bytes residual = values(size_, count);
     const Bytes weight = values(size_ + 1, width);
     const std::array terms{reduced(ReduceOp::sum, [&](int rank) { return values(rank, count); }), residual};
-    const Bytes sum = support::reduce_in_order(type_, ReduceOp::sum, terms);
+    const Bytes sum = reduce_in_order(type_, ReduceOp::sum, terms);
     std::vector<double> normed = to_doubles(type_, sum);
     const std::vector<double> scale = to_doubles(type_, weight);
     for (std::size_t begin = 0; begin < count; begin += width) {
@@ -245,7 +243,7 @@ class Maker {
     for (const int ranks : {down, size_ / down})
       axes.push_back({ranks, 1 + rng_.below(2U), rng_.among({Boundary::keep, Boundary::zero, Boundary::periodic})});
     const HaloOptions options{.corners = rng_.one_in(2), .algorithm = algorithm_for(Operation::halo_exchange)};
-    const support::HaloReference reference(std::vector(ranks_, layout), axes, options.corners);
+    const HaloReference reference(std::vector(ranks_, layout), axes, options.corners);
     const bool reverse = rng_.one_in(3);
     if (reverse) if_failed_ = AfterFailure::nan_where_not_zero;  // the halos may not have been cleared
     const ArrayRef field =
@@ -296,7 +294,8 @@ class Maker {
     const auto recv = [&](int peer, int way) {
       return Recv{output(values(peer + (way * size_), count_ * (way == 0 ? 1 : 4))), peer, (2 * lane_) + way};
     };
-    const std::vector<Message> all{send(next_, 0), recv(next_, 1), send(previous_, 1), recv(previous_, 0)};
+    std::vector<Message> all{send(next_, 0), recv(next_, 1), send(previous_, 1), recv(previous_, 0)};
+    if (comm_.machines() > 1) std::swap(all[1], all[3]);  // NCCL matches by order
     return [&comm = comm_, all](StreamRef stream) { batch(comm, all, stream).wait(stream); };
   }
 
@@ -359,9 +358,9 @@ Op Op::draw(Rng& rng, int ranks, Kind end) {
 
 Op Op::twisted(Rng& rng) const {
   Op odd = *this;
-  constexpr int kinds = static_cast<int>(Kind::barrier) + 1;
+  constexpr int compared = static_cast<int>(Kind::barrier) + 1;
   switch (rng.below(4)) {
-    case 0: odd.kind = static_cast<Kind>((static_cast<int>(kind) + 1 + rng.below(kinds - 1)) % kinds); break;
+    case 0: odd.kind = static_cast<Kind>((static_cast<int>(kind) + 1 + rng.below(compared - 1)) % compared); break;
     case 1: odd.type = type == DataType::float16 ? DataType::bfloat16 : DataType::float16; break;
     case 2: odd.count = count + 1; break;
     default: odd.count = count < 1000 ? 25'000 : 1;
@@ -370,7 +369,7 @@ Op Op::twisted(Rng& rng) const {
 }
 
 std::string Op::name() const {
-  return text("move ", static_cast<int>(kind), " (", count, ' ', to_string(type), ", ", to_string(algorithm),
+  return text(kind_info(kind).name, " (", count, ' ', to_string(type), ", ", to_string(algorithm),
               symmetric ? ", symmetric" : "", in_place ? ", in place" : "", ')');
 }
 
@@ -379,4 +378,4 @@ Enqueue Op::prepare(Communicator& comm, Fixture& fixture, int lane) const {
   return Maker(*this, comm, fixture, lane).make();
 }
 
-}  // namespace peerheap::test
+}  // namespace peerheap::support

@@ -8,9 +8,7 @@
 #include "support/processor.hpp"
 #include "support/reference.hpp"
 
-namespace peerheap::test {
-
-using support::Bytes;
+namespace peerheap::support {
 
 /// The library has broken a promise.
 struct Broken : std::logic_error {
@@ -30,7 +28,7 @@ class Fixture {
   static constexpr std::size_t room = arrays * (array_limit + 4096);
 
   /// Collective. `ordinary` has `room` bytes.
-  Fixture(Communicator& comm, support::Processor& processor, std::byte* ordinary);
+  Fixture(Communicator& comm, Processor& processor, std::byte* ordinary);
 
   /// An array that begins as `before` and must end as `after`. It is misaligned by `shift` elements. Symmetric ones lie
   /// in the same place on all ranks, whatever their sizes.
@@ -67,10 +65,10 @@ class Fixture {
 
   [[nodiscard]] bool holds(const Expectation& expectation, bool failed) const;
 
-  support::Processor& processor_;
+  Processor& processor_;
   Buffer<std::byte> symmetric_;
   std::byte* ordinary_;
   std::vector<Call> calls_;
 };
 
-}  // namespace peerheap::test
+}  // namespace peerheap::support

@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-namespace peerheap::test {
+namespace peerheap::support {
 
 /// The same draws from the same seed, with any standard library.
 class Rng {
@@ -34,4 +34,4 @@ class Rng {
   std::mt19937_64 engine_;
 };
 
-}  // namespace peerheap::test
+}  // namespace peerheap::support

@@ -1,4 +1,4 @@
-#include "faults/fixture.hpp"
+#include "support/fixture.hpp"
 
 #include <cmath>
 #include <utility>
@@ -6,9 +6,9 @@
 #include "base/data_types.hpp"
 #include "base/text.hpp"
 
-namespace peerheap::test {
+namespace peerheap::support {
 
-Fixture::Fixture(Communicator& comm, support::Processor& processor, std::byte* ordinary)
+Fixture::Fixture(Communicator& comm, Processor& processor, std::byte* ordinary)
     : processor_(processor), symmetric_(comm.allocate<std::byte>(room)), ordinary_(ordinary) {}
 
 ArrayRef Fixture::lay(DataType type, bool symmetric, std::size_t shift, const Bytes& before, Bytes after,
@@ -32,11 +32,11 @@ ArrayRef Fixture::lay(DataType type, bool symmetric, std::size_t shift, const By
 bool Fixture::holds(const Expectation& expectation, bool failed) const {
   const auto& [data, type, values, if_failed, tolerance] = expectation;
   const Bytes actual = processor_.read(data, values.size());
-  if (support::first_difference(type, values, actual, tolerance) == values.size() / size_of(type)) return true;
+  if (first_difference(type, values, actual, tolerance) == values.size() / size_of(type)) return true;
   if (!failed || if_failed == AfterFailure::the_same) return false;
   if (!is_floating(type)) return true;
-  const auto wanted = support::to_doubles(type, values);
-  const auto found = support::to_doubles(type, actual);
+  const auto wanted = to_doubles(type, values);
+  const auto found = to_doubles(type, actual);
   for (std::size_t i = 0; i < found.size(); ++i) {
     if (if_failed == AfterFailure::nan_where_not_zero && wanted[i] == 0) continue;
     if (std::abs(found[i] - wanted[i]) > tolerance) return false;  // which a NaN is not
@@ -58,4 +58,4 @@ void Fixture::check(bool failed) {
   }
 }
 
-}  // namespace peerheap::test
+}  // namespace peerheap::support
