@@ -93,6 +93,14 @@ if(NOT PEERHEAP_SANITIZE)  # it replaces functions that the sanitizers do too
   target_compile_options(fault-test PRIVATE -O1)
   add_test(NAME faults COMMAND fault-test host 0 40)
 
+  add_library(thread-nccl MODULE nccl/thread_nccl.cpp)
+  set_target_properties(thread-nccl PROPERTIES UNITY_BUILD OFF)
+  target_include_directories(thread-nccl PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(thread-nccl PRIVATE peerheap-headers peerheap-internal)
+  add_test_program(many-ranks-test nccl/many_ranks_test.cpp)
+  add_test(NAME many-ranks COMMAND many-ranks-test)
+  set_tests_properties(many-ranks PROPERTIES ENVIRONMENT PEERHEAP_NCCL_LIBRARY=$<TARGET_FILE:thread-nccl> RUN_SERIAL ON)
+
   add_subdirectory(planted)
   add_dependencies(process-test peerheap-planted)
 endif()

@@ -109,8 +109,8 @@ void print_info(std::ostream& out) {
   }
   print_tuning(out);
   out << "launcher  " << describe_job() << '\n';
-  out << "limits    " << rank_limit << " ranks, " << channel_limit << " channels, " << (byte_limit >> 40)
-      << " TiB an array\n";
+  out << "limits    " << rank_limit << " ranks on a machine, " << job_rank_limit << " in a job, " << channel_limit
+      << " channels, " << (byte_limit >> 40) << " TiB an array\n";
 }
 
 }  // namespace peerheap::tool

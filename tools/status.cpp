@@ -29,15 +29,14 @@ void print_group(std::ostream& out, std::uint64_t group, const std::map<int, Ans
   const int size = answers.begin()->second.status->size;
   out << "communicator " << text(std::setbase(16), (group >> 40) | (1U << 24)).substr(1) << ", of " << size
       << (size == 1 ? " rank\n" : " ranks\n");
+  for (const auto& [rank, answer] : answers) print_rank(out, answer);
   bootstrap::RankSet silent = 0;
-  for (int rank = 0; rank < std::min(size, rank_limit); ++rank) {
-    const auto answer = answers.find(rank);
-    answer != answers.end() ? print_rank(out, answer->second) : (void)(silent |= bootstrap::only(rank));
-  }
-  if (silent != 0) {
-    out << "  no word of " << bootstrap::rank_list(silent, std::identity())
-        << ": not started, stopped, gone, or on another machine\n";
-  }
+  for (int rank = 0; rank < std::min(size, rank_limit); ++rank)
+    silent |= answers.contains(rank) ? 0 : bootstrap::only(rank);
+  const std::string ranks = size > rank_limit ? text("the other ", size - std::ssize(answers), " ranks")
+                                              : bootstrap::rank_list(silent, std::identity());
+  if (std::ssize(answers) < size)
+    out << "  no word of " << ranks << ": not started, stopped, gone, or on another machine\n";
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ struct Allocation {
   int local_rank = 0;  // this rank's number among those of its machine
   int ranks = 0;
   bool spans_machines = false;
-  std::array<std::int8_t, rank_limit> local_ranks{};  // -1 for a rank on another machine
+  std::array<std::int16_t, rank_limit> ranks_on_machine{};  // by local rank, and then -1
 };
 
 /// These throw InvalidArgument.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <chrono>
 #include <cstddef>
 #include <functional>
@@ -8,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <type_traits>
+#include <vector>
 
 #include "peerheap/buffer.hpp"
 #include "peerheap/device/views.hpp"
@@ -122,14 +122,14 @@ class Communicator {
 
  private:
   friend detail::Context& detail::context_of(const Communicator& comm);
-  explicit Communicator(std::unique_ptr<detail::Context> context) noexcept;
+  explicit Communicator(std::unique_ptr<detail::Context> context);
   std::shared_ptr<const detail::Allocation> allocate_elements(std::size_t count, std::size_t element_bytes);
 
   std::unique_ptr<detail::Context> context_;
   int rank_;
   int size_;
   int machines_;
-  std::array<std::int8_t, rank_limit> machine_of_{};
+  std::vector<int> machine_of_;
   Memory memory_;
   std::optional<int> gpu_;
 };

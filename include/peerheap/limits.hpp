@@ -5,8 +5,9 @@
 
 namespace peerheap {
 
-/// The most ranks in a communicator.
+/// The most ranks that a communicator has on one machine, and on all together.
 inline constexpr int rank_limit = 64;
+inline constexpr int job_rank_limit = 4096;
 
 /// Signal channels are numbered from 0 to `channel_limit - 1`. So are the barriers of the in-kernel API.
 inline constexpr int channel_limit = 256;

@@ -10,12 +10,18 @@
 namespace peerheap::bootstrap {
 
 void check_rank_and_size(const char* operation, int rank, int size) {
-  if (size < 1 || size > rank_limit) {
-    throw InvalidArgument(text(operation, ": a communicator has 1 to ", rank_limit, " ranks, not ", size));
+  if (size < 1 || size > job_rank_limit) {
+    throw InvalidArgument(text(operation, ": a communicator has 1 to ", job_rank_limit, " ranks, not ", size));
   }
   if (rank < 0 || rank >= size) {
     throw InvalidArgument(text(operation, ": rank ", rank, " is out of range for ", size, " ranks"));
   }
+}
+
+void check_fits_one_machine(const char* operation, int ranks) {
+  if (ranks < 1 || ranks > rank_limit)
+    throw InvalidArgument(
+        text(operation, ": a communicator has 1 to ", rank_limit, " ranks on one machine, not ", ranks));
 }
 
 std::string place_of_process(const std::string& host_id) {

@@ -30,6 +30,7 @@ struct Job {
 
 /// Throws InvalidArgument unless the rank and size can be those of a communicator.
 void check_rank_and_size(const char* operation, int rank, int size);
+void check_fits_one_machine(const char* operation, int ranks);
 
 /// Reads the variables of the innermost launcher. Throws InvalidArgument if they are malformed or ambiguous.
 Job job_from_environment();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,10 +15,11 @@ class RankMap {
   /// Ranks are on one machine if their `hosts` are equal.
   template <class Host>
   RankMap(const std::vector<Host>& hosts, int rank) : rank_(rank) {
-    for (auto host = hosts.begin(); host != hosts.end(); ++host) {
-      const auto first = std::ranges::find(hosts, *host);
-      if (first == host) members_.emplace_back();
-      const int machine = first == host ? machines() - 1 : machine_of(static_cast<int>(first - hosts.begin()));
+    std::map<Host, int> numbers;
+    for (const Host& host : hosts) {
+      const auto [entry, is_new] = numbers.emplace(host, machines());
+      if (is_new) members_.emplace_back();
+      const int machine = entry->second;
       auto& members = members_[static_cast<std::size_t>(machine)];
       places_.push_back({machine, static_cast<int>(members.size())});
       members.push_back(size() - 1);
@@ -43,6 +45,22 @@ class RankMap {
   /// or wrapped round if there are fewer. So traffic stays on the network's rails.
   [[nodiscard]] int gateway(int machine, int rank) const {
     return ranks_on(machine)[static_cast<std::size_t>(local_rank_of(rank)) % ranks_on(machine).size()];
+  }
+
+  /// The ranks of other machines that are this rank's gateways, or whose gateway it is, by machine and then by rank.
+  [[nodiscard]] std::vector<int> partners() const {
+    std::vector<int> all;
+    for (int other = 0; other < machines(); ++other) {
+      if (other == machine()) continue;
+      for (const int rank : ranks_on(other)) {
+        if (gateway(machine(), rank) == rank_ || gateway(other, rank_) == rank) all.push_back(rank);
+      }
+    }
+    return all;
+  }
+
+  [[nodiscard]] bool has_equal_machines() const {
+    return std::ranges::all_of(members_, [&](const auto& ranks) { return ranks.size() == members_.front().size(); });
   }
 
  private:

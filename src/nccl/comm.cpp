@@ -12,7 +12,7 @@
 namespace peerheap::nccl {
 namespace {
 
-constexpr std::size_t slot_bytes = 1024;
+constexpr std::size_t slot_bytes = 256;  // for each rank; more goes in several rounds
 
 // For a rank's last words to leave, which NCCL sends from a thread after its kernel has ended.
 constexpr os::Duration time_to_flush{30};

@@ -36,7 +36,7 @@ void WaitPolicy::run(std::optional<int> gpu, std::function<void(CUstream_st*)> w
   });
   try {
     const auto deadline = os::Clock::now() + timeout;
-    while (done.wait_for(os::Duration(5)) != std::future_status::ready) {
+    while (done.wait_for(os::interrupt_period) != std::future_status::ready) {
       look_around();
       if (os::interrupted()) throw PeerLost(text("rank ", rank, " was interrupted in ", operation), rank, operation);
       if (os::Clock::now() < deadline) continue;

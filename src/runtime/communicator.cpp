@@ -74,7 +74,7 @@ Context& healthy(const Communicator& comm) {
 Context& detail::context_of(const Communicator& comm) { return Context::usable(comm.context_.get()); }
 
 ThreadRanks::ThreadRanks(int size) {
-  bootstrap::check_rank_and_size("ThreadRanks", 0, size);
+  bootstrap::check_fits_one_machine("ThreadRanks", size);
   hub_ = std::make_shared<detail::ThreadHub>(size);
 }
 
@@ -106,14 +106,13 @@ Communicator Communicator::from_threads(const ThreadRanks& ranks, int rank, cons
   return Communicator(open(ranks.hub_->join(rank), rank, ranks.hub_->size(), options));
 }
 
-Communicator::Communicator(std::unique_ptr<Context> context) noexcept
+Communicator::Communicator(std::unique_ptr<Context> context)
     : context_(std::move(context)),
       rank_(context_->rank_map().rank()),
       size_(context_->rank_map().size()),
       machines_(context_->rank_map().machines()),
       memory_(context_->topology().options.memory) {
-  for (int rank = 0; rank < size_; ++rank)
-    machine_of_[static_cast<std::size_t>(rank)] = static_cast<std::int8_t>(context_->rank_map().machine_of(rank));
+  for (int rank = 0; rank < size_; ++rank) machine_of_.push_back(context_->rank_map().machine_of(rank));
   if (const auto& gpu = context_->topology().gpu) {
     gpu_ = gpu->ordinal;
     ++os::per_process<Counts>().open_on_gpus;
@@ -129,7 +128,7 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
   rank_ = other.rank_;
   size_ = other.size_;
   machines_ = other.machines_;
-  machine_of_ = other.machine_of_;
+  machine_of_ = std::move(other.machine_of_);
   memory_ = other.memory_;
   gpu_ = other.gpu_;
   return *this;
@@ -156,7 +155,7 @@ void Communicator::close() {
 }
 
 int Communicator::machine_of(int rank) const {
-  runtime::check_peer("machine_of", rank, size_);
+  runtime::check_peer("machine_of", rank, static_cast<int>(machine_of_.size()));
   return machine_of_[static_cast<std::size_t>(rank)];
 }
 

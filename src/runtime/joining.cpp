@@ -105,6 +105,8 @@ BootstrapResult join_through_nccl(const bootstrap::Job& job, const AllGather& al
   check_same_options(profiles, job.rank);
 
   RankMap rank_map(hosts, job.rank);
+  for (int machine = 0; machine < rank_map.machines(); ++machine)
+    bootstrap::check_fits_one_machine(init_operation, static_cast<int>(rank_map.ranks_on(machine).size()));
   const std::vector<int>& intra_node = rank_map.ranks_on(rank_map.machine());
   const bootstrap::Job part{.id = tokens[static_cast<std::size_t>(intra_node.front())],
                             .rank = rank_map.local_rank_of(job.rank),
@@ -132,6 +134,10 @@ BootstrapResult join_processes(const bootstrap::Job& job, const AllGather& all_g
   const auto all_are_here = [&] {
     return bootstrap::all_ranks_are_here({job.id + host_id_of(options), job.rank, job.size}, short_wait);
   };
+
+  if (job.layout == Layout::one_machine) bootstrap::check_fits_one_machine(init_operation, job.size);
+  if (job.size > rank_limit)
+    return join_through_nccl(job, all_gather, Topology::choose(options, job.rank, job.local_rank));
 
   std::optional<bootstrap::Failure> obstacle;
   if (job.layout == Layout::several_machines || (job.layout == Layout::unknown && !all_are_here())) {

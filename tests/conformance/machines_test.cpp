@@ -129,7 +129,10 @@ TEST_P(Machines, SendEachByteAcrossOnce) {
     rank.meet();
     rank.run([&] { all_reduce(rank.comm, x, x, rank.stream); });
     rank.meet();
-    EXPECT_THAT(counted() - before, testing::AllOf(testing::Ge(needed), testing::Lt(needed + (needed / 500))));
+    const std::size_t roll_call = detail::context_of(rank.comm).cluster()->roll_call().room() *
+                                  static_cast<std::size_t>(rank.size * (rank.comm.machines() - 1));
+    EXPECT_THAT(counted() - before - roll_call,
+                testing::AllOf(testing::Ge(needed), testing::Lt(needed + (needed / 500))));
   });
 }
 
@@ -140,12 +143,15 @@ TEST_P(Machines, SendASmallSumToEveryRankAndGetTheBitsOfALargeOne) {
     for (int i = 0; float& value : values) value = 1.0F / static_cast<float>(++i + (7 * rank.me));
     const auto x = rank.ordinary<float>(values.size());
     const auto [small, large] = std::array{rank.ordinary<float>(most), rank.ordinary<float>(most + 1)};
+    const auto tiny = rank.ordinary<float>(333);  // which may go with the roll call
     rank.processor.write(x.data(), values);
     for (const ReduceOp op : {ReduceOp::sum, ReduceOp::average}) {
       rank.run([&, small = small, large = large] {
         all_reduce(rank.comm, x.first(most), small, rank.stream, {.op = op});
         all_reduce(rank.comm, x, large, rank.stream, {.op = op});
+        all_reduce(rank.comm, x.first(tiny.size()), tiny, rank.stream, {.op = op});
       });
+      EXPECT_TRUE(rank.read(tiny) == rank.read(large.first(tiny.size())));
       EXPECT_TRUE(rank.read(small) == rank.read(large.first(most)));
     }
 
@@ -165,6 +171,18 @@ TEST_P(Machines, TellEveryRankOfOneThatDisagrees) {
                       all_reduce(rank.comm, x, x, rank.stream);
                     },
                     {"1024 float32", "1025 float32"});
+  });
+}
+
+TEST_P(Machines, TellEveryRankOfOneWhoseSumIsTooLargeForTheRollCall) {
+  on_ranks([](Rank& rank) {
+    expect_mismatch(
+        rank,
+        [&](bool odd, std::byte* ordinary, std::byte* /*symmetric*/) {
+          const ArrayRef x(ordinary, odd ? 100'000 : 8, DataType::float32);
+          all_reduce(rank.comm, x, x, rank.stream);
+        },
+        {"of 8 float32", "of 100000 float32"}, 400'000);
   });
 }
 
@@ -196,11 +214,11 @@ TEST_P(Machines, NameALateRankOnAnotherAndFillOutputsWithNan) {
   options.timeout = GetParam().on_gpu ? 3s : 1s;
   on_ranks([](Rank& rank) {
     const int late = rank.size - 1;
-    const auto x = rank.ordinary<float>(5000);
+    const auto x = rank.ordinary<float>(1000);
     rank.fill(x, 1.0F);
     const Work call = rank.prepare([&] { all_reduce(rank.comm, x, x, rank.stream); });
     if (rank.me != late) {
-      const auto error = expect_error<Error>([&] { rank.run_alone(call); }, {"all_reduce(sum of 5000 float32"});
+      const auto error = expect_error<Error>([&] { rank.run_alone(call); }, {"all_reduce(sum of 1000 float32"});
       EXPECT_THAT(rank.read(x), testing::Each(IsNan()));
       // A rank that gave no ticket to the late one may hear first that another machine has failed.
       if (rank.comm.machine_of(rank.me) != rank.comm.machine_of(late) && rank.comm.machines() == 2) {

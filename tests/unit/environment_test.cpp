@@ -77,7 +77,7 @@ TEST(Environment, MalformedVariablesAreNamed) {
   };
   refuses({{"PEERHEAP_SIZE", "2x"}, {"PEERHEAP_RANK", "0"}}, "PEERHEAP_SIZE is \"2x\"");
   refuses({{"PEERHEAP_SIZE", "2"}, {"PEERHEAP_RANK", "2"}}, "PEERHEAP_RANK is \"2\"");
-  refuses({{"PEERHEAP_SIZE", "65"}, {"PEERHEAP_RANK", "0"}}, "1 to 64 ranks");
+  refuses({{"PEERHEAP_SIZE", "4097"}, {"PEERHEAP_RANK", "0"}}, "1 to 4096 ranks");
   refuses({{"PEERHEAP_RANK", "0"}}, "PEERHEAP_SIZE is not");
   refuses({{"WORLD_SIZE", "2"}}, "RANK is not");
   refuses({{"PMI_ID", "1"}, {"MPI_LOCALRANKID", "1"}}, "PMI_SIZE is not");

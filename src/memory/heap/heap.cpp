@@ -204,9 +204,9 @@ std::shared_ptr<const detail::Allocation> Heap::hand_out(std::size_t offset, std
                rank_map.machines() > 1},
               window.first,
               std::move(lease)};
-  for (int rank = 0; rank < rank_map.size(); ++rank)
-    owned.local_ranks.at(static_cast<std::size_t>(rank)) =
-        static_cast<std::int8_t>(rank_map.is_local(rank) ? rank_map.local_rank_of(rank) : -1);
+  owned.ranks_on_machine.fill(-1);
+  std::ranges::transform(rank_map.ranks_on(rank_map.machine()), owned.ranks_on_machine.begin(),
+                         [](int rank) { return static_cast<std::int16_t>(rank); });
   auto allocation = std::make_shared<const Owned>(std::move(owned));
   const std::scoped_lock lock(mutex_);
   entries_.at(offset).user = allocation;

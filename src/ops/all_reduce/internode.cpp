@@ -27,9 +27,30 @@ void reduce_everywhere(Hierarchical& steps, std::span<std::byte> input, std::byt
   steps.combine(received, stride, partial, {output, input.size()});
 }
 
+/// The inputs cross the network in the roll call. Each rank then holds one input of every machine, so one all-reduce
+/// within its own gives every machine's result, with the bits that the machine itself would get.
+Choice reduce_in_roll_call(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks) {
+  Hierarchical steps(call, max_blocks, {input.data, input.bytes});
+  const runtime::RollCall& roll_call = call.context().cluster()->roll_call();
+  const DataType type = call.description.type();
+  const auto offset_of = [&](int machine) { return roll_call.stride() * static_cast<unsigned>(machine); };
+  // The headers between the inputs are reduced too, and never looked at.
+  const std::size_t count = (offset_of(steps.rank_map.machines() - 1) + input.bytes) / size_of(type);
+
+  CollectiveCall step(call, steps.schedule);
+  step.ends_whole = true;
+  ops::all_reduce(step, {roll_call.inbox() + runtime::RollCall::header_bytes, count, type},
+                  {steps.scratch(), count, type}, {.op = steps.op_within_a_machine(), .max_blocks = max_blocks});
+  steps.combine(steps.scratch(), roll_call.stride(), steps.scratch() + offset_of(steps.rank_map.machine()),
+                {output.data, output.bytes});
+  return steps.finish(output);
+}
+
 }  // namespace
 
 Choice all_reduce(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks) {
+  if (input.bytes != 0 && input.bytes <= call.context().cluster()->roll_call().room())
+    return reduce_in_roll_call(call, input, output, max_blocks);
   Hierarchical steps(call, max_blocks);
   if (input.bytes != 0 && input.bytes <= worth_a_network_hop / call.ranks()) {
     reduce_everywhere(steps, {input.data, input.bytes}, output.data);

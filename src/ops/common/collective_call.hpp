@@ -47,7 +47,9 @@ class CollectiveCall : public Invocation {
   [[nodiscard]] std::size_t self() const {
     return static_cast<std::size_t>(spans_machines() ? context().rank_map().rank() : context().rank());
   }
-  [[nodiscard]] kernel::RankMask everyone() const { return ~kernel::RankMask{0} >> (rank_limit - ranks()); }
+
+  /// Of this machine.
+  [[nodiscard]] kernel::RankMask everyone() const { return ~kernel::RankMask{0} >> (rank_limit - context().size()); }
   [[nodiscard]] kernel::RankMask all_but(int rank) const { return everyone() & ~(kernel::RankMask{1} << rank); }
 
   /// Checks the options for `operation`, which may be a part of this call. Returns the most blocks that it may take.
@@ -98,13 +100,14 @@ class CollectiveCall : public Invocation {
   }
 
   void submit(exec::Launch kernel) const {
-    if (whole_ != nullptr) ++kernel.pieces;  // so none of them is the last
+    if (whole_ != nullptr && !ends_whole) ++kernel.pieces;  // so none of them is the last
     recording != nullptr ? (void)recording->add(kernel) : launch(kernel);
   }
 
   Call description;
   std::uint8_t element = 0;             // from a binding that knows what the bytes are: an index into `element_types`
   exec::Schedule* recording = nullptr;  // takes the launches instead of the stream
+  bool ends_whole = false;              // for a part whose last step counts the whole as done
 
  private:
   const CollectiveCall* whole_ = nullptr;

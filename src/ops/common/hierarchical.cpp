@@ -8,23 +8,20 @@ namespace peerheap::ops::internode {
 
 using exec::StreamSlot;
 
-Hierarchical::Hierarchical(CollectiveCall& whole, int block_limit)
+Hierarchical::Hierarchical(CollectiveCall& whole, int block_limit, std::span<const std::byte> payload)
     : call(whole),
       rank_map(whole.context().rank_map()),
       schedule(whole.recording != nullptr ? *whole.recording : own_schedule_),
       max_blocks(block_limit),
-      cluster_(*whole.context().cluster()) {
+      cluster_(*whole.context().cluster()),
+      has_payload_(!payload.empty()),
+      bytes_sent_(payload.size() * static_cast<unsigned>(rank_map.machines() - 1)) {
   // Which buffer an array lies in does not matter here, since no peer reaches it.
   call.description.input = 0;
   call.description.blocks = static_cast<std::uint16_t>(std::min(max_blocks, kernel::block_limit));
   call.description.algorithm = Algorithm::two_shot;
-  bootstrap::RankSet partners = 0;
-  for (int rank = 0; rank < rank_map.size(); ++rank) {
-    if (!rank_map.is_local(rank) && (stands_for(rank) || rank_map.gateway(rank_map.machine_of(rank), me()) == rank))
-      partners |= bootstrap::only(rank);
-  }
-  cluster_.collectives().exchange(schedule, StreamSlot::own, call.description, {}, partners);
-  meet(/*last=*/false);
+  cluster_.roll_call().add(cluster_.collectives(), schedule, call.description, payload);
+  if (!has_payload_) meet(/*last=*/false);
 }
 
 std::vector<int> Hierarchical::order_for(int local_ranks) const {
@@ -102,7 +99,7 @@ void Hierarchical::combine(const std::byte* received, std::size_t stride, const 
 }
 
 Choice Hierarchical::finish(const Checked& output) {
-  meet(/*last=*/true);
+  if (!has_payload_) meet(/*last=*/true);
   add_poison(call, schedule, output, StreamSlot::own, exec::Schedule::none);
   if (call.recording == nullptr) call.launch(std::move(own_schedule_));
   return {Algorithm::two_shot, call.context().block_cap(max_blocks), bytes_sent_};
@@ -116,10 +113,10 @@ void Hierarchical::meet(bool last) {
                             exec::Ordering::collective, 1, kernel::warp_size, 2, piece, piece + 1});
 }
 
-Parts by_shards(const CollectiveCall& call, const Checked& array, const kernel::Shards& shards) {
+Parts by_shards(const CollectiveCall& call, const Checked& array, const ShardSizes& shards) {
   Parts parts(call.ranks());
   for (int rank = 0; auto& part : parts) {
-    part = {array.data + shards.start[rank], shards.bytes(rank)};
+    part = {array.data + shards.start(rank), shards.bytes(rank)};
     ++rank;
   }
   return parts;

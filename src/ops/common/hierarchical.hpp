@@ -5,14 +5,13 @@
 // the other way. So a byte crosses the network once for each machine that gives or needs it, and has one value on all
 // ranks. The other collectives are made of those two. A small all-reduce saves the gather: every rank owns all of it.
 //
-// A collective opens with a roll call, whose shape does not depend on the call: each rank swaps call headers with its
-// gateways and with those whose gateway it is, and then meets its own machine. So all know that all made the same call
-// before NCCL is given a size that a peer could disagree with.
+// A collective opens with a roll call (runtime/internode/roll_call.hpp), after which a machine's ranks meet. So all
+// know that all made the same call before NCCL is given a size that a peer could disagree with.
 #pragma once
 
-#include "kernel/shards.hpp"
 #include "ops/common/collective_call.hpp"
 #include "ops/common/packing.hpp"
+#include "ops/common/shards.hpp"
 
 namespace peerheap::ops::internode {
 
@@ -21,8 +20,9 @@ inline constexpr std::size_t part_grain = 256;
 /// The steps that all of them share. A collective launches at `finish`, unless its call is being recorded.
 class Hierarchical {
  public:
-  /// The call's description must be complete.
-  Hierarchical(CollectiveCall& whole, int block_limit);
+  /// The call's description must be complete. With a `payload` for the roll call, the caller must add the one step
+  /// within the machine that follows it, and no other transfer.
+  Hierarchical(CollectiveCall& whole, int block_limit, std::span<const std::byte> payload = {});
 
   [[nodiscard]] int me() const { return rank_map.rank(); }
   [[nodiscard]] std::size_t local_rank() const { return static_cast<std::size_t>(rank_map.local_rank_of(me())); }
@@ -73,10 +73,11 @@ class Hierarchical {
 
   const runtime::Cluster& cluster_;
   exec::Schedule own_schedule_;
-  std::size_t bytes_sent_ = 0;
+  bool has_payload_;
+  std::size_t bytes_sent_;
 };
 
-Parts by_shards(const CollectiveCall& call, const Checked& array, const kernel::Shards& shards);
+Parts by_shards(const CollectiveCall& call, const Checked& array, const ShardSizes& shards);
 
 /// `order` says whose part comes first, and so on.
 Parts in_turn(std::span<std::byte> array, std::size_t share, const std::vector<int>& order);

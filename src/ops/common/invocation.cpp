@@ -19,10 +19,9 @@ namespace {
 int detail::local_rank_of(const Allocation* allocation, int rank) {
   constexpr const char* operation = "Buffer::peer";
   runtime::check_peer(operation, rank, allocation != nullptr ? allocation->ranks : 0);
-  const int local_rank =
-      allocation->local_ranks.at(static_cast<std::size_t>(rank));  // NOLINT(bugprone-signed-char-misuse)
-  if (local_rank < 0) refuse_inter_node_peer(operation, rank);
-  return local_rank;
+  const auto* found = std::ranges::find(allocation->ranks_on_machine, rank);
+  if (found == allocation->ranks_on_machine.end()) refuse_inter_node_peer(operation, rank);
+  return static_cast<int>(found - allocation->ranks_on_machine.begin());
 }
 
 void detail::check_one_machine(const char* operation, bool spans_machines) {

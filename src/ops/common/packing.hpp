@@ -48,10 +48,28 @@ class Packing {
   void unpack(exec::Schedule& schedule) const { copy(schedule, /*inward=*/false); }
 
  private:
+  /// How many runs from `first` on are equally long and evenly spaced, as those of one rail are. A few go one by one.
+  [[nodiscard]] std::size_t slabs_from(std::size_t first) const {
+    constexpr std::size_t fewest = 4;
+    const auto gap_before = [&](std::size_t index) { return runs_[index].data() - runs_[index - 1].data(); };
+    std::size_t end = first + 1;
+    while (end < runs_.size() && runs_[end].size() == runs_[first].size() && gap_before(end) == gap_before(first + 1) &&
+           gap_before(end) > std::ssize(runs_[first]))
+      ++end;
+    return end - first >= fewest ? end - first : 1;
+  }
+
   void copy(exec::Schedule& schedule, bool inward) const {
-    for (std::byte* packed = data_; const std::span<std::byte> run : runs_) {
-      schedule.add(inward ? exec::Copy{packed, run.data(), run.size()} : exec::Copy{run.data(), packed, run.size()});
-      packed += run.size();
+    std::byte* packed = data_;
+    for (std::size_t first = 0; first < runs_.size();) {
+      const std::span<std::byte> run = runs_[first];
+      const std::size_t slabs = slabs_from(first);
+      const auto pitch = static_cast<std::size_t>(slabs > 1 ? runs_[first + 1].data() - run.data() : 0);
+      const std::size_t packed_pitch = slabs > 1 ? run.size() : 0;
+      schedule.add(inward ? exec::Copy{packed, run.data(), run.size(), slabs, packed_pitch, pitch}
+                          : exec::Copy{run.data(), packed, run.size(), slabs, pitch, packed_pitch});
+      packed += slabs * run.size();
+      first += slabs;
     }
   }
 

@@ -21,12 +21,11 @@ ShardSizes ShardSizes::of(CollectiveCall& call, const char* name, const ConstArr
   const std::size_t items = whole.count() / scale_of(whole);
   if (counts.empty() && items % call.ranks() != 0)
     call.refuse(name, " has ", items, " elements, which do not divide among ", call.ranks(), " ranks");
-  const std::vector<std::size_t> starts = call.share_out("counts", counts, items);
-  ShardSizes sizes;
+  ShardSizes sizes{call.share_out("counts", counts, items)};
+  for (std::size_t& start : sizes.starts) start *= scale_of(whole) * size_of(whole.type());
   for (int rank = 0; rank < static_cast<int>(call.ranks()); ++rank) {
-    sizes.shards.start[rank + 1] = starts[static_cast<std::size_t>(rank) + 1] * scale_of(whole) * size_of(whole.type());
-    sizes.longest = std::max(sizes.longest, sizes.shards.bytes(rank));
-    sizes.equal = sizes.equal && sizes.shards.bytes(rank) == sizes.shards.bytes(0);
+    sizes.longest = std::max(sizes.longest, sizes.bytes(rank));
+    sizes.equal = sizes.equal && sizes.bytes(rank) == sizes.bytes(0);
   }
   return sizes;
 }

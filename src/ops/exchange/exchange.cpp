@@ -134,16 +134,17 @@ Choice all_gather(CollectiveCall& call, const ConstArrayRef& input, const ArrayR
   const std::size_t block_cap = call.check_options(Operation::all_gather, options.algorithm, options.max_blocks);
   const auto self = static_cast<int>(call.self());
   const Checked out = call.check_array("output", output);
-  const auto [shards, longest, equal] = ShardSizes::of(call, "output", output, options.counts);
+  const ShardSizes shards = ShardSizes::of(call, "output", output, options.counts);
+  const std::size_t longest = shards.longest;
   const Checked in = call.check_sized("input", input, shards.bytes(self) / size_of(output.type()), output.type());
-  call.check_apart_or_at("input", in, "output", out, shards.start[self]);
+  call.check_apart_or_at("input", in, "output", out, shards.start(self));
 
   Exchanger exchanger(call, output, in, out);
   if (call.spans_machines()) return internode::all_gather(call, in, out, shards, options.max_blocks);
   const ExchangePlan plan =
       exchanger.plan(longest, call.tuned(options.algorithm, Operation::all_gather, out.identity != 0, longest),
                      block_cap, /*same_for_all=*/true);
-  if (!equal) return exchanger.run(kernel::UnevenPattern{shards}, plan);
+  if (!shards.equal) return exchanger.run(kernel::UnevenPattern{shards.for_kernel()}, plan);
   return exchanger.run(EvenPattern{longest, out.bytes, call.everyone(), call.everyone(), Cell::first, Cell::senders},
                        plan);
 }

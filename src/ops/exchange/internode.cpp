@@ -47,7 +47,7 @@ void gather_parts(Hierarchical& steps, std::byte* input, const Parts& parts) {
   });
 }
 
-Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& output, const kernel::Shards& shards,
+Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& output, const ShardSizes& shards,
                   int max_blocks) {
   Hierarchical steps(call, max_blocks);
   gather_parts(steps, input.data, by_shards(call, output, shards));

@@ -213,7 +213,7 @@ void HaloPlan::exchange_remote_faces(const ops::Invocation& invocation, Call cal
       std::min(static_cast<int>(packed_.size()), invocation.context().block_cap(0)), kernel::block_threads});
   if (async) schedule.add(launch_of(call, with(intra_node_)));
   invocation.context().cluster()->collectives().exchange(
-      schedule, stream_slot, runtime::Call::unpack(args.collective.call), shared_->transfers, 0, packed);
+      schedule, stream_slot, runtime::Call::unpack(args.collective.call), shared_->transfers, packed);
   schedule.add(launch_of(call, call == Call::exchange ? args : with(async ? inter_node_ : reversed_)), stream_slot);
   invocation.launch(std::move(schedule));
 }

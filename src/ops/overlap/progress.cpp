@@ -39,7 +39,7 @@ Request ops::all_gather_with_progress(CollectiveCall& call, const ConstArrayRef&
   const Mark cleared = chunks != 0 ? schedule.add(exec::Fill{words, 0, chunks * call.ranks()}) : exec::Schedule::none;
   if (call.spans_machines()) {
     call.recording = &schedule;
-    internode::all_gather(call, in, out, ShardSizes::of(call, "output", output, {}).shards, 0);
+    internode::all_gather(call, in, out, ShardSizes::of(call, "output", output, {}), 0);
     if (chunks != 0) schedule.add(exec::Fill{words, 1, chunks * call.ranks()});
   } else {
     place_own_shard(pipeline, sharding, in.data, out.data);

@@ -12,22 +12,22 @@ constexpr std::uint64_t the_network = ~std::uint64_t{0};
 
 std::size_t room_for(const p2p::Descriptor& message) { return round_up(sizeof(CallHeader) + message.bytes, 256); }
 
-exec::Schedule plan_inter_node(const detail::Context& context, std::span<const p2p::Descriptor> messages,
+exec::Schedule plan_inter_node(const detail::Context& context, std::span<const InterNodeMessage> messages,
                                std::byte* room) {
   exec::Schedule schedule(exec::Ordering::stream);
   std::vector<kernel::PeerTransfer> peer_transfers;
   std::vector<nccl::Transfer> transfers;
-  for (const p2p::Descriptor& message : messages) {
+  for (const InterNodeMessage& message : messages) {
     auto* header = reinterpret_cast<CallHeader*>(room);
     kernel::PeerTransfer transfer{p2p::pack_message(message), message.sends ? header : nullptr,
-                                  message.sends ? nullptr : header, message.peer};
+                                  message.sends ? nullptr : header, static_cast<std::uint16_t>(message.rank)};
     for (kernel::PeerTransfer& earlier : peer_transfers) {
       if (earlier.peer != transfer.peer || (earlier.out != nullptr) != message.sends) continue;
       earlier.last = false;
       ++transfer.earlier;
     }
     peer_transfers.push_back(transfer);
-    transfers.push_back({message.peer, room, sizeof(CallHeader) + message.bytes, message.sends});
+    transfers.push_back({message.rank, room, sizeof(CallHeader) + message.bytes, message.sends});
     if (message.sends && message.bytes != 0) schedule.add(exec::Copy{header + 1, message.data, message.bytes});
     room += room_for(message);
   }
@@ -70,16 +70,17 @@ class Both final : public exec::Completion {
 
 }  // namespace
 
-std::shared_ptr<exec::Completion> post_inter_node(const Invocation& call, std::span<const p2p::Descriptor> messages,
+std::shared_ptr<exec::Completion> post_inter_node(const Invocation& call, std::span<const InterNodeMessage> messages,
                                                   Flow flow) {
   detail::Context& context = call.context();
   std::size_t bytes = 0;
   for (const p2p::Descriptor& message : messages) bytes += room_for(message);
+  const std::vector<p2p::Descriptor> descriptors(messages.begin(), messages.end());
   std::shared_ptr<exec::Completion> end;
   context.cluster()->with_message_room(bytes, context.executor().capture_of(call.stream()), [&](std::byte* room) {
     const exec::Schedule schedule = plan_inter_node(context, messages, room);
     exec::TaskSequence sequence{
-        {}, {the_network}, flow == Flow::in_stream ? exec::Placement::in_stream : async_placement_for(messages)};
+        {}, {the_network}, flow == Flow::in_stream ? exec::Placement::in_stream : async_placement_for(descriptors)};
     for (const exec::Schedule::Entry& entry : schedule.entries()) sequence.tasks.push_back(entry.task);
     end = context.executor().launch(call.name(), sequence, call.stream());
   });

@@ -12,8 +12,11 @@
 
 namespace peerheap::ops {
 
-/// The peers in the descriptors are the communicator's ranks, not local ones.
-std::shared_ptr<exec::Completion> post_inter_node(const Invocation& call, std::span<const p2p::Descriptor> messages,
+struct InterNodeMessage : p2p::Descriptor {
+  int rank;  // of the peer, since a descriptor has room only for a local rank
+};
+
+std::shared_ptr<exec::Completion> post_inter_node(const Invocation& call, std::span<const InterNodeMessage> messages,
                                                   Flow flow);
 
 /// Stands for both.

@@ -46,7 +46,7 @@ class Checks {
       note(index, word = call_.check_array((prefix + "length").c_str(), {length, 1}), true);
     }
 
-    const int peer = intra_node && !any ? rank_map.local_rank_of(op.peer) : op.peer;
+    const int peer = intra_node && !any ? rank_map.local_rank_of(op.peer) : 0;
     const ElementType& element = element_types.at(op.element);
     return {.data = data.data,
             .bytes = data.bytes,
@@ -132,7 +132,7 @@ Request post(const char* operation, Communicator& comm, std::span<const P2pOp> p
   detail::Context& context = call.context();
   Checks checks(call, std::string_view(operation) == "batch");
   std::vector<Descriptor> intra_node;
-  std::vector<Descriptor> inter_node;
+  std::vector<InterNodeMessage> inter_node;
   const auto state = std::make_shared<detail::RequestState>(detail::RequestState{context.context_ref(), {}});
   const int self = context.rank_map().rank();
   for (const P2pOp& op : p2p_ops) {
@@ -141,7 +141,8 @@ Request post(const char* operation, Communicator& comm, std::span<const P2pOp> p
       state->messages.push_back({message.bytes / message.element_bytes, message.sends ? self : op.peer,
                                  message.element_bytes, intra_node.size(), message.up_to});
     }
-    (op.peer == any_source || context.rank_map().is_local(op.peer) ? intra_node : inter_node).push_back(message);
+    const bool is_local = op.peer == any_source || context.rank_map().is_local(op.peer);
+    is_local ? intra_node.push_back(message) : inter_node.push_back({message, op.peer});
   }
   checks.check_together(intra_node, inter_node.size());
 

@@ -25,7 +25,7 @@ void reduce_parts(Hierarchical& steps, const Parts& parts, std::byte* output) {
   });
 }
 
-Choice reduce_scatter(CollectiveCall& call, const Checked& input, const Checked& output, const kernel::Shards& shards,
+Choice reduce_scatter(CollectiveCall& call, const Checked& input, const Checked& output, const ShardSizes& shards,
                       int max_blocks) {
   Hierarchical steps(call, max_blocks);
   reduce_parts(steps, by_shards(call, input, shards), output.data);

@@ -15,10 +15,12 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
   const auto self = static_cast<int>(call.self());
   const int ranks = call.context().size();
   const Checked in = call.check_array("input", input);
-  const auto [shards, longest, equal] = ShardSizes::of(call, "input", input, options.counts);
+  const ShardSizes shards = ShardSizes::of(call, "input", input, options.counts);
+  const std::size_t longest = shards.longest;
   const Checked out = call.check_sized("output", output, shards.bytes(self) / size_of(type), type);
-  call.check_apart_or_at("output", out, "input", in, shards.start[self]);
-  if (!equal && options.algorithm == Algorithm::push) call.refuse("it has no algorithm push for shards that differ");
+  call.check_apart_or_at("output", out, "input", in, shards.start(self));
+  if (!shards.equal && options.algorithm == Algorithm::push)
+    call.refuse("it has no algorithm push for shards that differ");
 
   call.describe(input);
   call.description.op = options.op;
@@ -26,8 +28,8 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
 
   const Algorithm wanted = call.tuned(options.algorithm, Operation::reduce_scatter, in.identity != 0, longest);
   ExchangeProblem problem = exchange_problem(call, longest, in, wanted, block_cap);
-  problem.can_push = equal;
-  if (!equal && wanted == Algorithm::push) problem.algorithm = Algorithm::automatic;  // from the tuning file
+  problem.can_push = shards.equal;
+  if (!shards.equal && wanted == Algorithm::push) problem.algorithm = Algorithm::automatic;  // from the tuning file
   const ExchangePlan plan = plan_exchange(problem);
   Call& description = call.description;
   description.algorithm = plan.algorithm;
@@ -35,20 +37,17 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
 
   if (plan.algorithm == Algorithm::pipelined) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
-    const kernel::PipelinedReduceArgs args{call.for_kernel(out),
-                                           in.data,
-                                           plan.pipeline,
-                                           options.op,
-                                           kernel::PipelinedReduceArgs::Receivers::owner,
-                                           0,
-                                           shards};
+    const kernel::PipelinedReduceArgs args{
+        call.for_kernel(out), in.data, plan.pipeline, options.op, kernel::PipelinedReduceArgs::Receivers::owner, 0,
+        shards.for_kernel()};
     call.submit({ReduceScatterKernels::reducing_id<kernel::PipelinedReduce>(type, options.op, ranks), &args,
                  sizeof(args), exec::Ordering::collective, plan.blocks, plan.threads});
     return {plan.algorithm, plan.blocks, plan.bytes_sent};
   }
   if (plan.algorithm == Algorithm::one_shot) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
-    const kernel::ReduceScatterArgs args{call.for_kernel(out), in.data, in.stride, plan.rounds, options.op, shards};
+    const kernel::ReduceScatterArgs args{call.for_kernel(out), in.data,    in.stride,
+                                         plan.rounds,          options.op, shards.for_kernel()};
     call.submit({ReduceScatterKernels::reducing_id<kernel::ReduceScatter>(type, options.op, ranks), &args, sizeof(args),
                  exec::Ordering::collective, plan.blocks, plan.threads});
     return {plan.algorithm, plan.blocks, plan.bytes_sent};

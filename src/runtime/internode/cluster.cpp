@@ -7,6 +7,24 @@ namespace peerheap::runtime {
 
 using bootstrap::Failure;
 
+namespace {
+
+// For each rank: the smallest piece of a collective has three parts of 256 bytes.
+constexpr std::size_t least_scratch = kib;
+
+/// NCCL connects a pair at its first transfer, with the host waiting for the peer. A small job avoids that by
+/// connecting all pairs at once. A large one connects only those that collectives use.
+std::vector<int> peers_to_connect(const bootstrap::RankMap& rank_map) {
+  if (rank_map.size() > rank_limit) return rank_map.partners();
+  std::vector<int> all;
+  for (int rank = 0; rank < rank_map.size(); ++rank) {
+    if (!rank_map.is_local(rank)) all.push_back(rank);
+  }
+  return all;
+}
+
+}  // namespace
+
 std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::HostGroup& host_group, const char* operation,
                                           const std::function<std::string()>& step) {
   std::optional<Failure> own_failure;
@@ -43,12 +61,9 @@ Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::HostGroup& host_g
                  const Topology& topology, exec::Executor& executor, const kernel::Workspace& workspace)
     : executor_(executor),
       hosts_(std::move(hosts)),
-      scratch_bytes_(topology.options.workspace_bytes),
+      scratch_bytes_(std::max(topology.options.workspace_bytes, least_scratch * static_cast<unsigned>(hosts_->size()))),
       room_{nullptr, 2 * mib} {
-  std::vector<int> inter_node;
-  for (int rank = 0; rank < host_group.rank_map().size(); ++rank) {
-    if (!host_group.rank_map().is_local(rank)) inter_node.push_back(rank);
-  }
+  const std::vector<int> inter_node = peers_to_connect(host_group.rank_map());
   std::array<std::shared_ptr<nccl::Comm>, 2> comms;
   host_group.fail_on_error([&] {
     for (auto& comm : comms) {
@@ -61,8 +76,9 @@ Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::HostGroup& host_g
     host_group.together(operation, [&] {
       collectives_ = std::make_unique<NetChannel>(comms[0], executor, workspace.comm, workspace.progress);
       messages_ = std::make_unique<NetChannel>(comms[1], executor, workspace.comm, nullptr);
+      roll_call_ = std::make_unique<RollCall>(host_group.rank_map(), executor);
       scratch_ = executor.allocate_private(scratch_bytes_);
-      room_.memory = executor.allocate_private(room_.bytes);
+      room_.memory = executor.allocate_uninitialized(room_.bytes);
     });
     return "";
   });

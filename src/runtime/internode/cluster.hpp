@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "runtime/internode/net_channel.hpp"
+#include "runtime/internode/roll_call.hpp"
 #include "runtime/topology.hpp"
 
 namespace peerheap::runtime {
@@ -26,7 +27,8 @@ class Cluster {
   [[nodiscard]] const NetChannel& collectives() const { return *collectives_; }
   [[nodiscard]] const NetChannel& messages() const { return *messages_; }
 
-  /// For one collective at a time.
+  /// These two are for one collective at a time.
+  [[nodiscard]] const RollCall& roll_call() const { return *roll_call_; }
   [[nodiscard]] std::span<std::byte> scratch() const { return {scratch_.get(), scratch_bytes_}; }
 
   /// Calls `enqueue` with room for one call's messages, and keeps other threads out meanwhile. Each capture has its
@@ -51,6 +53,7 @@ class Cluster {
   std::shared_ptr<nccl::Comm> hosts_;
   std::unique_ptr<NetChannel> collectives_;
   std::unique_ptr<NetChannel> messages_;
+  std::unique_ptr<RollCall> roll_call_;
   std::size_t scratch_bytes_;
   std::shared_ptr<std::byte> scratch_;
 

@@ -1,5 +1,7 @@
 #include "runtime/internode/net_channel.hpp"
 
+#include <set>
+
 #include "base/text.hpp"
 #include "runtime/internode/kernels.hpp"
 
@@ -22,6 +24,11 @@ void give_verdict(kernel::ProgressFlag& flag, Reason verdict) {
                               __ATOMIC_SEQ_CST);
 }
 
+template <class T>
+std::shared_ptr<T> for_each_rank(exec::Executor& executor, const nccl::Comm& comm) {
+  return std::reinterpret_pointer_cast<T>(executor.allocate_private(sizeof(T) * static_cast<unsigned>(comm.size())));
+}
+
 }  // namespace
 
 NetChannel::NetChannel(std::shared_ptr<nccl::Comm> comm, exec::Executor& executor, const kernel::Handle& handle,
@@ -29,38 +36,52 @@ NetChannel::NetChannel(std::shared_ptr<nccl::Comm> comm, exec::Executor& executo
     : comm_(std::move(comm)),
       flag_(
           std::reinterpret_pointer_cast<kernel::ProgressFlag>(executor.allocate_mailbox(sizeof(kernel::ProgressFlag)))),
-      private_(std::reinterpret_pointer_cast<Private>(executor.allocate_private(sizeof(Private)))),
+      sequence_numbers_(for_each_rank<kernel::SequenceNumbers>(executor, *comm_)),
+      headers_(for_each_rank<Headers>(executor, *comm_)),
       handle_(handle),
       progress_(progress) {}
 
 void NetChannel::cross(exec::Schedule& schedule, exec::StreamSlot stream_slot,
                        std::span<const kernel::PeerTransfer> peer_transfers, std::vector<nccl::Transfer> transfers,
-                       exec::Schedule::Mark after) const {
-  kernel::InterNodeTransferArgs args{
-      handle_, flag_.get(), &private_->sequence_numbers, progress_, static_cast<std::uint32_t>(peer_transfers.size()),
-      {}};
-  std::ranges::copy(peer_transfers, args.peer_transfers);
-  const auto launch = [&](kernel::KernelId kernel) {
-    return exec::Launch{kernel, &args, sizeof(args), exec::Ordering::stream, 1, kernel::peer_transfer_limit};
+                       exec::Schedule::Mark after, std::span<const std::byte> payload) const {
+  const auto add_launches = [&](kernel::KernelId kernel, exec::Schedule::Mark first_after) {
+    for (auto rest = peer_transfers; !rest.empty();) {
+      const auto count = static_cast<std::uint32_t>(std::min<std::size_t>(rest.size(), kernel::peer_transfer_limit));
+      kernel::InterNodeTransferArgs args{.comm = handle_,
+                                         .flag = flag_.get(),
+                                         .sequence_numbers = sequence_numbers_.get(),
+                                         .progress = progress_,
+                                         .payload = payload.data(),
+                                         .payload_bytes = static_cast<std::uint32_t>(payload.size()),
+                                         .is_last = count == rest.size(),
+                                         .first_of_all = peer_transfers.front(),
+                                         .count = count,
+                                         .peer_transfers = {}};
+      std::ranges::copy(rest.first(count), args.peer_transfers);
+      rest = rest.subspan(count);
+      const int threads = payload.empty() ? int{kernel::peer_transfer_limit} : kernel::block_threads;
+      schedule.add(exec::Launch{kernel, &args, sizeof(args), exec::Ordering::stream, 1, threads}, stream_slot,
+                   {std::exchange(first_after, exec::Schedule::none)});
+    }
   };
-  schedule.add(launch(kernel::InterNodeKernels::id<kernel::Prologue>()), stream_slot, {after});
+  add_launches(kernel::InterNodeKernels::id<kernel::Prologue>(), after);
   schedule.add(exec::ExternalCall{[comm = comm_, flag = flag_, all = std::move(transfers)](CUstream_st* stream) {
                  if (!comm->transfer(all, stream)) give_verdict(*flag, Reason::inter_node_loss);
                }},
                stream_slot);
-  schedule.add(launch(kernel::InterNodeKernels::id<kernel::Epilogue>()), stream_slot);
+  add_launches(kernel::InterNodeKernels::id<kernel::Epilogue>(), exec::Schedule::none);
 }
 
 void NetChannel::exchange(exec::Schedule& schedule, exec::StreamSlot stream_slot, const Call& call,
-                          std::span<const nccl::Transfer> transfers, bootstrap::RankSet peers,
-                          exec::Schedule::Mark after) const {
-  for (const nccl::Transfer& transfer : transfers) peers |= bootstrap::only(transfer.peer);
-  if (peers == 0) return;
+                          std::span<const nccl::Transfer> transfers, exec::Schedule::Mark after) const {
+  if (transfers.empty()) return;
+  std::set<int> peers;
+  for (const nccl::Transfer& transfer : transfers) peers.insert(transfer.peer);
   std::vector<kernel::PeerTransfer> peer_transfers;
   std::vector<nccl::Transfer> all;
-  for (int peer = 0; peer < rank_limit; ++peer) {
-    if (!bootstrap::contains(peers, peer)) continue;
-    peer_transfers.push_back({call.pack(), private_->out + peer, private_->in + peer, static_cast<std::uint8_t>(peer)});
+  for (const int peer : peers) {
+    Headers* headers = headers_.get() + peer;
+    peer_transfers.push_back({call.pack(), &headers->out, &headers->in, static_cast<std::uint16_t>(peer)});
     all.push_back({peer, reinterpret_cast<std::byte*>(peer_transfers.back().out), sizeof(kernel::CallHeader), true});
     all.push_back({peer, reinterpret_cast<std::byte*>(peer_transfers.back().in), sizeof(kernel::CallHeader), false});
   }

@@ -23,15 +23,14 @@ class NetChannel {
   NetChannel(std::shared_ptr<nccl::Comm> comm, exec::Executor& executor, const kernel::Handle& handle,
              const kernel::Progress* progress);
 
-  /// Adds an inter-node transfer whose call headers are among its transfers.
+  /// Adds an inter-node transfer whose call headers are among its transfers. `payload` is put behind each that is sent.
   void cross(exec::Schedule& schedule, exec::StreamSlot stream_slot,
              std::span<const kernel::PeerTransfer> peer_transfers, std::vector<nccl::Transfer> transfers,
-             exec::Schedule::Mark after = exec::Schedule::none) const;
+             exec::Schedule::Mark after = exec::Schedule::none, std::span<const std::byte> payload = {}) const;
 
-  /// Adds one for a collective, in which this rank swaps call headers with `peers`, and with those of the transfers.
+  /// Adds one for a collective, in which this rank swaps call headers with the peers of the transfers.
   void exchange(exec::Schedule& schedule, exec::StreamSlot stream_slot, const Call& call,
-                std::span<const nccl::Transfer> transfers, bootstrap::RankSet peers = 0,
-                exec::Schedule::Mark after = exec::Schedule::none) const;
+                std::span<const nccl::Transfer> transfers, exec::Schedule::Mark after = exec::Schedule::none) const;
 
   /// For the watchdog's thread: ends an inter-node transfer that is overdue or broken. Gives a failure if no kernel
   /// will report it.
@@ -45,15 +44,15 @@ class NetChannel {
   [[nodiscard]] bool is_transferring() const { return kernel::load<kernel::Order::relaxed>(&flag_->steps) % 2 != 0; }
 
  private:
-  struct Private {
-    kernel::SequenceNumbers sequence_numbers;
-    kernel::CallHeader out[rank_limit];
-    kernel::CallHeader in[rank_limit];
+  struct Headers {
+    kernel::CallHeader out;
+    kernel::CallHeader in;
   };
 
   std::shared_ptr<nccl::Comm> comm_;
   std::shared_ptr<kernel::ProgressFlag> flag_;
-  std::shared_ptr<Private> private_;
+  std::shared_ptr<kernel::SequenceNumbers> sequence_numbers_;  // these two by rank
+  std::shared_ptr<Headers> headers_;
   kernel::Handle handle_;
   const kernel::Progress* progress_;
 

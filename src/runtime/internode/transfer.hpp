@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kernel/layout_code.hpp"
+#include "kernel/subgroups.hpp"
 #include "kernel/workspace.hpp"
 
 namespace peerheap::kernel {
@@ -28,12 +29,13 @@ struct ProgressFlag {
   Word verdict;  // a Reason
 };
 
-/// In the rank's private memory.
+/// Of one peer, in the rank's private memory.
 struct SequenceNumbers {
-  Word sent[rank_limit];
-  Word received[rank_limit];
+  Word sent;
+  Word received;
 };
 
+/// For one launch. A transfer with more has several of each kernel.
 inline constexpr std::uint32_t peer_transfer_limit = 64;
 
 /// What an inter-node transfer has to do with one peer, or one message.
@@ -41,7 +43,7 @@ struct PeerTransfer {
   PackedCall call;
   CallHeader* out;  // either may be null
   CallHeader* in;
-  std::uint8_t peer;
+  std::uint16_t peer;
   std::uint8_t earlier = 0;  // how many transfers before it have the same peer and direction
   bool last = true;          // of those
 };
@@ -49,8 +51,12 @@ struct PeerTransfer {
 struct InterNodeTransferArgs {
   Handle comm;
   ProgressFlag* flag;
-  SequenceNumbers* sequence_numbers;
-  const Progress* progress;  // null for messages
+  SequenceNumbers* sequence_numbers;  // by rank
+  const Progress* progress;           // null for messages
+  const std::byte* payload;           // to go behind each call header that is sent
+  std::uint32_t payload_bytes;
+  bool is_last;               // of its kernel's launches
+  PeerTransfer first_of_all;  // which takes the blame for a verdict if every header has come
   std::uint32_t count;
   PeerTransfer peer_transfers[peer_transfer_limit];
 
@@ -78,11 +84,16 @@ struct Prologue {
     const Word failed = has_failed(args.comm) ? 1 : 0;
     args.for_own_transfers(group, [&](const PeerTransfer& transfer) {
       if (transfer.out != nullptr)
-        *transfer.out = {transfer.call, Args::stamp(args.sequence_numbers->sent[transfer.peer] + transfer.earlier),
+        *transfer.out = {transfer.call, Args::stamp(args.sequence_numbers[transfer.peer].sent + transfer.earlier),
                          failed};
       if (transfer.in != nullptr) transfer.in->stamp = 0;
     });
-    if (group.lane() == 0) args.advance_flag();
+    const int copies = args.payload_bytes != 0 ? static_cast<int>(args.count) : 0;
+    const Assignment mine = Assignment::of(lanes_of(group), copies);
+    PEERHEAP_NO_UNROLL
+    for (int i = mine.first; i < copies; i += mine.step)
+      copy(mine.lanes, args.peer_transfers[i].out + 1, args.payload, args.payload_bytes);
+    if (args.is_last && group.lane() == 0) args.advance_flag();
   }
 };
 
@@ -106,20 +117,20 @@ struct Epilogue {
       if (transfer.in->failed != 0) blame(args, transfer, Reason::inter_node_failure);
     });
     group.sync();
-    if (verdict != Reason::none && group.lane() == 0) blame(args, args.peer_transfers[0], verdict);
+    if (verdict != Reason::none && args.is_last && group.lane() == 0) blame(args, args.first_of_all, verdict);
     group.sync();
     args.for_own_transfers(group, [&](const PeerTransfer& transfer) {
-      if (transfer.last && transfer.out != nullptr) args.sequence_numbers->sent[transfer.peer] += transfer.earlier + 1U;
+      if (transfer.last && transfer.out != nullptr) args.sequence_numbers[transfer.peer].sent += transfer.earlier + 1U;
       if (transfer.last && transfer.in != nullptr)
-        args.sequence_numbers->received[transfer.peer] += transfer.earlier + 1U;
+        args.sequence_numbers[transfer.peer].received += transfer.earlier + 1U;
     });
-    if (group.lane() == 0) args.advance_flag();
+    if (args.is_last && group.lane() == 0) args.advance_flag();
   }
 
  private:
   PEERHEAP_HOST_DEVICE static bool has_come(const Args& args, const PeerTransfer& transfer) {
     return transfer.in != nullptr &&
-           transfer.in->stamp == Args::stamp(args.sequence_numbers->received[transfer.peer] + transfer.earlier);
+           transfer.in->stamp == Args::stamp(args.sequence_numbers[transfer.peer].received + transfer.earlier);
   }
 
   /// A receive's call header is that of a send.
@@ -131,8 +142,8 @@ struct Epilogue {
   }
 
   PEERHEAP_COLD static void blame(const Args& args, const PeerTransfer& transfer, Reason reason) {
-    const SequenceNumbers& numbers = *args.sequence_numbers;
-    const Word messages = transfer.out != nullptr ? numbers.sent[transfer.peer] : numbers.received[transfer.peer];
+    const SequenceNumbers& numbers = args.sequence_numbers[transfer.peer];
+    const Word messages = transfer.out != nullptr ? numbers.sent : numbers.received;
     const Word before = args.progress != nullptr ? load<Order::relaxed>(&args.progress->step_and_sequence[0]).second
                                                  : messages + transfer.earlier;
     report(args.comm, {reason, transfer.peer, before + 1, transfer.call,
