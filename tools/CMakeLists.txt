@@ -24,6 +24,7 @@ add_library(peerheap-commands OBJECT
   check/checker.cpp
   check/findings.cpp
   check/html.cpp
+  check/journal.cpp
   check/loss.cpp
   check/operations.cpp
   check/pairs.cpp

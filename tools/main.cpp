@@ -164,17 +164,20 @@ int run_tune(Words words) {
 int run_check(Words words) {
   CheckOptions options;
   const Choices<Memory> memories{{Memory::cuda, Memory::pinned, Memory::nccl, Memory::host}};
-  const Command command{"peerheap check [OPTIONS]",
-                        "Verifies every operation, the order of writes and the report of a dead rank, measures the "
-                        "links, and races NCCL.\n"
-                        "The exit status is 1 if anything is wrong. For several machines, start it with your launcher.",
-                        {{"--ranks", "N", "How many; by default one for each GPU, and at least 2",
-                          [&](auto word) { options.ranks = parse_number(word, 2, rank_limit); }, "-n"},
-                         {"--memory", memories.names(), "Only this kind; by default each that is usable",
-                          [&](auto word) { options.memory = memories(word); }},
-                         {"--output", "FILE", "The HTML report; " + options.output + " by default",
-                          [&](auto word) { options.output = word; }},
-                         flag("--json", "Print JSON instead of text", options.json)}};
+  const Command command{
+      "peerheap check [OPTIONS]",
+      "Verifies every operation, the order of writes and the report of a dead rank, measures the "
+      "links, and races NCCL.\n"
+      "The exit status is 1 if anything is wrong. For several machines, start it with your launcher.",
+      {{"--ranks", "N", "How many; by default one for each GPU, and at least 2",
+        [&](auto word) { options.ranks = parse_number(word, 2, rank_limit); }, "-n"},
+       {"--memory", memories.names(), "Only this kind; by default each that is usable",
+        [&](auto word) { options.memory = memories(word); }},
+       {"--output", "FILE", "The HTML report; " + options.output + " by default",
+        [&](auto word) { options.output = word; }},
+       {"--deadline", "SECONDS", "The time for each check, after which it reports what it has; 90 by default",
+        [&](auto word) { options.deadline = std::chrono::seconds(parse_number(word, 1, 1'000'000)); }},
+       flag("--json", "Print JSON instead of text", options.json)}};
   const auto operands = command.parse(words);
   if (!operands) return 0;
   if (!operands->empty()) throw UsageError("check takes only options");

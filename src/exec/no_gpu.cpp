@@ -15,6 +15,7 @@ Gpu describe_gpu(int /*ordinal*/) { throw Error(why_no_gpu()); }
 Gpu open_gpu(std::optional<int> /*wanted*/, int /*rank*/) { throw Error(why_no_gpu()); }
 bool loads_kernels_lazily() { return false; }
 bool is_gpu_memory(const void* /*address*/) { return false; }
+bool has_blas() { return false; }
 void notice_driver() {}
 bool falls_idle(int /*gpu*/, os::Duration /*wait limit*/) { return true; }
 void free_deferred(os::Duration /*wait limit*/) {}

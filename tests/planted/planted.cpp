@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 
 #include "base/os/process.hpp"
 
@@ -75,15 +76,29 @@ bool plant() noexcept {
         original<kernel::LinkTimer>(group, grid, args);
     });
   }
+  if (is_planted("hang"))
+    replace<kernel::LinkTimer>([](const LaneGroup& /*group*/, Grid /*grid*/, const void* /*args*/) { ::sleep(600); });
   return true;
 }
 
 }  // namespace
 
+/// One rank cannot allocate the race's arrays, while its peer goes on to their next meeting.
+void* operator new(std::size_t bytes) {
+  const bool is_denied = bytes >= (std::size_t{8} << 20) && bytes < (std::size_t{9} << 20) &&
+                         is_planted("one_rank_throws") && os::env("PEERHEAP_RANK") == "1";
+  void* memory = is_denied ? nullptr : std::malloc(bytes);
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library's are reserved
 extern "C" ssize_t recvmsg(int socket, msghdr* header, int flags) {
   static const bool has_planted = plant();  // by the first message between ranks, all kernels are registered
   const ssize_t length = syscall(SYS_recvmsg, socket, header, flags);
+  if (length == 0 && is_planted("crash_at_a_death") && os::env("PEERHEAP_MEMORY")) ::_exit(3);  // in the second job
   if (length > 0 || !has_planted || !is_planted("unseen_death")) return length;
   errno = EAGAIN;
   return -1;

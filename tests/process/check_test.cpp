@@ -90,7 +90,8 @@ class Planted : public Check, public testing::WithParamInterface<Plant> {};
 
 TEST_P(Planted, IsFound) {
   const auto [fault, check, detail] = GetParam();
-  const Outcome outcome = shell(in_folder(text("PEERHEAP_PLANT=", fault, " peerheap-planted check --memory host")));
+  const Outcome outcome =
+      shell(in_folder(text("PEERHEAP_PLANT=", fault, " peerheap-planted check --memory host --deadline 20")));
   EXPECT_EQ(outcome.status, 1) << outcome.output;
   EXPECT_THAT(outcome.output, testing::ContainsRegex(text("failed   ", check, ": [^\n]*", detail)));
   EXPECT_THAT(file(), HasSubstr("Do not trust peerheap here"));
@@ -104,6 +105,9 @@ INSTANTIATE_TEST_SUITE_P(
                     Plant{"torn_packet", "host memory, ordering", "a packet arrived with its flag and the wrong data"},
                     Plant{"dead_link", "host memory, links", "rank 1"},
                     Plant{"wrong_large_sum", "host memory, race", "element 0 is"},
+                    Plant{"one_rank_throws", "host memory, race", "bad_alloc"},
+                    Plant{"hang", "host memory, links", "had not ended after 20 s"},
+                    Plant{"crash_at_a_death", "a rank is killed", "crashed or hung"},
                     Plant{"unseen_death", "a rank is killed", "did not report a death"}),
     testing::PrintToStringParamName());
 

@@ -3,9 +3,7 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <iostream>
 
-#include "base/os/file.hpp"
 #include "base/text.hpp"
 #include "bootstrap/job.hpp"
 #include "check/checker.hpp"
@@ -30,16 +28,9 @@ void refuse_unwritable(const std::string& output) {
     refuse("its folder is missing or read-only");
 }
 
-/// Only rank 0 reports, and gives the status.
 std::unique_ptr<support::Processor> check_as_rank(const CheckOptions& options, const Join& join, int& status) {
   Checker checker(options, join);
-  const Findings findings = checker.run();
-  if (checker.reports()) {
-    status = findings.failures() == 0 ? 0 : 1;
-    std::cout << (options.json ? to_json(findings) : to_text(findings)) << std::flush;
-    os::replace_file(options.output, to_html(findings));
-    std::cerr << "The report is in " + options.output + '\n';
-  }
+  if (const int own = checker.run(); own != 0) status = own;  // only rank 0's can be
   return checker.release_gpu();
 }
 

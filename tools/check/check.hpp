@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,7 @@ struct CheckOptions {
   std::optional<int> ranks;
   std::optional<Memory> memory;  // by default every kind
   std::string output = "peerheap-check.html";
+  std::chrono::seconds deadline{90};  // for each check
   bool json = false;
   bool threads = false;
 };

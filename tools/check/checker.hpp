@@ -3,8 +3,7 @@
 #include <functional>
 
 #include "check/check.hpp"
-#include "check/findings.hpp"
-#include "check/private_names.hpp"
+#include "check/journal.hpp"
 #include "ranks.hpp"
 
 namespace peerheap::tool {
@@ -16,31 +15,33 @@ class Checker {
   /// Collective. Throws if the ranks cannot meet at all.
   Checker(const CheckOptions& options, const Join& join);
 
-  /// Collective. The rank that `reports` prints the progress, and has all the findings.
-  Findings run();
+  /// Collective. Returns the exit status.
+  int run();
 
-  [[nodiscard]] bool reports() const { return hosts_.rank() == 0; }
   std::unique_ptr<support::Processor> release_gpu() { return std::move(gpu_); }
 
  private:
   /// `part` gives what to say if it passes. Returns whether it did on all ranks.
-  bool attempt(const std::string& check, const std::function<std::string()>& part);
-  void note(Finding finding);
+  bool attempt(const std::string& check, const std::function<std::string()>& part, Outcome if_not = Outcome::failed);
+  std::vector<std::string> gather_faults(const std::string& own);
 
   std::string obstacle_to(Memory memory);
   void check_memory(Memory memory);
   void describe(const Communicator& comm, const support::Processor& processor);
   std::string measure_links(Communicator& comm);
-  std::string race(Communicator& comm, support::Processor& processor);
+  std::string race(Communicator& comm, support::Processor& processor, bool with_nccl);
+  void race_nccl(Memory memory);
+  void check_loss(Memory memory);
 
   const CheckOptions& options_;
   const Join& join_;
   Communicator hosts_;
-  PrivateNames names_;
   std::unique_ptr<support::Processor> cpu_ = support::make_cpu_processor();
   std::unique_ptr<support::Processor> gpu_;
   std::optional<Memory> measured_;  // the first kind that works, which is the one that a program would get
-  Findings findings_;
+  bool shares_gpu_ = false;
+  bool lacks_links_ = false;
+  Journal journal_;
 };
 
 }  // namespace peerheap::tool

@@ -1,5 +1,6 @@
 // The check that a dead rank is named. It takes a job of its own, since a launcher would end the whole of the check's.
 #include <fcntl.h>
+#include <poll.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -21,10 +22,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr std::string_view start_mark = "loss is due\n";
 constexpr std::string_view answer_mark = "loss: ";
 constexpr double promised_ms = 1000;
 
-/// Its standard output and standard error.
+/// Its standard output and standard error. It is killed after a minute.
 std::string output_of(std::vector<std::string> command) {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) os::throw_system_error("cannot create a pipe");
@@ -43,8 +45,14 @@ std::string output_of(std::vector<std::string> command) {
 
   std::string output;
   std::array<char, 4096> chunk{};
-  for (ssize_t count = 0; (count = TEMP_FAILURE_RETRY(::read(reading.get(), chunk.data(), chunk.size()))) > 0;)
+  const auto deadline = os::Clock::now() + 60s;
+  for (pollfd readable{reading.get(), POLLIN, 0}; os::Clock::now() < deadline;) {
+    if (::poll(&readable, 1, 100) <= 0) continue;
+    const ssize_t count = ::read(reading.get(), chunk.data(), chunk.size());
+    if (count <= 0) break;
     output.append(chunk.data(), static_cast<std::size_t>(count));
+  }
+  ::kill(pid, SIGKILL);
   TEMP_FAILURE_RETRY(::waitpid(pid, nullptr, 0));
   return output;
 }
@@ -59,8 +67,9 @@ Finding lose_a_rank(Memory memory) {
   const std::string output = output_of({"env", text("PEERHEAP_MEMORY=", to_string(memory)), program, "launch", "-n",
                                         "2", "--keep-going", "--", program, losing_command});
   const std::size_t mark = output.find(answer_mark);
-  if (mark == std::string::npos)
+  if (output.find(start_mark) == std::string::npos)
     return {check, Outcome::warning, "a second job could not start: " + output.substr(0, output.find('\n'))};
+  if (mark == std::string::npos) return {check, Outcome::failed, "the survivor crashed or hung"};
   const std::string answer =
       output.substr(mark + answer_mark.size(), output.find('\n', mark) - mark - answer_mark.size());
   double milliseconds = 0;
@@ -73,7 +82,7 @@ Finding lose_a_rank(Memory memory) {
 // The victim has no kernel running when it dies, since under MPS that would harm the GPU's other clients.
 int run_losing_rank() {
   auto comm =
-      Communicator::from_env({.timeout = 60s, .on_error = [](const Error&) {}, .on_warning = [](const auto&) {}});
+      Communicator::from_env({.timeout = 40s, .on_error = [](const Error&) {}, .on_warning = [](const auto&) {}});
   const auto processor = support::Processor::make(comm.gpu());
   barrier(comm, processor->stream());
   comm.synchronize(processor->stream());
@@ -84,6 +93,7 @@ int run_losing_rank() {
     (void)std::raise(SIGKILL);
   }
 
+  std::cout << start_mark << std::flush;
   std::string answer = "a barrier with a dead rank succeeded";
   try {
     barrier(comm, processor->stream());

@@ -10,13 +10,15 @@
 
 namespace peerheap::support {
 
-/// Every rank's bytes, in rank order. Collective, and so a barrier.
-inline std::vector<std::string> gather_from_hosts(Communicator& hosts, const std::string& mine = {}) {
+inline constexpr const char* meeting_of_hosts = "a meeting of the hosts";
+
+/// Every rank's bytes, in rank order. Collective, and so a barrier. Ranks that name different meetings get a Mismatch.
+inline std::vector<std::string> gather_from_hosts(Communicator& hosts, const std::string& mine = {},
+                                                  const char* meeting = meeting_of_hosts) {
   detail::Context& context = detail::context_of(hosts);
   std::vector<std::string> all;
-  for (bootstrap::Part& part : context.with_host_group([&](bootstrap::HostGroup& /*host_group*/) {
-         return context.agree("a meeting of the hosts", [&] { return mine; });
-       }))
+  for (bootstrap::Part& part : context.with_host_group(
+           [&](bootstrap::HostGroup& /*host_group*/) { return context.agree(meeting, [&] { return mine; }); }))
     all.push_back(std::move(part.bytes));
   return all;
 }

@@ -208,7 +208,7 @@ class Maker {
   Enqueue matmul() {
     type_ = DataType::float32;
     constexpr double tolerance = 1e-2;
-    const std::size_t rows = 1 + (count_ % 20);
+    const std::size_t rows = 1 + (count_ % std::clamp<std::size_t>(160 / ranks_, 1, 20));
     const std::size_t depth = 1 + rng_.below(24U);
     const std::size_t columns = 1 + rng_.below(24U);
     const std::size_t chunk = rng_.below(8U);

@@ -1,5 +1,6 @@
 #include "exec/cuda/blas.hpp"
 
+#include "exec/cuda/gpu.hpp"
 #include "peerheap/errors.hpp"
 
 #if __has_include(<cublasLt.h>)
@@ -176,6 +177,14 @@ struct Blas::State {
   }
 };
 
+bool has_blas() {
+  try {
+    return blas().cublasLtCreate != nullptr;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 Blas::Blas(Executor& executor) {
   const CaptureExemption exemption;
   state_ = std::make_unique<State>(State{current_handle(), executor.allocate_private(blas_workspace_bytes)});
@@ -212,6 +221,8 @@ void Blas::enqueue(const Matmul& matmul, cudaStream_t stream) {
 namespace peerheap::exec {
 
 struct Blas::State {};
+
+bool has_blas() { return false; }
 
 Blas::Blas(Executor& /*executor*/) { throw Error("peerheap was built with a CUDA toolkit that has no cuBLASLt"); }
 void Blas::prepare(const Matmul& /*matmul*/, SpareStream& /*spare_stream*/) {}

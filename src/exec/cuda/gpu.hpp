@@ -67,6 +67,9 @@ void run_on_own_stream(int gpu, const std::function<void(CUstream_st*)>& work);
 /// Zeroed host memory that the GPU can reach. It may be dropped while queued work uses it.
 std::shared_ptr<std::byte> allocate_pinned(int gpu, std::size_t bytes);
 
+/// Whether cuBLASLt, which the fused matmuls need, can be loaded.
+bool has_blas();
+
 bool is_being_captured(CUstream_st* stream) noexcept;
 
 /// It is complete on return, and waits for no other stream.

@@ -84,6 +84,16 @@ void Invocation::check_no_partial_overlap(const void* first, const void* second,
   if (a != b && (a < b ? b - a : a - b) < bytes) refuse("the two arrays overlap without being the same");
 }
 
+void Invocation::connect(const runtime::NetChannel& channel, std::span<const int> peers) const {
+  const std::vector<int> unconnected = channel.unconnected(peers);
+  if (unconnected.empty()) return;
+  if (context_.executor().capture_of(stream_)) {
+    refuse("rank ", unconnected.front(), " is on another machine and not yet connected, which cannot be captured; ",
+           "make this call once outside the graph");
+  }
+  context_.with_host_group([&](bootstrap::HostGroup& host_group) { channel.connect(unconnected, host_group, name_); });
+}
+
 void Invocation::check_aligned(const char* argument, const void* data, std::size_t alignment) const {
   if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0)
     refuse(argument, " is not aligned to ", alignment, " bytes");

@@ -51,6 +51,10 @@ class Invocation {
 
   void check_aligned(const char* argument, const void* data, std::size_t alignment) const;
 
+  /// Before a transfer with ranks of other machines. In a job of over `rank_limit` ranks it may have to wait for them
+  /// to make the same call, which it refuses to do in a capture.
+  void connect(const runtime::NetChannel& channel, std::span<const int> peers) const;
+
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
     throw InvalidArgument(text(name_, ": ", parts...), -1, name_);

@@ -68,6 +68,9 @@ Choice all_to_all(CollectiveCall& call, const Checked& input, const Checked& out
     std::iota(ranks.begin(), ranks.end(), 0);
     return ranks;
   }();
+  std::vector<int> remote = by_rank;
+  std::erase_if(remote, [&](int rank) { return steps.rank_map.is_local(rank) || share == 0; });
+  call.connect(call.context().cluster()->collectives(), remote);
   swap_parts(steps, in_turn({input.data, input.bytes}, share, by_rank),
              in_turn({output.data, output.bytes}, share, by_rank));
   return steps.finish(output);

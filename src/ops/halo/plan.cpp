@@ -91,6 +91,9 @@ HaloPlan::HaloPlan(Context& context, const ops::HaloRequest& request) {
         bind(context, {shared_->grid.request(host_group.name()).fields});
       });
     });
+    std::vector<int> remote(shared_->transfers.size());
+    std::ranges::transform(shared_->transfers, remote.begin(), &nccl::Transfer::peer);
+    if (!remote.empty()) context.cluster()->collectives().connect(remote, host_group, halo_planning);
   });
 }
 

@@ -74,10 +74,15 @@ std::shared_ptr<exec::Completion> post_inter_node(const Invocation& call, std::s
                                                   Flow flow) {
   detail::Context& context = call.context();
   std::size_t bytes = 0;
-  for (const p2p::Descriptor& message : messages) bytes += room_for(message);
+  std::vector<int> peers;
+  for (const InterNodeMessage& message : messages) {
+    bytes += room_for(message);
+    peers.push_back(message.rank);
+  }
   const std::vector<p2p::Descriptor> descriptors(messages.begin(), messages.end());
   std::shared_ptr<exec::Completion> end;
   context.cluster()->with_message_room(bytes, context.executor().capture_of(call.stream()), [&](std::byte* room) {
+    call.connect(context.cluster()->messages(), peers);
     const exec::Schedule schedule = plan_inter_node(context, messages, room);
     exec::TaskSequence sequence{
         {}, {the_network}, flow == Flow::in_stream ? exec::Placement::in_stream : async_placement_for(descriptors)};

@@ -12,8 +12,8 @@ namespace {
 // For each rank: the smallest piece of a collective has three parts of 256 bytes.
 constexpr std::size_t least_scratch = kib;
 
-/// NCCL connects a pair at its first transfer, with the host waiting for the peer. A small job avoids that by
-/// connecting all pairs at once. A large one connects only those that collectives use.
+/// Connecting a pair later makes the host wait for the peer. A small job avoids that by connecting all pairs at once. A
+/// large one connects only those that most collectives use.
 std::vector<int> peers_to_connect(const bootstrap::RankMap& rank_map) {
   if (rank_map.size() > rank_limit) return rank_map.partners();
   std::vector<int> all;
@@ -69,7 +69,6 @@ Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::HostGroup& host_g
     for (auto& comm : comms) {
       comm = hosts_->split(0, host_group.rank_map().rank(), nccl::Comm::Purpose::network,
                            nccl::WaitPolicy::of(host_group, operation));
-      comm->connect(inter_node, nccl::WaitPolicy::of(host_group, operation));
     }
   });
   agree_across(*hosts_, host_group, operation, [&] {
@@ -82,6 +81,7 @@ Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::HostGroup& host_g
     });
     return "";
   });
+  for (const auto* channel : {collectives_.get(), messages_.get()}) channel->connect(inter_node, host_group, operation);
 }
 
 void Cluster::with_message_room(std::size_t bytes, std::optional<std::uint64_t> capture,

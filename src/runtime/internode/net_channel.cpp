@@ -39,7 +39,23 @@ NetChannel::NetChannel(std::shared_ptr<nccl::Comm> comm, exec::Executor& executo
       sequence_numbers_(for_each_rank<kernel::SequenceNumbers>(executor, *comm_)),
       headers_(for_each_rank<Headers>(executor, *comm_)),
       handle_(handle),
-      progress_(progress) {}
+      progress_(progress),
+      connected_(static_cast<std::size_t>(comm_->size())) {}
+
+std::vector<int> NetChannel::unconnected(std::span<const int> peers) const {
+  std::set<int> rest;
+  for (const int peer : peers) {
+    if (!connected_[static_cast<std::size_t>(peer)]) rest.insert(peer);
+  }
+  return {rest.begin(), rest.end()};
+}
+
+void NetChannel::connect(std::span<const int> peers, bootstrap::HostGroup& host_group, const char* operation) const {
+  const std::vector<int> rest = unconnected(peers);
+  if (rest.empty()) return;
+  host_group.fail_on_error([&] { comm_->connect(rest, nccl::WaitPolicy::of(host_group, operation)); });
+  for (const int peer : rest) connected_[static_cast<std::size_t>(peer)] = true;
+}
 
 void NetChannel::cross(exec::Schedule& schedule, exec::StreamSlot stream_slot,
                        std::span<const kernel::PeerTransfer> peer_transfers, std::vector<nccl::Transfer> transfers,

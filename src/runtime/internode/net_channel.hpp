@@ -23,6 +23,12 @@ class NetChannel {
   NetChannel(std::shared_ptr<nccl::Comm> comm, exec::Executor& executor, const kernel::Handle& handle,
              const kernel::Progress* progress);
 
+  /// Those of `peers` that NCCL has no connection to yet.
+  [[nodiscard]] std::vector<int> unconnected(std::span<const int> peers) const;
+
+  /// Connects those, which must all do the same. It waits for them, and fails the host group if they do not come.
+  void connect(std::span<const int> peers, bootstrap::HostGroup& host_group, const char* operation) const;
+
   /// Adds an inter-node transfer whose call headers are among its transfers. `payload` is put behind each that is sent.
   void cross(exec::Schedule& schedule, exec::StreamSlot stream_slot,
              std::span<const kernel::PeerTransfer> peer_transfers, std::vector<nccl::Transfer> transfers,
@@ -55,6 +61,8 @@ class NetChannel {
   std::shared_ptr<Headers> headers_;
   kernel::Handle handle_;
   const kernel::Progress* progress_;
+
+  mutable std::vector<std::atomic<bool>> connected_;  // by rank
 
   kernel::Word steps_ = 0;
   os::Clock::time_point passed_at_;
