@@ -5,6 +5,7 @@
 
 #include "base/sizes.hpp"
 #include "base/text.hpp"
+#include "peerheap/device/detail/wait.hpp"
 #include "support/cuda_check.hpp"
 
 // What the build's copies of the peers' headers use.
