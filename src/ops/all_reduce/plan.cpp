@@ -96,6 +96,10 @@ AllReduceSchedule in_pieces(const AllReduceProblem& problem, Algorithm algorithm
           tuning::microseconds(problem.link, problem.speed, traffic(problem, counts, plan))};
 }
 
+kernel::KernelId ring_kernel(DataType type, ReduceOp op, int /*ranks*/) {
+  return AllReduceKernels::reducing_id<kernel::AllReduceRing>(type, op, 2);
+}
+
 AllReduceSchedule in_a_pipeline(const AllReduceProblem& problem, Algorithm algorithm) {
   const bool ring = algorithm == Algorithm::ring && problem.ranks > 1;
   const std::size_t slice = slice_of(problem.bytes, problem.ranks);
@@ -108,8 +112,7 @@ AllReduceSchedule in_a_pipeline(const AllReduceProblem& problem, Algorithm algor
   return {{ring ? Algorithm::ring : Algorithm::pipelined, plan.blocks, true, 1, sent},
           Slices{slice, plan.pipeline},
           kernel::block_threads,
-          ring ? &AllReduceKernels::reducing_id<kernel::AllReduceRing>
-               : &kernel::ReduceScatterKernels::reducing_id<kernel::PipelinedReduce>,
+          ring ? &ring_kernel : &kernel::ReduceScatterKernels::reducing_id<kernel::PipelinedReduce>,
           plan.microseconds};
 }
 

@@ -46,8 +46,11 @@ class ProbeStep {
   template <class Args>
   void run(kernel::KernelId kernel, const Args& args, int blocks) const {
     exec::Executor& executor = context_.executor();
-    executor.launch_in_background(
-        {kernel, &args, sizeof(args), exec::Ordering::stream, blocks, kernel::block_threads, 2, 0, 1}, 0, nullptr);
+    const exec::Launch launch{kernel, &args, sizeof(args), exec::Ordering::stream, blocks, kernel::block_threads, 2,
+                              0,      1};
+    // On the CPU, a thread that polled for another's end would take a core from the ranks.
+    context_.topology().gpu ? executor.launch_in_background(launch, 0, nullptr)
+                            : executor.launch("a probe", launch, {});
     os::poll_to_the_end([&] { return executor.background_idle(); });  // the kernel has the deadline
     context_.watchdog().conclude();
     context_.watchdog().check();
