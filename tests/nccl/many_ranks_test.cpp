@@ -115,7 +115,7 @@ Costs costs_on(int machines) {
         note(costs.start);
         check_all_reduce(comm, 64);
         note(costs.small_sum);
-        check_all_reduce(comm, 64 * 1024);
+        check_all_reduce(comm, 64 * kib);
         note(costs.large_sum);
         check_shards_and_roots(comm);
         check_neighbours(comm, meeting);
@@ -142,7 +142,7 @@ TEST(ManyRanks, CostARankNoMoreThanInProportionToTheMachines) {
     EXPECT_EQ(std::pair(costs.large_sum.crossings, costs.large_sum.messages), std::pair(std::size_t{3}, 5 * others));
     heaps.push_back(costs.heap_bytes);
   }
-  EXPECT_LT(heaps[1], heaps[0] + ((128 - 16) * 8 * kib));
+  EXPECT_LT(heaps[1], heaps[0] + (8 * kib * (128 - 16)));
 }
 
 TEST(ManyRanks, RunOnMachinesOfDifferentSizesInAnyOrder) {

@@ -5,15 +5,18 @@
 
 #include <cerrno>
 #include <cstdlib>
-
-#include "base/os/process.hpp"
+#include <string_view>
+#include <thread>
 
 namespace {
 
-bool is_planted(const char* fault) {
-  static const std::string planted = peerheap::os::env("PEERHEAP_PLANT").value_or("");
-  return planted == fault;
+/// It allocates nothing, since `operator new` asks it.
+bool has_value(const char* variable, std::string_view value) {
+  const char* found = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): nothing sets one here
+  return found != nullptr && found == value;
 }
+
+bool is_planted(const char* fault) { return has_value("PEERHEAP_PLANT", fault); }
 
 }  // namespace
 
@@ -77,7 +80,9 @@ bool plant() noexcept {
     });
   }
   if (is_planted("hang"))
-    replace<kernel::LinkTimer>([](const LaneGroup& /*group*/, Grid /*grid*/, const void* /*args*/) { ::sleep(600); });
+    replace<kernel::LinkTimer>([](const LaneGroup& /*group*/, Grid /*grid*/, const void* /*args*/) {
+      std::this_thread::sleep_for(std::chrono::minutes(10));
+    });
   return true;
 }
 
@@ -86,7 +91,7 @@ bool plant() noexcept {
 /// One rank cannot allocate the race's arrays, while its peer goes on to their next meeting.
 void* operator new(std::size_t bytes) {
   const bool is_denied = bytes >= (std::size_t{8} << 20) && bytes < (std::size_t{9} << 20) &&
-                         is_planted("one_rank_throws") && os::env("PEERHEAP_RANK") == "1";
+                         is_planted("one_rank_throws") && has_value("PEERHEAP_RANK", "1");
   void* memory = is_denied ? nullptr : std::malloc(bytes);
   if (memory == nullptr) throw std::bad_alloc();
   return memory;
@@ -98,7 +103,8 @@ void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(m
 extern "C" ssize_t recvmsg(int socket, msghdr* header, int flags) {
   static const bool has_planted = plant();  // by the first message between ranks, all kernels are registered
   const ssize_t length = syscall(SYS_recvmsg, socket, header, flags);
-  if (length == 0 && is_planted("crash_at_a_death") && os::env("PEERHEAP_MEMORY")) ::_exit(3);  // in the second job
+  if (length == 0 && is_planted("crash_at_a_death") && has_value("PEERHEAP_MEMORY", "host"))
+    ::_exit(3);  // in the second job
   if (length > 0 || !has_planted || !is_planted("unseen_death")) return length;
   errno = EAGAIN;
   return -1;

@@ -86,6 +86,7 @@ struct Plant {
 
 std::ostream& operator<<(std::ostream& out, const Plant& plant) { return out << plant.fault; }
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): this is how GoogleTest gives a fixture a parameter
 class Planted : public Check, public testing::WithParamInterface<Plant> {};
 
 TEST_P(Planted, IsFound) {

@@ -88,9 +88,9 @@ int Checker::run() {
     for (const Memory memory : {Memory::cuda, Memory::pinned, Memory::nccl, Memory::host}) {
       if (options_.memory.value_or(memory) == memory) check_memory(memory);
     }
-    if (measured_) {
-      check_loss(*measured_);
-      if (gpu_ && *measured_ != Memory::host) race_nccl(*measured_);
+    if (const std::optional<Memory> memory = measured_) {
+      check_loss(*memory);
+      if (gpu_ && memory != Memory::host) race_nccl(*memory);
     } else if (journal_.failures() == 0) {
       journal_.note({"memory", Outcome::failed, "no kind that was asked for is usable"});
     }
