@@ -14,6 +14,13 @@ def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 """
 
+# For a program that uses torch.distributed.
+START = """
+        import torch, torch.distributed as dist, peerheap.torch
+        from datetime import timedelta
+        rank = int(os.environ["RANK"])
+"""
+
 
 def free_port():
     with socket.socket() as probe:
@@ -54,3 +61,7 @@ def lines_of(size, program, *options, **environment):
     status, output = launch(size, program, *options, **environment)
     assert status == 0, output
     return sorted(output.splitlines())
+
+
+def said(lines):
+    return [line for line in lines if line.startswith("has ")]

@@ -1,4 +1,4 @@
-"""How groups of the "peerheap" back end begin, divide, fail and end."""
+"""How groups of the "peerheap" back end begin, divide and fail."""
 
 import re
 import threading
@@ -12,19 +12,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 import peerheap
-from programs import launch, lines_of
+from programs import START, launch, lines_of, said
 from ranks import gather
 
 ROOT = Path(__file__).parents[2]
-START = """
-        import torch, torch.distributed as dist, peerheap.torch
-        from datetime import timedelta
-        rank = int(os.environ["RANK"])
-"""
-
-
-def said(lines):
-    return [line for line in lines if line.startswith("has ")]
 
 
 def test_subgroups_go_by_their_own_ranks_and_can_be_made_again(in_group):
@@ -57,43 +48,6 @@ def test_a_disagreement_and_a_late_rank_are_errors(in_group):
         gather()
 
     in_group(2, work)
-
-
-def test_a_program_ends_with_its_group_open_and_other_back_ends_still_work(tmp_path):
-    program = f"""
-        import torch, torch.distributed as dist, peerheap.torch
-        rank = int(os.environ["PEERHEAP_RANK"])
-        for number, backend in enumerate(["cpu:gloo", "cpu:gloo,cuda:peerheap", "peerheap"]):
-            if number:
-                dist.destroy_process_group()
-            dist.init_process_group(backend, f"file://{tmp_path}/{{number}}", rank=rank, world_size=2)
-            x = torch.ones(3)
-            dist.all_reduce(x, async_op=True).wait()
-            dist.barrier()
-            say("has", x.sum().item())
-    """
-    assert [line for line in lines_of(2, program) if line.startswith("has")] == ["has 6.0"] * 6
-
-
-@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
-@pytest.mark.parametrize(("count", "status"), [(3, 0), (4, 1)])
-def test_a_call_that_nobody_waits_for_finishes_and_its_failure_sets_the_exit_status(tmp_path, ending, count, status):
-    program = f"""
-        import torch, torch.distributed as dist, peerheap.torch
-        rank = int(os.environ["PEERHEAP_RANK"])
-        dist.init_process_group("peerheap", "file://{tmp_path}/store", rank=rank, world_size=2)
-        if rank == 0:
-            dist.all_reduce(torch.ones(3), async_op=True)
-            {ending}
-        else:
-            time.sleep(1)
-            try:
-                dist.all_reduce(torch.ones({count}))
-            except peerheap.Mismatch:
-                pass
-    """
-    outcome, output = launch(2, program)
-    assert (outcome, "no call raised this failure: ranks disagree" in output) == (status, bool(status)), output
 
 
 def test_the_launcher_sets_pytorchs_variables():
@@ -178,21 +132,6 @@ def test_between_machines_messages_are_checked_and_finished_and_have_no_early_de
     """
     lines = lines_of(2, START + program, "--machines=1,1", GLOO_SOCKET_IFNAME="lo")
     assert said(lines) == ["has Mismatch", "has PeerLost", "has [1.0]"]
-
-
-def test_exit_handlers_may_make_calls_and_the_last_callbacks_run():
-    program = """
-        import atexit
-        atexit.register(lambda: say("has", dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0].item()))
-        dist.init_process_group("peerheap")
-        if rank == 0:
-            dist.irecv(torch.ones(1), 1).get_future().then(lambda _: say("has come"))
-        else:
-            time.sleep(0.5)
-            dist.send(torch.ones(1), 0)
-        dist.barrier()
-    """
-    assert said(lines_of(2, START + program)) == ["has 2.0", "has 2.0", "has come"]
 
 
 def test_a_forked_child_may_destroy_its_copy_of_a_busy_group():
@@ -316,22 +255,6 @@ def test_ctrl_c_ends_a_wait(call):
         dist.distributed_c10d._abort_process_group()
     """
     assert said(lines_of(2, START + program)) == ["has stopped"]
-
-
-def test_a_crash_does_not_wait_for_asynchronous_calls():
-    program = """
-        dist.init_process_group("peerheap")
-        if rank == 0:
-            dist.all_reduce(torch.ones(2), async_op=True).get_future().then(print)
-            dist.irecv(torch.ones(2), 1)
-            raise ZeroDivisionError
-        try:
-            dist.recv(torch.ones(2), 0)
-        except peerheap.PeerLost:
-            say("has heard")
-    """
-    status, output = launch(2, START + program, "--keep-going")
-    assert (status, "has heard" in output, "signal" in output) == (1, True, False), output
 
 
 @pytest.mark.gpu

@@ -27,16 +27,13 @@ struct Watcher {
     for (Clock::duration pause{};;) {
       {
         std::unique_lock lock(mutex);
-        polling = false;
         const auto has_news = [this] { return !added.empty(); };
         polls.empty() ? changed.wait(lock, has_news) : (void)changed.wait_for(lock, pause, has_news);
-        while (stopped) changed.wait(lock);
         if (has_news()) last_news = Clock::now();
         std::ranges::move(std::exchange(added, {}), std::back_inserter(polls));
-        polling = true;
       }
       const auto start = Clock::now();
-      std::erase_if(polls, [](const auto& poll) { return poll(); });
+      run_or_park([&] { std::erase_if(polls, [](const auto& poll) { return poll(); }); });
       const auto end = Clock::now();
       // It takes at most a fifth of a core, however much there is to poll and however often more is added.
       if (!polls.empty()) std::this_thread::sleep_for(std::min<Clock::duration>(4 * (end - start), Timeout(50)));
@@ -49,8 +46,6 @@ struct Watcher {
   std::vector<std::function<bool()>> added;
   std::atomic<bool> started = false;
   std::atomic<int> callbacks = 0;
-  std::atomic<bool> polling = false;
-  std::atomic<bool> stopped = false;
 };
 
 struct Failures {
@@ -67,7 +62,7 @@ void watch(std::function<bool()> poll) {
   auto& watcher = immortal<Watcher>();
   const std::scoped_lock lock(watcher.mutex);
   watcher.added.push_back(std::move(poll));
-  if (!watcher.started && !watcher.stopped) {
+  if (!watcher.started && !python_is_exiting()) {
     std::thread([&watcher] { watcher.serve(); }).detach();
     watcher.started = true;
   }
@@ -79,29 +74,18 @@ void run_callbacks(std::function<void()> work) {
   auto& count = immortal<Watcher>().callbacks;
   ++count;
   std::thread([&count, work = std::move(work)]() mutable {
-    std::exchange(work, nullptr)();
+    run_or_park([&] { std::exchange(work, nullptr)(); });
     --count;
   }).detach();
 }
 
 void flush_watcher() {
   auto& watcher = immortal<Watcher>();
-  if (!watcher.started || watcher.stopped) return;
+  if (!watcher.started || python_is_exiting()) return;
   const auto reached = std::make_shared<std::atomic<bool>>(false);
   watch([reached] { return *reached = true; });  // it is polled last
   poll_until([&] { return *reached && watcher.callbacks == 0; });
 }
-
-void stop_background_work() {
-  auto& watcher = immortal<Watcher>();
-  watcher.stopped = true;
-  poll_until([&] {
-    const std::scoped_lock lock(watcher.mutex);
-    return !watcher.polling;
-  });
-}
-
-bool has_stopped() { return immortal<Watcher>().stopped; }
 
 void note_failure(const Transport& transport, const std::exception_ptr& failure, Heard heard) {
   try {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "python_exit.hpp"
 #include "transport.hpp"
 
 namespace peerheap_torch {
@@ -18,10 +19,6 @@ void run_callbacks(std::function<void()> work);
 
 /// Waits until the watcher has polled everything once more, and the callbacks of what had ended are over.
 void flush_watcher();
-
-/// For Python's end. Afterwards no thread of ours runs a callback or frees a tensor, since both may take the GIL.
-void stop_background_work();
-bool has_stopped();
 
 /// A failure that is never `heard`, by being handed to the program, makes the exit status 1.
 enum class Heard : std::uint8_t { not_yet, now };

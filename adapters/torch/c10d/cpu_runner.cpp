@@ -1,6 +1,5 @@
 // On the CPU, asynchronous calls queue for a thread of the group's. The others run on the caller's, after those.
 #include <pthread.h>
-#include <unistd.h>
 
 #include <condition_variable>
 #include <deque>
@@ -39,7 +38,12 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   void push(Job job, c10::intrusive_ptr<Work> work) {
     const std::scoped_lock lock(mutex_);
-    if (!started_) std::thread([self = shared_from_this()] { self->serve(); }).detach();
+    if (!started_) {
+      std::thread([self = shared_from_this()]() mutable {
+        self->serve();
+        run_or_park([&] { self.reset(); });
+      }).detach();
+    }
     started_ = true;
     entries_.push_back({std::move(job), std::move(work)});
     ++unfinished_;
@@ -51,7 +55,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
     if (is_own_thread()) {
       while (run_next()) {
       }
-    } else if (unfinished_ != 0 && !has_stopped()) {
+    } else if (unfinished_ != 0 && !python_is_exiting()) {
       std::unique_lock lock(mutex_);
       while (!changed_.wait_for(lock, signal_period, [this] { return unfinished_ == 0; })) {
         lock.unlock();
@@ -96,9 +100,10 @@ class Queue : public std::enable_shared_from_this<Queue> {
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
-    while (has_stopped()) ::pause();
-    entry.work->settle(failure);
-    entry = {};
+    run_or_park([&] {
+      entry.work->settle(failure);
+      entry = {};
+    });
     lock.lock();
     --unfinished_;
     --unfinished_in_process;
@@ -140,7 +145,7 @@ class CpuRunner final : public Runner {
  private:
   c10::intrusive_ptr<Work> start(const Call& call, Job job) override {
     auto work = c10::make_intrusive<CpuWork>(transport, call, queue_);
-    if (call.async && !queue_->is_own_thread() && !has_stopped()) {
+    if (call.async && !queue_->is_own_thread() && !python_is_exiting()) {
       queue_->push(std::move(job), work);
       return work;
     }

@@ -1,5 +1,4 @@
 // Gloo as a transport. It gets only plain tensors, and copies as bytes, so strides and dtypes work as on one machine.
-#include <unistd.h>
 
 #include <future>
 #include <numeric>
@@ -159,7 +158,7 @@ class GlooTransport final : public Transport {
     auto end = task.get_future().share();
     std::thread([task = std::move(task)]() mutable {
       task();
-      while (has_stopped()) ::pause();
+      run_or_park([&] { task = {}; });
     }).detach();
     const std::scoped_lock lock(mutex_);
     std::erase_if(sends_, is_ready);

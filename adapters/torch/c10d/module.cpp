@@ -17,9 +17,11 @@ namespace py = pybind11;
 /// An owner that any thread may drop. After Python's end it leaks.
 std::shared_ptr<py::object> share(py::object object) {
   return {new py::object(std::move(object)), [](py::object* it) {
-            if (has_stopped() || Py_IsInitialized() == 0) return;
-            const py::gil_scoped_acquire gil;
-            delete it;
+            if (Py_IsInitialized() == 0) return;  // a forked child has no `begin_python_exit`
+            run_before_python_exits([it] {
+              const py::gil_scoped_acquire gil;
+              delete it;
+            });
           }};
 }
 
@@ -132,7 +134,7 @@ PYBIND11_MODULE(peerheap_c10d, module) {  // NOLINT: the macro's own code
         flush_watcher();
       },
       WithoutGil());
-  module.def("stop", &stop_background_work, WithoutGil());
+  module.def("stop", &begin_python_exit, WithoutGil());
   module.def("unheard_failures", [] {
     py::list messages;
     for (const std::string& message : unheard_failures()) messages.append(py::bytes(message));
