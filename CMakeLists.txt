@@ -17,6 +17,7 @@ include(GNUInstallDirs)
 include(cmake/Compilers.cmake)
 
 add_subdirectory(src)
+add_subdirectory(adapters/nccl)
 if(PEERHEAP_TOOL OR PEERHEAP_PYTHON OR PEERHEAP_DEVELOP)
   add_subdirectory(tools)
 endif()

@@ -21,6 +21,7 @@ FEATURES: dict[str, tuple[str, ...]] = {
     "all_reduce": ("exchange", "reduce_scatter"),
     "rms_norm": ("all_reduce",),
     "one_sided": (),
+    "local": (),
     "p2p": ("one_sided",),
     "halo": (),
     "overlap": ("exchange", "reduce_scatter", "p2p"),

@@ -56,6 +56,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "CopySlabs>": LOCAL,
     "ReduceSlabs<": LOCAL,
     "Poison>": LOCAL,
+    "ScaledCopy>": LOCAL,
     "CopyMatrices<": LOCAL,
     "SumMatrices<": LOCAL,
     "HaloPack<": LOCAL,

@@ -111,6 +111,8 @@ if(PEERHEAP_SANITIZE STREQUAL thread)
   add_test(NAME weakened COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/weakened/run $<TARGET_FILE:conformance-test> $<TARGET_FILE:weaken>)
 endif()
 
+add_subdirectory(drop_in)
+
 add_test(NAME unit COMMAND unit-test --gtest_brief=1)
 add_test(NAME peer COMMAND peer-test --gtest_brief=1 --gtest_filter=-OneGpu.*:SeveralGpus.*)
 if(PEERHEAP_SANITIZE)
@@ -168,7 +170,7 @@ else()
     set_tests_properties(python python.install PROPERTIES COST 1000)  # the longest start first
     set_tests_properties(gpu.python PROPERTIES RUN_SERIAL ON)
   endif()
-  foreach(part cuda pinned nvlink pcie hidden new-streams processes mps few-queues faults random-faults examples check one-gpu several-gpus nccl machines)
+  foreach(part cuda pinned nvlink pcie hidden new-streams processes mps few-queues faults random-faults examples check one-gpu several-gpus nccl machines drop-in)
     add_test(NAME gpu.${part} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu-suite ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${part})
     set_tests_properties(gpu.${part} PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
   endforeach()

@@ -29,6 +29,7 @@ add_library(peerheap-commands OBJECT
   check/operations.cpp
   check/pairs.cpp
   command_line.cpp
+  drop_in.cpp
   info.cpp
   launch.cpp
   main.cpp
@@ -39,6 +40,7 @@ target_compile_options(peerheap-commands PRIVATE $<$<CONFIG:Release>:-O1>)  # bu
 
 add_executable(peerheap-tool)
 target_link_libraries(peerheap-tool PRIVATE peerheap-commands)
+add_dependencies(peerheap-tool peerheap-nccl)
 # It uses more than the installed library exports.
 if(SKBUILD)
   target_link_libraries(peerheap-tool PRIVATE peerheap-internal)

@@ -11,6 +11,7 @@
 #include "check/check.hpp"
 #include "check/parts.hpp"
 #include "command_line.hpp"
+#include "drop_in.hpp"
 #include "info.hpp"
 #include "launch.hpp"
 #include "peerheap/limits.hpp"
@@ -28,6 +29,7 @@ constexpr const char* overview = R"(usage: peerheap COMMAND [--help] | --version
 Symmetric memory and stream-ordered peer communication for GPUs.
 
   launch   start ranks on this machine
+  nccl     run a program that calls NCCL, unchanged, on peerheap
   check    test whether peerheap works on this machine, and what it gains
   info     show the GPUs, their links, and which kinds of memory work
   status   show whom each running rank waits for, and its last calls
@@ -78,9 +80,25 @@ int run_launch(Words words) {
   return launch(options);
 }
 
+int run_nccl(Words words) {
+  bool prints_path = false;
+  const Command command{"peerheap nccl -- PROGRAM... | --path",
+                        "Runs a program, and those that it starts, with peerheap's libnccl.so.2 in place of NVIDIA's.",
+                        {flag("--path", "Print where that library is", prints_path)},
+                        /*runs_a_program=*/true};
+  const auto program = command.parse(words);
+  if (!program) return 0;
+  if (prints_path != program->empty()) throw UsageError("name the program to run, or else give --path");
+  if (!prints_path) return run_with_drop_in(*program);
+  std::cout << drop_in_path() << '\n';
+  return 0;
+}
+
 std::vector<Option> bench_options(BenchOptions& options) {
   const Choices<Memory> memories{{Memory::cuda, Memory::pinned, Memory::nccl, Memory::host}};
-  const Choices<DataType> types{reducible_types()};
+  std::vector<DataType> of_nccl = reducible_types();
+  std::erase_if(of_nccl, [](DataType type) { return info_of(type).nccl_code < 0; });
+  const Choices<DataType> types{of_nccl};
   const Choices<Buffers> buffers{{Buffers::ordinary, Buffers::symmetric}};
   const Choices<Algorithm> algorithms{values_of<Algorithm>()};
   return {
@@ -193,9 +211,10 @@ int run_report(Words words, const std::string& name, const char* summary, void (
 }
 
 int run(Words words) {
-  if (words.empty()) throw UsageError("name a command: launch, check, info, status, bench or tune");
+  if (words.empty()) throw UsageError("name a command: launch, nccl, check, info, status, bench or tune");
   const std::string& command = words.front();
   if (command == "launch") return run_launch(words.subspan(1));
+  if (command == "nccl") return run_nccl(words.subspan(1));
   if (command == "bench") return run_bench(words.subspan(1));
   if (command == "check") return run_check(words.subspan(1));
   if (command == losing_command) return run_losing_rank();

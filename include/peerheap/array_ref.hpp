@@ -20,6 +20,7 @@ class ArrayRef {
   ArrayRef(T* data, std::size_t count) noexcept
       : ArrayRef(data, scaled(count, sizeof(T) / size_of(data_type_of<T>)), data_type_of<T>) {
     scale_ = sizeof(T) / size_of(data_type_of<T>);
+    if (type_ == DataType::byte) number_type_ = AllTypes::find<std::remove_cv_t<T>>();
   }
 
   template <class Range>
@@ -34,6 +35,7 @@ class ArrayRef {
     requires std::is_convertible_v<Other*, Void*>
   ArrayRef(const ArrayRef<Other>& other) noexcept : ArrayRef(other.data(), other.count(), other.type()) {
     scale_ = scale_of(other);
+    if (type_ == DataType::byte) number_type_ = as_numbers(other).type();
   }
 
   [[nodiscard]] Void* data() const noexcept { return data_; }
@@ -41,8 +43,13 @@ class ArrayRef {
   [[nodiscard]] DataType type() const noexcept { return type_; }
 
  private:
-  /// For the library: how many of `count()` make one of the caller's elements. A type that is no DataType is bytes.
+  /// For the library: how many of `count()` make one of the caller's elements. See `data_type_of`.
   friend std::size_t scale_of(const ArrayRef& array) noexcept { return array.scale_; }
+
+  /// For the library's reductions: bytes that were given as numbers, with the type of those.
+  friend ArrayRef as_numbers(const ArrayRef& array) noexcept {
+    return array.number_type_ == DataType::byte ? array : ArrayRef(array.data_, array.count_ / array.scale_, array.number_type_);
+  }
 
   // Saturates, so that the operation refuses a size that overflows.
   static std::size_t scaled(std::size_t count, std::size_t factor) noexcept {
@@ -53,6 +60,7 @@ class ArrayRef {
   std::size_t count_ = 0;
   std::size_t scale_ = 1;
   DataType type_ = DataType::byte;
+  DataType number_type_ = DataType::byte;
 };
 
 }  // namespace detail

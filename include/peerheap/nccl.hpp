@@ -31,6 +31,10 @@ Communicator from_nccl(ncclComm* existing, const CommunicatorOptions& options = 
 /// Like the calls below, this throws InvalidArgument unless the memory is `nccl`.
 ncclComm* nccl_comm(const Communicator& comm);
 
+/// A function of the NCCL that peerheap uses, such as "ncclAllReduce". That is never peerheap's drop-in libnccl.so.2.
+/// Throws Error if NCCL cannot be loaded, or has no such function.
+void* nccl_function(const char* name);
+
 /// What NCCL's device API takes in place of a pointer.
 struct NcclWindow {
   ncclWindow_vidmem* window;

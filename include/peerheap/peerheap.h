@@ -63,7 +63,17 @@ enum {
   PEERHEAP_FLOAT32 = 3,
   PEERHEAP_FLOAT64 = 4,
   PEERHEAP_INT32 = 5,
-  PEERHEAP_INT64 = 6
+  PEERHEAP_INT64 = 6,
+  PEERHEAP_INT8 = 7,
+  PEERHEAP_INT16 = 8,
+  PEERHEAP_UINT8 = 9,
+  PEERHEAP_UINT16 = 10,
+  PEERHEAP_UINT32 = 11,
+  PEERHEAP_UINT64 = 12,
+  PEERHEAP_FLOAT8_E4M3FN = 13,
+  PEERHEAP_FLOAT8_E5M2 = 14,
+  PEERHEAP_COMPLEX64 = 15,
+  PEERHEAP_COMPLEX128 = 16
 };
 
 typedef int peerheap_reduce_op;
@@ -128,12 +138,16 @@ typedef struct peerheap_comm_options {
 /// Sends `bytes` from `mine` to all ranks, and fills `all` with each rank's in rank order. Returns 0 if it succeeds.
 typedef int (*peerheap_all_gather_callback)(const void* mine, void* all, size_t bytes, void* user);
 
-/// The three ways to join. Each is collective.
+/// The ways to join. Each is collective.
 peerheap_status peerheap_comm_from_env(const peerheap_comm_options* options, peerheap_comm** comm);
 peerheap_status peerheap_comm_from_all_gather(int rank, int size, peerheap_all_gather_callback all_gather, void* user,
                                               const peerheap_comm_options* options, peerheap_comm** comm);
 peerheap_status peerheap_comm_from_threads(const peerheap_thread_ranks* ranks, int rank,
                                            const peerheap_comm_options* options, peerheap_comm** comm);
+
+/// `give_up` may be NULL. If it returns true, the call succeeds and `comm` gets NULL.
+peerheap_status peerheap_comm_from_name(const char* name, int rank, int size, bool (*give_up)(void* user), void* user,
+                                        const peerheap_comm_options* options, peerheap_comm** comm);
 
 /// Where the threads of one process meet. It serves one communicator, and need not outlive it.
 peerheap_status peerheap_thread_ranks_create(int size, peerheap_thread_ranks** ranks);
@@ -193,6 +207,28 @@ size_t peerheap_buffer_size(const peerheap_buffer* buffer);
 /// The address at which this rank reaches `rank`'s copy.
 peerheap_status peerheap_buffer_peer(const peerheap_buffer* buffer, int rank, void** data);
 void peerheap_buffer_destroy(peerheap_buffer* buffer);
+
+// One rank by itself: local.hpp, nccl.hpp. A `gpu` of -1 is the CPU.
+
+typedef struct peerheap_copy_options {
+  const void* factor;
+  bool factor_in_stream;
+} peerheap_copy_options;
+
+peerheap_status peerheap_copy(peerheap_comm* comm, const void* input, void* output, size_t count, peerheap_dtype dtype,
+                              peerheap_stream stream, const peerheap_copy_options* options);
+
+peerheap_status peerheap_current_gpu(int* gpu);
+peerheap_status peerheap_set_current_gpu(int gpu);
+peerheap_status peerheap_machine_fingerprint(uint64_t* fingerprint);
+peerheap_status peerheap_nccl_function(const char* name, void** function);
+
+peerheap_status peerheap_allocate_block(int gpu, size_t bytes, void** block);
+void peerheap_free_block(void* block);
+
+/// The first is collective, and blocks the host.
+peerheap_status peerheap_make_symmetric(peerheap_comm* comm, void* block, size_t bytes);
+peerheap_status peerheap_make_ordinary(peerheap_comm* comm, void* block);
 
 // Collectives: all_reduce.hpp, collectives.hpp. Counts are in elements, and mean what they do in NCCL.
 

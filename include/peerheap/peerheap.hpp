@@ -11,6 +11,7 @@
 #include "peerheap/errors.hpp"
 #include "peerheap/halo.hpp"
 #include "peerheap/limits.hpp"
+#include "peerheap/local.hpp"
 #include "peerheap/matmul.hpp"
 #include "peerheap/messages.hpp"
 #include "peerheap/nccl.hpp"

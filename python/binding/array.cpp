@@ -118,6 +118,11 @@ std::span<std::byte> Array::extent() const {
   return {data() + (lowest * item), static_cast<std::size_t>((highest - lowest + 1) * item)};
 }
 
+void Array::check_basic() const {
+  if (!is_basic_type(data_type_for(tensor_->dtype)))
+    refuse(operation_, name_, " has dtype ", name_of(tensor_->dtype), ", and must have ", basic_type_names());
+}
+
 void Array::check_reducible() const {
   if (data_type_for(tensor_->dtype) == DataType::byte) {
     refuse(operation_, name_, " has dtype ", name_of(tensor_->dtype), ", and must have ", reducible_type_names());

@@ -49,6 +49,7 @@ class Array {
   [[nodiscard]] std::span<std::byte> extent() const;
 
   void check_reducible() const;
+  void check_basic() const;
 
   void check_like(const Array& other) const;
 

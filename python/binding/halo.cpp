@@ -116,7 +116,7 @@ class Plan {
       const Array& array =
           arrays.emplace_back(CallSite{operation, rank.gpu(), stream}, name, fields[index], Use::update);
       forms_[index].check(operation, name, array);
-      if (call == HaloPlan::Call::reverse) array.check_reducible();
+      if (call == HaloPlan::Call::reverse) array.check_basic();
       const DataType type = data_type_for(array.tensor().dtype);
       extents.emplace_back(array.data(), array.extent().size() / size_of(type), type);
     }

@@ -10,6 +10,7 @@
 #include "capi/handles.hpp"
 #include "failures.hpp"
 #include "operation.hpp"
+#include "peerheap/local.hpp"
 #include "peerheap/nccl.hpp"
 
 namespace peerheap::python {
@@ -95,7 +96,7 @@ void bind_joining(nb::module_& module) {
   module.def(
       "run_beside_captures", [](int gpu, nb::handle work) { exec::run_beside_captures(gpu, [&] { work(); }); }, "gpu"_a,
       "work"_a);
-  module.def("place", [] { return bootstrap::fingerprint(bootstrap::place_of_process(runtime::host_id_of({}))); });
+  module.def("place", &machine_fingerprint);
   nb::class_<ThreadRanks>(module, "ThreadRanks")
       .def(
           "__init__",

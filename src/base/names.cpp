@@ -38,7 +38,14 @@ std::vector<DataType> reducible_types() {
   return types;
 }
 
+std::vector<DataType> basic_types() {
+  std::vector<DataType> types = reducible_types();
+  std::erase_if(types, std::not_fn(is_basic_type));
+  return types;
+}
+
 std::string reducible_type_names() { return names_of(reducible_types()); }
+std::string basic_type_names() { return names_of(basic_types()); }
 
 std::string model_type_names() {
   std::vector<DataType> types = reducible_types();

@@ -66,6 +66,16 @@ peerheap_status peerheap_comm_from_threads(const peerheap_thread_ranks* ranks, i
   });
 }
 
+peerheap_status peerheap_comm_from_name(const char* name, int rank, int size, bool (*give_up)(void* user), void* user,
+                                        const peerheap_comm_options* options, peerheap_comm** comm) {
+  const Call call(__func__);
+  return call.give(comm, [&] {
+    auto made = Communicator::from_name(&call.need(name, "name"), rank, size, options_of(options),
+                                        [&] { return give_up != nullptr && give_up(user); });
+    return made ? new peerheap_comm{std::move(*made)} : nullptr;
+  });
+}
+
 peerheap_status peerheap_thread_ranks_create(int size, peerheap_thread_ranks** ranks) {
   return Call(__func__).give(ranks, [&] { return new peerheap_thread_ranks{ThreadRanks(size)}; });
 }

@@ -12,6 +12,8 @@ int gpu_count() { return 0; }
 bool overlooks_gpus() { return ::access("/dev/nvidiactl", F_OK) == 0; }
 std::string uuid_of(int /*ordinal*/) { throw Error(why_no_gpu()); }
 Gpu describe_gpu(int /*ordinal*/) { throw Error(why_no_gpu()); }
+int current_ordinal() { throw Error(why_no_gpu()); }
+void set_current_ordinal(int /*ordinal*/) { throw Error(why_no_gpu()); }
 Gpu open_gpu(std::optional<int> /*wanted*/, int /*rank*/) { throw Error(why_no_gpu()); }
 bool loads_kernels_lazily() { return false; }
 bool is_gpu_memory(const void* /*address*/) { return false; }

@@ -6,7 +6,7 @@
 
 #include "base/data_types.hpp"
 #include "kernel/chunk.hpp"
-#include "kernel/float16.hpp"
+#include "kernel/float8.hpp"
 #include "peerheap/reduce_op.hpp"
 
 namespace peerheap::kernel {
@@ -14,6 +14,12 @@ namespace peerheap::kernel {
 /// The forms that each reducing kernel is compiled in. A small call is so short that its instructions count, and those
 /// for absent ranks would be most of them. The last form takes any operation and any number of ranks.
 enum class Specialization : std::uint8_t { sum_of_2, sum_of_4, sum_of_8, any };
+
+/// A kernel that is compiled for one type reads only `op`.
+struct Arithmetic {
+  ReduceOp op = ReduceOp::sum;
+  DataType type = DataType::byte;
+};
 
 template <class T, Specialization specialization>
 struct Reduction {
@@ -25,10 +31,14 @@ struct Reduction {
   static constexpr bool many = specialization == Specialization::any;
 };
 
+/// An unsigned type that C++ does not promote to `int`.
+template <class Integer>
+using Wrapping = std::conditional_t<sizeof(Integer) == 8, std::uint64_t, std::uint32_t>;
+
 template <class Wide>
 PEERHEAP_HOST_DEVICE Wide wrapping_add(Wide a, Wide b) {
   if constexpr (std::is_integral_v<Wide>) {
-    return static_cast<Wide>(static_cast<std::make_unsigned_t<Wide>>(a) + static_cast<std::make_unsigned_t<Wide>>(b));
+    return static_cast<Wide>(static_cast<Wrapping<Wide>>(a) + static_cast<Wrapping<Wide>>(b));
   } else {
     return a + b;
   }
@@ -37,7 +47,7 @@ PEERHEAP_HOST_DEVICE Wide wrapping_add(Wide a, Wide b) {
 template <class Wide>
 PEERHEAP_HOST_DEVICE Wide wrapping_multiply(Wide a, Wide b) {
   if constexpr (std::is_integral_v<Wide>) {
-    return static_cast<Wide>(static_cast<std::make_unsigned_t<Wide>>(a) * static_cast<std::make_unsigned_t<Wide>>(b));
+    return static_cast<Wide>(static_cast<Wrapping<Wide>>(a) * static_cast<Wrapping<Wide>>(b));
   } else {
     return a * b;
   }
@@ -61,14 +71,14 @@ PEERHEAP_HOST_DEVICE Wide extreme(Wide a, Wide b, bool smaller) {
 template <class R, std::size_t size>
 class Accumulator {
   using T = typename R::Element;
-  using Wide = std::conditional_t<is_narrow_float<T>, float, T>;
+  using Wide = std::conditional_t<is_narrow_float<T> || is_float8<T>, float, T>;
   static constexpr int count = size / sizeof(T);
   struct Values {
     Wide at[count];
   };
 
  public:
-  PEERHEAP_HOST_DEVICE explicit Accumulator(ReduceOp op) : op_(op) {}
+  PEERHEAP_HOST_DEVICE explicit Accumulator(Arithmetic arithmetic = {}) : op_(arithmetic.op) {}
 
   /// Rank 0's values are taken as they are, since starting from zero would turn a sum of -0 into +0.
   PEERHEAP_HOST_DEVICE void take(int rank, const Chunk<size>& chunk) {
@@ -86,13 +96,19 @@ class Accumulator {
 
   PEERHEAP_HOST_DEVICE Chunk<size> result(int ranks) {
     if (!R::sum_only && op_ == ReduceOp::average) {
-      combine(total_, [ranks](Wide a, Wide) { return static_cast<Wide>(a / static_cast<Wide>(ranks)); });
+      using Promoted = decltype(+Wide{});  // the number of ranks may not fit 8 bits
+      combine(total_, [ranks](Wide a, Wide) { return static_cast<Wide>(a / static_cast<Promoted>(ranks)); });
     }
     if constexpr (is_narrow_float<T>) {
       Chunk<size> chunk;
       PEERHEAP_UNROLL
       for (int i = 0; i < count / 2; ++i) chunk.word[i] = narrow_pair<T>(total_.at[i], total_.at[i + (count / 2)]);
       return chunk;
+    } else if constexpr (is_float8<T>) {
+      T narrow[count];
+      PEERHEAP_UNROLL
+      for (int i = 0; i < count; ++i) narrow[i] = to_float8<T>(total_.at[i]);
+      return same_bits<Chunk<size>>(narrow);
     } else {
       return same_bits<Chunk<size>>(total_);
     }
@@ -112,6 +128,11 @@ class Accumulator {
         values.at[i + (count / 2)] = widen(T{static_cast<std::uint16_t>(chunk.word[i] >> 16)});
       }
       return values;
+    } else if constexpr (is_float8<T>) {
+      Values values;
+      PEERHEAP_UNROLL
+      for (int i = 0; i < count; ++i) values.at[i] = widen(T{static_cast<std::uint8_t>(chunk.word[i / 4] >> (i % 4 * 8))});
+      return values;
     } else {
       return same_bits<Values>(chunk);
     }
@@ -125,6 +146,51 @@ class Accumulator {
 
   Values total_{};
   ReduceOp op_;
+};
+
+/// The types that are not basic share one kernel, which finds its type at run time. A kernel for each would double the
+/// build's time.
+struct AnyType;
+using AnyReduction = Reduction<AnyType, Specialization::any>;
+
+template <std::size_t size>
+class Accumulator<AnyReduction, size> {
+ public:
+  PEERHEAP_HOST_DEVICE explicit Accumulator(Arithmetic arithmetic) : arithmetic_(arithmetic) {}
+
+  PEERHEAP_HOST_DEVICE void take(int rank, const Chunk<size>& chunk) { total_ = taken(arithmetic_, total_, rank, chunk); }
+  PEERHEAP_HOST_DEVICE Chunk<size> result(int ranks) { return finished(arithmetic_, total_, ranks); }
+
+ private:
+  /// Room for the values of any type's accumulator.
+  struct Total {
+    std::uint32_t word[size];
+  };
+
+  template <class T>
+  PEERHEAP_HOST_DEVICE static auto resume(Arithmetic arithmetic, const Total& total) {
+    Accumulator<Reduction<T, Specialization::any>, size> typed(arithmetic);
+    static_assert(sizeof(typed.values()) <= sizeof(Total));
+    std::memcpy(&typed.values(), &total, sizeof(typed.values()));
+    return typed;
+  }
+
+  // All kernels share one copy of these two.
+  PEERHEAP_OUT_OF_LINE static Total taken(Arithmetic arithmetic, Total total, int rank, Chunk<size> chunk) {
+    visit_real(arithmetic.type, [&]<class T>() {
+      auto typed = resume<T>(arithmetic, total);
+      typed.take(rank, chunk);
+      std::memcpy(&total, &typed.values(), sizeof(typed.values()));
+    });
+    return total;
+  }
+
+  PEERHEAP_OUT_OF_LINE static Chunk<size> finished(Arithmetic arithmetic, Total total, int ranks) {
+    return visit_real(arithmetic.type, [&]<class T>() { return resume<T>(arithmetic, total).result(ranks); });
+  }
+
+  Total total_{};
+  Arithmetic arithmetic_;
 };
 
 }  // namespace peerheap::kernel

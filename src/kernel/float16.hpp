@@ -39,7 +39,7 @@ PEERHEAP_HOST_DEVICE float widen(Float16 value) {
 }
 
 /// Drops the low `shift` bits, rounding to nearest even.
-constexpr std::uint32_t round_off(std::uint32_t bits, int shift) {
+PEERHEAP_HOST_DEVICE std::uint32_t round_off(std::uint32_t bits, int shift) {
   return (bits + ((1U << (shift - 1)) - 1) + ((bits >> shift) & 1)) >> shift;
 }
 

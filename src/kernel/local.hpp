@@ -50,7 +50,7 @@ struct ReduceSlabsArgs {
   std::size_t own_pitch;
   std::size_t output_pitch;
   Slabs slabs;
-  ReduceOp op;
+  Arithmetic arithmetic;
   int divisor = 0;  // as in Reducer
 };
 
@@ -65,7 +65,7 @@ struct ReduceSlabs {
       const PerRank<const std::byte> sources{args.received + (slab * args.received_pitch) + part.begin,
                                              args.received_stride, args.own + (slab * args.own_pitch) + part.begin};
       Reducer<R>{
-          args.workspace, args.op, sources, {nullptr, 0, args.output + (slab * args.output_pitch) + part.begin}, 0,
+          args.workspace, args.arithmetic, sources, {nullptr, 0, args.output + (slab * args.output_pitch) + part.begin}, 0,
           args.divisor}
           .run(lanes_of(group), static_cast<std::uint32_t>(part.bytes));
     });

@@ -30,7 +30,7 @@ struct Reducer {
   static constexpr std::uint32_t width = sizeof(Vector);
 
   const Workspace& workspace;
-  ReduceOp op;
+  Arithmetic arithmetic;
   PerRank<const std::byte> sources;
   PerRank<std::byte> destinations;
   int copies;
@@ -52,7 +52,7 @@ struct Reducer {
     for (std::uint32_t at = 0; at < bytes; at += tile) {
       const std::uint32_t part = bytes - at < tile ? bytes - at : tile;
       const PerRank<const std::byte> from{sources.first + at, sources.stride, sources.own + at};
-      Reducer{unaliased, op, from, {nullptr, 0, destinations.own + at}, 0, divisor}.reduce({0, 1}, part);
+      Reducer{unaliased, arithmetic, from, {nullptr, 0, destinations.own + at}, 0, divisor}.reduce({0, 1}, part);
       for (int i = 0; i < copies; ++i)
         std::memcpy(destinations.remote(workspace.other(i)) + at, destinations.own + at, part);
     }
@@ -89,7 +89,7 @@ struct Reducer {
       PEERHEAP_UNROLL
       for (std::uint32_t v = 0; v < vectors; ++v) {
         if (at + (v * step) >= end) break;
-        Accumulator<R, width> total(op);
+        Accumulator<R, width> total(arithmetic);
         take(total, held[v], 0);
         write(total.result(terms()), at + (v * step));
       }
@@ -100,7 +100,7 @@ struct Reducer {
   PEERHEAP_HOST_DEVICE void any_ranks(std::uint32_t first, std::uint32_t step, std::uint32_t end) const {
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; at < end; at += step) {
-      Accumulator<R, width> total(op);
+      Accumulator<R, width> total(arithmetic);
       PEERHEAP_NO_UNROLL
       for (int rank = 0; rank < size(); rank += batch) {
         Vector held[batch]{};
@@ -115,7 +115,7 @@ struct Reducer {
   PEERHEAP_HOST_DEVICE void ragged(std::uint32_t first, std::uint32_t step, std::uint32_t end) const {
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; at < end; at += step) {
-      Accumulator<R, width> total(op);
+      Accumulator<R, width> total(arithmetic);
       PEERHEAP_NO_UNROLL
       for (int rank = 0; rank < size(); ++rank) total.take(rank, Vector::read(sources.of(rank, self()) + at, end - at));
       const Vector result = total.result(terms());

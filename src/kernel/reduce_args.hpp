@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernel/accumulator.hpp"
 #include "kernel/step.hpp"
-#include "peerheap/reduce_op.hpp"
 
 namespace peerheap::kernel {
 
@@ -27,7 +27,7 @@ struct AllReduceArgs {
   std::uint32_t share;
   std::uint32_t whole_shares;
   std::uint32_t last_share;  // what is left over after those
-  ReduceOp op;
+  Arithmetic arithmetic;
   bool receives;       // false in a `reduce` to another rank
   RankMask receivers;  // the other ranks that want the result
 

@@ -32,7 +32,8 @@ struct KernelList {
   /// The fastest form that is listed. The type must be listed in the general one.
   template <template <class> class Kernel>
   static KernelId reducing_id(DataType type, ReduceOp op, int ranks) {
-    return visit_reducible(type, [&]<class T>() {
+    if (!is_basic_type(real_type(type))) return id_or_null<Kernel<AnyReduction>>();
+    return visit_basic(real_type(type), [&]<class T>() {
       KernelId special = nullptr;
       if (ranks <= 8) special = id_or_null<Kernel<Reduction<T, Specialization::sum_of_8>>>();
       if (ranks <= 4) special = id_or_null<Kernel<Reduction<T, Specialization::sum_of_4>>>();
@@ -55,8 +56,8 @@ struct KernelList {
 template <class... Lists>
 using Join = decltype((KernelList<>{} + ... + Lists{}));
 
-/// Joins `List<T>` for the C++ type of each DataType that can be reduced.
-template <template <class> class List, class Rows = detail::DataTypes>
+/// Joins `List<T>` for the C++ type of each basic DataType.
+template <template <class> class List, class Rows = detail::BasicTypes>
 struct ForEachType;
 
 template <template <class> class List, class... Rows>
@@ -82,13 +83,17 @@ struct Specializations {
   using Usual = std::conditional_t<is_model_type(data_type_of<T>), All<T>, General<T>>;
 };
 
-/// For every type, in the one form that takes any operation and any number of ranks.
+/// In the one form that takes any operation and any number of ranks.
 template <template <class> class... Kernel>
-using Unspecialized = typename ForEachType<Specializations<Kernel...>::template General>::Kernels;
+using ForBasicTypes = typename ForEachType<Specializations<Kernel...>::template General>::Kernels;
+
+/// The same for every type.
+template <template <class> class... Kernel>
+using Unspecialized = Join<ForBasicTypes<Kernel...>, KernelList<Kernel<AnyReduction>...>>;
 
 /// The same, and for the types of models also in the forms for sums of few ranks. Each form adds to the build's time.
 template <template <class> class... Kernel>
-using ForAllTypes = typename ForEachType<Specializations<Kernel...>::template Usual>::Kernels;
+using ForAllTypes = Join<typename ForEachType<Specializations<Kernel...>::template Usual>::Kernels, KernelList<Kernel<AnyReduction>...>>;
 
 template <template <class> class... Kernel>
 using ForModelTypes = typename ForEachType<Specializations<Kernel...>::template AllForModels>::Kernels;

@@ -1,6 +1,9 @@
 #include "nccl/library.hpp"
 
 #include <dlfcn.h>
+#include <link.h>
+
+#include <vector>
 
 #include "base/os/process.hpp"
 #include "base/text.hpp"
@@ -13,10 +16,53 @@ constexpr const char* stand_in_mark = "ncclWorksOnHostMemory";
 
 bool is_stand_in(void* handle) { return dlsym(handle, stand_in_mark) != nullptr; }
 
+bool is_drop_in(void* handle) { return dlsym(handle, "peerheapIsDropIn") != nullptr; }
+
+/// Those that are loaded, and then those that the loader would have found for any library of the process.
+std::vector<std::string> files_that_may_be_nccl() {
+  std::vector<std::string> loaded;
+  dl_iterate_phdr([](dl_phdr_info* info, std::size_t /*size*/, void* names) {
+    static_cast<std::vector<std::string>*>(names)->emplace_back(info->dlpi_name);
+    return 0;
+  }, &loaded);
+  std::vector<std::string> files;
+  std::ranges::copy_if(loaded, std::back_inserter(files), [](const std::string& file) { return file.find("/libnccl.so") != std::string::npos; });
+  // PyTorch needs its own release, to which its RPATH leads.
+  std::ranges::stable_partition(loaded, [](const std::string& file) { return file.ends_with("/libtorch_cuda.so"); });
+  for (const std::string& file : loaded) {
+    void* handle = dlopen(file.empty() ? nullptr : file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    Dl_serinfo sizes{};
+    if (handle == nullptr || dlinfo(handle, RTLD_DI_SERINFOSIZE, &sizes) != 0) continue;
+    std::vector<Dl_serinfo> room((sizes.dls_size / sizeof(sizes)) + 1, sizes);
+    dlinfo(handle, RTLD_DI_SERINFO, room.data());
+    for (const Dl_serpath& folder : std::span(&room.front().dls_serpath[0], sizes.dls_cnt))
+      files.push_back(text(folder.dls_name, "/libnccl.so.2"));
+    dlclose(handle);
+  }
+  files.emplace_back("libnccl.so");  // the loader's cache has no other name that the drop-in does not
+  return files;
+}
+
+/// NCCL calls its own public functions by name, and with RTLD_DEEPBIND those are not the drop-in's.
+void* open_nccl(const std::string& file) {
+  const int flags = RTLD_NOW | (is_drop_in(RTLD_DEFAULT) ? RTLD_DEEPBIND : 0);
+  void* handle = dlopen(file.c_str(), flags);
+  if (handle == nullptr) {
+    throw Error(text("NCCL cannot be loaded: ", dlerror(),  // NOLINT(concurrency-mt-unsafe): glibc's is per thread
+                     ". Put it on LD_LIBRARY_PATH, or name it in PEERHEAP_NCCL_LIBRARY"));
+  }
+  if (!is_drop_in(handle)) return handle;
+  for (const std::string& other : files_that_may_be_nccl()) {
+    handle = dlopen(other.c_str(), flags);
+    if (handle != nullptr && !is_drop_in(handle)) return handle;
+  }
+  throw Error(text("NCCL cannot be loaded: ", file, " is peerheap's drop-in. Name NVIDIA's in PEERHEAP_NCCL_LIBRARY"));
+}
+
 /// NCCL calls its own public functions by name, so a second copy would hand its structs to the first.
 void refuse_second_copy(const std::string& file, void* handle) {
   const void* present = dlsym(RTLD_DEFAULT, "ncclGetVersion");
-  if (present == nullptr || present == dlsym(handle, "ncclGetVersion")) return;
+  if (present == nullptr || present == dlsym(handle, "ncclGetVersion") || is_drop_in(RTLD_DEFAULT)) return;
   if (is_stand_in(handle) != is_stand_in(RTLD_DEFAULT)) return;
   Dl_info first{};
   dladdr(present, &first);
@@ -33,11 +79,7 @@ std::string version_text(int version) {
 
 std::string SharedObject::default_file() { return os::env("PEERHEAP_NCCL_LIBRARY").value_or("libnccl.so.2"); }
 
-SharedObject::SharedObject(std::string file) : file_(std::move(file)), handle_(dlopen(file_.c_str(), RTLD_NOW)) {
-  if (handle_ == nullptr) {
-    throw Error(text("NCCL cannot be loaded: ", dlerror(),  // NOLINT(concurrency-mt-unsafe): glibc's is per thread
-                     ". Put it on LD_LIBRARY_PATH, or name it in PEERHEAP_NCCL_LIBRARY"));
-  }
+SharedObject::SharedObject(std::string file) : file_(std::move(file)), handle_(open_nccl(file_)) {
   find<int (*)(int*)>("ncclGetVersion")(&version_);
   refuse_second_copy(file_, handle_);
 }

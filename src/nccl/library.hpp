@@ -11,6 +11,7 @@ namespace peerheap::nccl {
 class SharedObject {
  public:
   /// The file in PEERHEAP_NCCL_LIBRARY, or else libnccl.so.2, which is the one that the process has loaded if it has.
+  /// Where a name leads to peerheap's drop-in, the NCCL behind that is loaded.
   static std::string default_file();
 
   /// Throws Error if the file cannot be loaded, is not NCCL, or is not the NCCL that the process has.

@@ -5,7 +5,7 @@
 
 namespace peerheap::kernel {
 
-using MatrixKernels = Join<KernelList<CopyMatrices<few_copies>, CopyMatrices<many_copies>>, Unspecialized<SumMatrices>>;
+using MatrixKernels = Join<KernelList<CopyMatrices<few_copies>, CopyMatrices<many_copies>>, ForBasicTypes<SumMatrices>>;
 PEERHEAP_REGISTER_KERNELS(MatrixKernels)
 
 }  // namespace peerheap::kernel

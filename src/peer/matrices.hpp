@@ -131,7 +131,7 @@ struct SumMatrices {
       const TilePlaces::Place place = places.of(unit);
       if (place.row >= args.rows) break;
       const std::size_t at = place.column * 16;
-      Accumulator<R, 16> total(ReduceOp::sum);
+      Accumulator<R, 16> total;
       PEERHEAP_NO_UNROLL
       for (std::uint32_t first = 0; first < args.count; first += batch) {
         Vector held[batch]{};

@@ -5,6 +5,8 @@
 #include "base/os/process.hpp"
 #include "base/profiler_range.hpp"
 #include "base/text.hpp"
+#include "bootstrap/census.hpp"
+#include "peerheap/local.hpp"
 #include "runtime/call.hpp"
 #include "runtime/context.hpp"
 
@@ -98,6 +100,21 @@ Communicator Communicator::from_all_gather(int rank, int size, const AllGather& 
   return Communicator(
       open(bootstrap::job_from_all_gather(rank, size, all_gather, runtime::host_id_of(options)), all_gather, options));
 }
+
+std::optional<Communicator> Communicator::from_name(const std::string& name, int rank, int size,
+                                                    const CommunicatorOptions& options, const std::function<bool()>& give_up) {
+  bootstrap::check_rank_and_size("from_name", rank, size);
+  bootstrap::check_fits_one_machine("from_name", size);
+  const bootstrap::Job job{text("named ", name, ' ', machine_fingerprint()), rank, size};
+  if (!bootstrap::await_all_ranks(job, runtime::resolve_timeout(options.timeout), give_up)) return std::nullopt;
+  return Communicator(open(job, nullptr, options));
+}
+
+std::optional<int> current_gpu() { return runtime::default_gpu(); }
+
+void set_current_gpu(int gpu) { exec::set_current_ordinal(gpu); }
+
+std::uint64_t machine_fingerprint() { return bootstrap::fingerprint(bootstrap::place_of_process(runtime::host_id_of({}))); }
 
 Communicator Communicator::from_threads(const ThreadRanks& ranks, int rank, const CommunicatorOptions& options) {
   if (!ranks.hub_) throw InvalidArgument("from_threads: the ThreadRanks have been moved from");

@@ -40,6 +40,11 @@ Communicator from_nccl(ncclComm* existing, const CommunicatorOptions& options) {
   return Communicator::from_all_gather(theirs->rank(), theirs->size(), all_gather, settings);
 }
 
+void* nccl_function(const char* name) {
+  static const nccl::SharedObject object(nccl::SharedObject::default_file());
+  return object.find<void*>(name);
+}
+
 ncclComm* nccl_comm(const Communicator& comm) { return on_nccl_memory("nccl_comm", comm).windows()->lend(); }
 
 NcclWindow nccl_window(const Communicator& comm, const void* data) {

@@ -176,4 +176,8 @@ void Topology::find_links(bootstrap::HostGroup& host_group, const char* operatio
   });
 }
 
+std::optional<int> default_gpu() {
+  return runs_on_cpu(resolve_memory({})) ? std::nullopt : std::optional(exec::current_ordinal());
+}
+
 }  // namespace peerheap::runtime

@@ -47,4 +47,7 @@ CommunicatorOptions default_handlers(int rank);
 /// The given timeout, or the default. Throws InvalidArgument if it is out of range.
 os::Duration resolve_timeout(std::optional<os::Duration> given);
 
+/// As `peerheap::current_gpu`.
+std::optional<int> default_gpu();
+
 }  // namespace peerheap::runtime

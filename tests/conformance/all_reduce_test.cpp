@@ -1,5 +1,6 @@
 // An all-reduce gives the reference's bits for any type, count, alignment, memory and algorithm.
 #include <bit>
+#include <complex>
 #include <cstring>
 #include <limits>
 
@@ -131,9 +132,11 @@ TEST_P(TwoRanks, RefusesTheRingUnlessAnyOrderIsAllowed) {
 
 TEST_P(Anywhere, ReducesEveryTypeWithEveryOperation) {
   on_ranks([](Rank& rank) {
-    Checker checker(rank, 16 * kib);
-    for (const DataType type : reducible_types()) {
-      for (const ReduceOp op : ops) checker.check_all_ways({.type = type, .count = 1031, .options = {.op = op}});
+    Checker checker(rank, 32 * kib);
+    for (const DataType type : rank.size > 8 ? basic_types() : reducible_types()) {
+      for (const ReduceOp op : ops) {
+        if (has_op(type, op)) checker.check_all_ways({.type = type, .count = 1031, .options = {.op = op}});
+      }
     }
   });
 }
@@ -238,6 +241,14 @@ TEST_P(WithPeers, GivesKnownAnswers) {
     EXPECT_EQ(reduce(ReduceOp::average, rank.me == 0 ? -(rank.size + 1) : 0), -1);
     EXPECT_EQ(reduce(ReduceOp::product, rank.me < 2 ? 3.0 : 1.0), 9.0);
     EXPECT_TRUE(std::signbit(reduce(ReduceOp::sum, -0.0F)));
+    EXPECT_EQ(reduce(ReduceOp::sum, static_cast<std::uint8_t>(rank.me < 2 ? 200 : 0)), 144);
+    EXPECT_EQ(reduce(ReduceOp::min, static_cast<std::int8_t>(rank.me == 1 ? -128 : 127)), -128);
+    EXPECT_EQ(reduce(ReduceOp::max, rank.me == 1 ? UINT64_MAX : 1), UINT64_MAX);
+    EXPECT_EQ(reduce(ReduceOp::product, static_cast<std::uint16_t>(rank.me < 2 ? 0xFFFF : 1)), 1);
+    EXPECT_EQ(reduce(ReduceOp::sum, Float8E4M3{0x7E}).bits, 0x7E);  // 448, which is the largest
+    EXPECT_EQ(reduce(ReduceOp::average, std::complex(2.0, -3.0)), std::complex(2.0, -3.0));
+    expect_error<InvalidArgument>([&] { reduce(ReduceOp::max, std::complex(1.0F)); }, {"only sum and average"});
+    expect_error<InvalidArgument>([&] { reduce(ReduceOp::sum, true); }, {"input must be"});
     EXPECT_TRUE(std::signbit(reduce(ReduceOp::min, rank.me == 1 ? -0.0F : 0.0F)));
     EXPECT_FALSE(std::signbit(reduce(ReduceOp::max, rank.me == 1 ? 0.0F : -0.0F)));
     EXPECT_TRUE(std::isnan(reduce(ReduceOp::max, rank.me == 0 ? NAN : 1.0F)));

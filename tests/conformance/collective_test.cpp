@@ -209,6 +209,7 @@ TEST_P(FewAnywhere, ScattersAndReducesEveryTypeWithEveryOperation) {
     Collectives checker(rank, 64 * kib);
     for (const DataType type : reducible_types()) {
       for (const ReduceOp op : {ReduceOp::sum, ReduceOp::average, ReduceOp::min, ReduceOp::max, ReduceOp::product}) {
+        if (!has_op(type, op)) continue;
         checker.scatter(checker.equal(264), {Algorithm::push}, type, op);
         checker.scatter(checker.equal(264), {Algorithm::one_shot, op == ReduceOp::sum}, type, op);
         checker.scatter(checker.equal(264), {Algorithm::pipelined}, type, op);

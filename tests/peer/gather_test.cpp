@@ -66,7 +66,7 @@ class ToOneDevice : public testing::Test {
 };
 
 TEST_F(ToOneDevice, GathersAnyShapeAndTypeWithNoWaitOnTheHost) {
-  std::vector<DataType> types = reducible_types();
+  std::vector<DataType> types = basic_types();
   types.push_back(DataType::byte);
   for (const DataType type : types) {
     check_gathers(program, {{1, 2, 0, 1, 3}, 2, type});

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-REDUCIBLE = ["float16", "bfloat16", "float32", "float64", "int32", "int64"]
+BASIC = ["float16", "bfloat16", "float32", "float64", "int32", "int64"]
 OTHERS = [
     "bool",
     "int8",

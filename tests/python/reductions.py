@@ -10,7 +10,7 @@ COMBINE = {"sum": np.add, "average": np.add, "min": np.minimum, "max": np.maximu
 
 def widened(tensor):
     """NumPy has no bfloat16, so 16-bit floats are held as float32."""
-    return (tensor.float() if tensor.itemsize == 2 else tensor).cpu().numpy()
+    return (tensor.float() if tensor.itemsize == 2 and tensor.is_floating_point() else tensor).cpu().numpy()
 
 
 def rounded(values, dtype):
@@ -19,7 +19,7 @@ def rounded(values, dtype):
 
 def inputs(shape, dtype, seed, size):
     random = np.random.default_rng(seed)
-    if dtype.startswith("int"):
+    if "int" in dtype:
         return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (size, *shape), dtype)
     return rounded(random.normal(0, 4, (size, *shape)), dtype)
 
@@ -27,7 +27,7 @@ def inputs(shape, dtype, seed, size):
 def reference(values, dtype, op):
     """In rank order, with one rounding."""
     result = functools.reduce(COMBINE[op], values.reshape(len(values), -1))
-    if op == "average" and dtype.startswith("int"):
+    if op == "average" and "int" in dtype:
         result = (result - np.fmod(result, len(values))) // len(values)
     elif op == "average":
         result = result / result.dtype.type(len(values))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import peerheap
-from arrays import REDUCIBLE, Guarded, full, layouts, placements, symmetric
+from arrays import BASIC, Guarded, full, layouts, placements, symmetric
 from peerheap._collectives import Algorithm
 from reductions import COMBINE, inputs, reference, widened
 
@@ -15,7 +15,7 @@ from reductions import COMBINE, inputs, reference, widened
 @given(
     size=st.sampled_from([1, 2, 3, 4]),
     layout=layouts(),
-    dtype=st.sampled_from(REDUCIBLE),
+    dtype=st.sampled_from(BASIC),
     op=st.sampled_from(list(COMBINE)),
     algorithm=st.sampled_from(get_args(Algorithm)),
     source=placements,

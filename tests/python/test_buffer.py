@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import peerheap
-from arrays import OTHERS, REDUCIBLE, native, symmetric
+from arrays import OTHERS, BASIC, native, symmetric
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_becomes_any_frameworks_array_with_no_copy(ranks):
     ranks(1, work)
 
 
-@pytest.mark.parametrize("name", REDUCIBLE + OTHERS)
+@pytest.mark.parametrize("name", BASIC + OTHERS)
 def test_has_each_dtype_in_each_spelling(comm, name):
     assert torch.from_dlpack(comm.empty(3, name)).dtype == getattr(torch, name)
     assert comm.empty(3, getattr(torch, name)).dtype == name

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import peerheap
-from arrays import OTHERS, REDUCIBLE, Guarded, full, layouts, placements
+from arrays import OTHERS, BASIC, Guarded, full, layouts, placements
 from ranks import gather
 from reductions import COMBINE, inputs, reference, widened
 
@@ -28,7 +28,7 @@ def random_bytes(count, seed):
 @given(
     sizes=shard_sizes,
     row=layouts(),
-    dtype=st.sampled_from(REDUCIBLE + OTHERS),
+    dtype=st.sampled_from(BASIC + OTHERS),
     places=st.tuples(placements, placements),
 )
 def test_copies_keep_every_bit(ranks, sizes, row, dtype, places):
@@ -60,7 +60,7 @@ def test_copies_keep_every_bit(ranks, sizes, row, dtype, places):
 @given(
     sizes=shard_sizes,
     row=layouts(),
-    dtype=st.sampled_from(REDUCIBLE),
+    dtype=st.sampled_from(BASIC),
     op=st.sampled_from(list(COMBINE)),
     places=st.tuples(placements, placements),
 )

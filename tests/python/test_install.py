@@ -76,6 +76,7 @@ def check_installation(shell, tmp_path):
         shell("peerheap", "launch", "-n", "2", "--", "python", "-c", PROGRAM).count(f"sum 3 from {tmp_path}/venv/") == 2
     )
     assert "Every run's result was checked" in shell("peerheap", "bench", "all-reduce", "--memory=host", "--sizes=1K")
+    assert f"{tmp_path}/venv/" in shell("peerheap", "nccl", "--", "grep", "libnccl.so.2", "/proc/self/maps")
     return shell("peerheap", "info")
 
 

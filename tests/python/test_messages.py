@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import peerheap
-from arrays import OTHERS, REDUCIBLE, Guarded, full, layouts, native, placements
+from arrays import OTHERS, BASIC, Guarded, full, layouts, native, placements
 from peerheap import Recv, Send
 from programs import lines_of
 from ranks import gather, hear_of
 
 letters = st.tuples(
-    st.integers(0, 3), st.integers(0, 3), st.integers(0, 2), layouts(), st.sampled_from(REDUCIBLE + OTHERS), placements
+    st.integers(0, 3), st.integers(0, 3), st.integers(0, 2), layouts(), st.sampled_from(BASIC + OTHERS), placements
 )
 
 

@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import peerheap
-from arrays import OTHERS, REDUCIBLE, Guarded, full, layouts, native, placements, symmetric
+from arrays import OTHERS, BASIC, Guarded, full, layouts, native, placements, symmetric
 from ranks import gather
 
 
 @given(
     size=st.sampled_from([1, 2, 3, 4]),
     layout=layouts(),
-    dtype=st.sampled_from(REDUCIBLE + OTHERS),
+    dtype=st.sampled_from(BASIC + OTHERS),
     remote=placements,
     local=placements,
     shift=st.integers(0, 3),

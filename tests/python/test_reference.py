@@ -95,7 +95,7 @@ def test_the_headers_have_each_declaration_of_the_cpp_page():
 
 
 def test_the_cpp_page_has_each_environment_variable():
-    sources = [*ROOT.glob("src/**/*.[ch]pp"), *ROOT.glob("python/peerheap/**/*.py")]
+    sources = [*ROOT.glob("src/**/*.[ch]pp"), *ROOT.glob("adapters/nccl/*.cpp"), *ROOT.glob("python/peerheap/**/*.py")]
     read = {name for source in sources for name in re.findall(r'"(PEERHEAP_\w+)"', source.read_text())}
     assert entries((ROOT / "docs/reference-cpp.md").read_text().split("## Environment variables")[1]) == read
 

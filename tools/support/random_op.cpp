@@ -345,7 +345,7 @@ class Maker {
 
 Op Op::draw(Rng& rng, int ranks, Kind end) {
   return {static_cast<Kind>(rng.below(static_cast<int>(end))),
-          rng.among(reducible_types()),
+          rng.among(basic_types()),
           rng.below(rng.among<std::size_t>({3, 300, 3000, 25'000})),
           rng.among({ReduceOp::sum, ReduceOp::min, ReduceOp::max}),
           rng.among(values_of<Algorithm>()),

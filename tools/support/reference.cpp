@@ -7,7 +7,7 @@
 #include <random>
 
 #include "base/data_types.hpp"
-#include "kernel/float16.hpp"
+#include "kernel/float8.hpp"
 
 namespace peerheap::support {
 namespace {
@@ -15,14 +15,14 @@ namespace {
 template <class Function>
 auto with_type(DataType type, Function function) {
   if (type == DataType::byte) return function(std::int8_t{});
-  return visit_reducible(type, [&]<class T>() { return function(T{}); });
+  return visit_real(real_type(type), [&]<class T>() { return function(T{}); });
 }
 
 template <class T>
 auto get(const Bytes& bytes, std::size_t index) {
   T value;
   std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
-  if constexpr (kernel::is_narrow_float<T>) {
+  if constexpr (kernel::is_narrow_float<T> || kernel::is_float8<T>) {
     return kernel::widen(value);
   } else {
     return value;
@@ -34,6 +34,8 @@ void set(Bytes& bytes, std::size_t index, Wide wide) {
   T value;
   if constexpr (kernel::is_narrow_float<T>) {
     value = T{static_cast<std::uint16_t>(kernel::narrow<T>(static_cast<float>(wide)))};
+  } else if constexpr (kernel::is_float8<T>) {
+    value = kernel::to_float8<T>(static_cast<float>(wide));
   } else {
     value = static_cast<T>(wide);
   }
@@ -70,7 +72,7 @@ Bytes random_values(DataType type, std::size_t count, std::uint64_t seed) {
   std::mt19937_64 random(seed);
   Bytes bytes(count * size_of(type));
   with_type(type, [&]<class T>(T /*tag*/) {
-    for (std::size_t i = 0; i < count; ++i) {
+    for (std::size_t i = 0; i < bytes.size() / sizeof(T); ++i) {
       const std::uint64_t bits = random();
       if constexpr (std::is_integral_v<T>) {
         set<T>(bytes, i, bits);
@@ -84,7 +86,7 @@ Bytes random_values(DataType type, std::size_t count, std::uint64_t seed) {
 }
 
 std::vector<double> to_doubles(DataType type, const Bytes& values) {
-  std::vector<double> wide(values.size() / size_of(type));
+  std::vector<double> wide(values.size() / size_of(real_type(type)));
   with_type(type, [&]<class T>(T /*tag*/) {
     for (std::size_t i = 0; i < wide.size(); ++i) wide[i] = static_cast<double>(get<T>(values, i));
   });
@@ -92,7 +94,7 @@ std::vector<double> to_doubles(DataType type, const Bytes& values) {
 }
 
 Bytes from_doubles(DataType type, const std::vector<double>& values) {
-  Bytes bytes(values.size() * size_of(type));
+  Bytes bytes(values.size() * size_of(real_type(type)));
   with_type(type, [&]<class T>(T /*tag*/) {
     for (std::size_t i = 0; i < values.size(); ++i) set<T>(bytes, i, values[i]);
   });
@@ -107,7 +109,7 @@ Bytes reduce_in_order(DataType type, ReduceOp op, std::span<const Bytes> inputs,
       for (const Bytes& input : inputs.subspan(1)) total = combine(op, total, get<T>(input, i));
       set<T>(
           result, i,
-          op == ReduceOp::average ? total / static_cast<decltype(total)>(terms != 0 ? terms : inputs.size()) : total);
+          op == ReduceOp::average ? total / static_cast<decltype(+total)>(terms != 0 ? terms : inputs.size()) : total);
     }
   });
   return result;
@@ -127,6 +129,7 @@ Bytes reduce_like(const Communicator& comm, DataType type, ReduceOp op, std::spa
 
 double reordering_tolerance(DataType type, int ranks) {
   if (!is_floating(type)) return 0;
+  if (size_of(type) == 1) return ranks * ranks;
   return ranks * ranks * (size_of(type) == 2 ? 0x1p-6 : 0x1p-21);
 }
 
@@ -134,11 +137,11 @@ std::size_t first_difference(DataType type, const Bytes& expected, const Bytes& 
   const std::size_t count = expected.size() / size_of(type);
   if (count == 0 || std::memcmp(expected.data(), actual.data(), expected.size()) == 0) return count;
   return with_type(type, [&]<class T>(T /*tag*/) {
-    for (std::size_t i = 0; i < count; ++i) {
+    for (std::size_t i = 0; i < expected.size() / sizeof(T); ++i) {
       if (std::memcmp(&expected[i * sizeof(T)], &actual[i * sizeof(T)], sizeof(T)) == 0) continue;
       const auto a = static_cast<double>(get<T>(expected, i));
       const auto b = static_cast<double>(get<T>(actual, i));
-      if (!(std::isnan(a) && std::isnan(b)) && !(std::abs(a - b) < tolerance)) return i;
+      if (!(std::isnan(a) && std::isnan(b)) && !(std::abs(a - b) < tolerance)) return i * sizeof(T) / size_of(type);
     }
     return count;
   });

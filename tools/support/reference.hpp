@@ -16,7 +16,7 @@ using Bytes = std::vector<std::byte>;
 /// Integers and bytes have all bits random.
 Bytes random_values(DataType type, std::size_t count, std::uint64_t seed);
 
-/// Between elements of a type and doubles. 16-bit floats are rounded by way of fp32.
+/// Between elements of a type and doubles. A complex number is two, and short floats are rounded by way of fp32.
 std::vector<double> to_doubles(DataType type, const Bytes& values);
 Bytes from_doubles(DataType type, const std::vector<double>& values);
 

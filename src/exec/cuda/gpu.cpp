@@ -68,13 +68,20 @@ Gpu describe_gpu(int ordinal) {
           .under_mps = attribute(ordinal, CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0};
 }
 
+int current_ordinal() {
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "cannot get the current GPU");
+  return ordinal;
+}
+
+void set_current_ordinal(int ordinal) { check(cudaSetDevice(ordinal), "cannot make the GPU current"); }
+
 Gpu open_gpu(std::optional<int> wanted, int rank) {
   const int count = gpu_count();
   if (count == 0) throw Error("no GPU can be used: " + why_no_gpu());
   CUcontext current = nullptr;
   check(driver().cuCtxGetCurrent(&current), "cannot get the current GPU");
-  int ordinal = wanted.value_or(rank % count);
-  if (!wanted && current != nullptr) check(cudaGetDevice(&ordinal), "cannot get the current GPU");
+  const int ordinal = !wanted && current != nullptr ? current_ordinal() : wanted.value_or(rank % count);
   if (ordinal < 0 || ordinal >= count) {
     throw InvalidArgument(text("there is no GPU ", ordinal, ": this process sees ", count));
   }

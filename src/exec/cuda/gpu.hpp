@@ -38,6 +38,10 @@ bool overlooks_gpus();
 std::string uuid_of(int ordinal);
 Gpu describe_gpu(int ordinal);
 
+/// Of the calling thread.
+int current_ordinal();
+void set_current_ordinal(int ordinal);
+
 /// Chooses as CommunicatorOptions::gpu says, and starts CUDA on that GPU.
 Gpu open_gpu(std::optional<int> wanted, int rank);
 

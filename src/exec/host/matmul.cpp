@@ -61,7 +61,7 @@ void multiply(const Matmul& job) {
 }  // namespace
 
 void multiply_on_cpu(const Matmul& matmul) {
-  visit_reducible(matmul.type, [&]<class T>() {
+  visit_basic(matmul.type, [&]<class T>() {
     if constexpr (is_model_type(data_type_of<T>)) multiply<T>(matmul);
   });
 }

@@ -43,6 +43,9 @@ class Heap {
   /// external_allocations.hpp). Collective, like `allocate`.
   void rendezvous(const void* data, std::size_t bytes);
 
+  /// Undoes a rendezvous on this rank. Thread-safe.
+  void dismiss(const std::byte* block) noexcept { externals_->dismiss(block); }
+
   /// Gives nothing for ordinary memory. Throws InvalidArgument, naming the argument, for a range in the heap that does
   /// not lie within one live buffer. `keep` gets an owner of all ranks' copies. Thread-safe.
   std::optional<Location> find(const char* operation, const char* argument, const void* data, std::size_t bytes,

@@ -18,10 +18,11 @@ const ops::AllReduceSchedule& schedule(const ops::AllReduceProblem& problem) {
   return last.second;
 }
 
-/// A ring's partial sums have the array's type, and in float16 they can overflow where their average does not.
+/// A ring's partial sums have the array's type, and in float16 they can overflow where their average does not. In
+/// 8-bit floats they would keep next to no precision.
 bool may_reorder(const AllReduceOptions& options, DataType type) {
   return options.order == ReduceOrder::any && options.algorithm == Algorithm::automatic &&
-         (type != DataType::float16 || options.op != ReduceOp::average);
+         (!is_floating(type) || size_of(type) > 1) && (type != DataType::float16 || options.op != ReduceOp::average);
 }
 
 struct Prepared {
@@ -72,7 +73,7 @@ struct Prepared {
 
 template <class Args>
 void launch(const CollectiveCall& call, const ops::AllReduceSchedule& schedule, DataType type, const Args& args) {
-  call.submit({.kernel = schedule.kernel(type, args.op, call.context().size()),
+  call.submit({.kernel = schedule.kernel(type, args.arithmetic.op, call.context().size()),
                .args = &args,
                .args_bytes = sizeof(args),
                .ordering = exec::Ordering::collective,
@@ -88,11 +89,11 @@ void launch_pipeline(const CollectiveCall& call, DataType type, ReduceOp op, con
   if (schedule->plan.algorithm == Algorithm::ring) {
     const bool receives = !root || *root == call.context().rank();
     launch(call, *schedule, type,
-           kernel::RingArgs{call.for_kernel(out), in.data, in.bytes, slice, pipeline, op, receives});
+           kernel::RingArgs{call.for_kernel(out), in.data, in.bytes, slice, pipeline, {op, type}, receives});
     return;
   }
   using Receivers = kernel::PipelinedReduceArgs::Receivers;
-  kernel::PipelinedReduceArgs args{call.for_kernel(out), in.data, pipeline, op, root ? Receivers::root : Receivers::all,
+  kernel::PipelinedReduceArgs args{call.for_kernel(out), in.data, pipeline, {op, type}, root ? Receivers::root : Receivers::all,
                                    root.value_or(0),     {}};
   for (std::size_t rank = 1; rank <= call.ranks(); ++rank) args.shards.start[rank] = std::min(rank * slice, in.bytes);
   launch(call, *schedule, type, args);
@@ -121,7 +122,7 @@ void launch_pipeline(const CollectiveCall& call, DataType type, ReduceOp op, con
                                    .share = pieces->share,
                                    .whole_shares = pieces->whole_shares,
                                    .last_share = pieces->last_share,
-                                   .op = op,
+                                   .arithmetic = {op, input.type()},
                                    .receives = kernel::has(wanting, self),
                                    .receivers = wanting & call.all_but(self)};
   launch(call, schedule, input.type(), args);
@@ -173,19 +174,19 @@ ops::Choice ops::reduce(CollectiveCall& call, const ConstArrayRef& input, const 
 AllReducePlan plan_all_reduce(const Communicator& comm, ConstArrayRef input, ArrayRef output,
                               const AllReduceOptions& options) {
   CollectiveCall call(Operation::all_reduce, comm, {});
-  return ops::plan_all_reduce(call, input, output, options);
+  return ops::plan_all_reduce(call, as_numbers(input), as_numbers(output), options);
 }
 
 void all_reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
                 const AllReduceOptions& options) {
   CollectiveCall call(Operation::all_reduce, comm, stream);
-  ops::all_reduce(call, input, output, options);
+  ops::all_reduce(call, as_numbers(input), as_numbers(output), options);
 }
 
 void reduce(Communicator& comm, ConstArrayRef input, ArrayRef output, int root, StreamRef stream,
             const AllReduceOptions& options) {
   CollectiveCall call(Operation::reduce, comm, stream);
-  ops::reduce(call, input, output, root, options);
+  ops::reduce(call, as_numbers(input), as_numbers(output), root, options);
 }
 
 }  // namespace peerheap

@@ -43,7 +43,7 @@ struct AllReduceOneShot {
     if (flags.meet()) {
       admit_next_kernel();
       const Reducer<R> reducer{.workspace = workspace,
-                               .op = args.op,
+                               .arithmetic = args.arithmetic,
                                .sources = {slot(self, 0), workspace.staging_slot, input},
                                .destinations = {nullptr, 0, args.collective.output + part.begin},
                                .copies = 0};

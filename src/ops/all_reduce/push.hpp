@@ -48,7 +48,7 @@ struct AllReducePush {
       step.check_calls([&](int peer) { prefetch(comm.here<WordPair>(slot(peer, 0)), 2 * part.bytes); });
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; at < received; at += stride) {
-      Accumulator<R, width> total(args.op);
+      Accumulator<R, width> total(args.arithmetic);
       if (!receive_sum(step, slot(0, at), packet(at), total)) break;
       if (at == 0) admit_next_kernel();
       total.result(comm.size).write(args.collective.output + part.begin + at, part.bytes - at);

@@ -17,7 +17,7 @@ struct RingArgs {
   std::size_t bytes;
   std::size_t slice;  // the last ones may be short or empty
   Pipeline pipeline;
-  ReduceOp op;
+  Arithmetic arithmetic;
   bool receives;  // false in a `reduce` to another rank
 };
 
@@ -62,7 +62,7 @@ struct AllReduceRing {
       const bool completes = stage == ranks - 1;
       const bool keeps = completes && args.receives;
       const Reducer<R> reducer{.workspace = pair,
-                               .op = args.op,
+                               .arithmetic = args.arithmetic,
                                .sources = {arrived, 0, args.input + part.begin},
                                .destinations = {onward, 0, keeps ? output : onward},
                                .copies = keeps ? 1 : 0,

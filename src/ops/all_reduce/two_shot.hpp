@@ -25,7 +25,7 @@ struct AllReduceTwoShot {
     std::byte* output = args.collective.output + part.begin;
     const Reducer<R> reducer{
         .workspace = workspace,
-        .op = args.op,
+        .arithmetic = args.arithmetic,
         .sources = {input - (static_cast<unsigned>(self) * args.input_stride), args.input_stride, input},
         .destinations = {output - (static_cast<unsigned>(self) * args.output_stride), args.output_stride, output},
         .copies = workspace.comm.size - 1};
@@ -80,7 +80,7 @@ struct AllReduceTwoShotStaged {
       admit_next_kernel();
       std::byte* offered = slot(self, self);
       const Reducer<R> reducer{.workspace = workspace,
-                               .op = args.op,
+                               .arithmetic = args.arithmetic,
                                .sources = {slot(self, 0), workspace.staging_slot, args.input + part(self).begin},
                                .destinations = {offered, 0, args.receives ? output + part(self).begin : offered},
                                .copies = args.receives && args.receivers != 0 ? 1 : 0};

@@ -16,6 +16,7 @@ std::size_t CollectiveCall::check_options(Operation operation, Algorithm algorit
 void CollectiveCall::check_reduction(DataType type, ReduceOp op) const {
   if (!is_known(op)) refuse("op is not one of ReduceOp");
   if (type == DataType::byte) refuse("input must be ", reducible_type_names());
+  if (!has_op(type, op)) refuse("complex numbers have only sum and average, not ", to_string(op));
 }
 
 void CollectiveCall::check_model_type(DataType type) const {

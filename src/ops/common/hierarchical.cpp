@@ -89,12 +89,12 @@ void Hierarchical::combine(const std::byte* received, std::size_t stride, const 
                                .own_pitch = 0,
                                .output_pitch = 0,
                                .slabs = {1, output.size()},
-                               .op = call.description.op,
+                               .arithmetic = {call.description.op, call.description.type()},
                                .divisor = rank_map.size()};
   args.workspace.comm.rank = rank_map.machine();
   args.workspace.comm.size = rank_map.machines();
   schedule.add(exec::Launch{
-      kernel::CommonKernels::reducing_id<kernel::ReduceSlabs>(call.description.type(), args.op, rank_map.machines()),
+      kernel::CommonKernels::reducing_id<kernel::ReduceSlabs>(call.description.type(), call.description.op, rank_map.machines()),
       &args, sizeof(args), exec::Ordering::stream, call.context().copy_blocks(output.size()), kernel::block_threads});
 }
 

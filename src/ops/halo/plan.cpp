@@ -176,8 +176,8 @@ std::byte* HaloPlan::check_array(const ops::Invocation& invocation, Call call, s
     invocation.refuse(name, " has ", array.count(), " elements of ", to_string(array.type()), ", and its layout needs ",
                       count, " of ", to_string(layout.type));
   }
-  if (call == Call::reverse && layout.type == DataType::byte) {
-    invocation.refuse(name, " must be ", reducible_type_names());
+  if (call == Call::reverse && !is_basic_type(layout.type)) {
+    invocation.refuse(name, " must be ", basic_type_names());
   }
   return invocation.check_array(name, {array.data(), count, layout.type}).data;
 }

@@ -77,7 +77,7 @@ class Builder {
     std::vector<SumTask> whole;
     std::size_t total = 0;
     for (std::size_t field = 0; field < grid_.request(rank_).fields.size(); ++field) {
-      if (layout(field).type == DataType::byte) continue;
+      if (!is_basic_type(layout(field).type)) continue;
       for (const Region& piece : grid_.pieces(rank_, field)) {
         if (const auto task = sum_for(field, piece)) total += whole.emplace_back(*task).end;
       }

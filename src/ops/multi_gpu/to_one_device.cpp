@@ -165,7 +165,7 @@ void merge_pooled_embeddings(std::span<const ConstMatrixRef> inputs, std::size_t
 
 void sum_reduce_to_one(std::span<const ConstMatrixRef> inputs, const MatrixRef& output, DeviceStreams streams) {
   const ToOneDeviceCall call("sum_reduce_to_one", inputs, {&output, 1}, streams);
-  if (output.type == DataType::byte) call.refuse("the arrays must be ", reducible_type_names());
+  if (!is_basic_type(output.type)) call.refuse("the arrays must be ", basic_type_names());
   const std::size_t size = size_of(output.type);
   peer::Sum sum{
       output.type, static_cast<std::byte*>(output.data), output.pitch * size, output.columns * size, output.rows, {}};

@@ -45,7 +45,7 @@ Mark reduce_scatter_by_copies(CopyEnginePipeline& pipeline, const Sharding& shar
                                            .own_pitch = sharding.whole_pitch(),
                                            .output_pitch = sharding.shard_pitch(self),
                                            .slabs = {own.slabs, own.length},
-                                           .op = op};
+                                           .arithmetic = {op, call.description.type()}};
         const int blocks = std::min(call.context().copy_blocks(own.slabs * own.length), most_blocks);
         reduced = pipeline.schedule.add(
             exec::Launch{kernel, &args, sizeof(args), exec::Ordering::stream, blocks, kernel::block_threads},

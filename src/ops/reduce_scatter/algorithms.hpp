@@ -50,7 +50,7 @@ struct ReduceScatterPush {
     if (grid.block == 0) step.check_calls();
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; at < part.bytes; at += stride) {
-      Accumulator<R, width> total(args.op);
+      Accumulator<R, width> total(args.arithmetic);
       const WordPair mine = step.flag().wrap(same_bits<Word>(at == first ? head : input.read(comm.rank, at)));
       if (!receive_sum(step, slot(0, at), mine, total)) break;
       if (at == 0) admit_next_kernel();
@@ -104,7 +104,7 @@ struct ReduceScatterArgs {
   const std::byte* input;
   std::size_t input_stride;  // between the ranks' copies, where peers read them directly
   Rounds rounds;
-  ReduceOp op;
+  Arithmetic arithmetic;
   Shards shards;
 };
 
@@ -137,7 +137,7 @@ struct ReduceScatter {
                                               args.input_stride, own};
       const PerRank<const std::byte> staged{rounds.slot(step, round, self, 0), workspace.staging_slot, own};
       Reducer<R>{
-          workspace, args.op, rounds.direct ? in_place : staged, {nullptr, 0, args.collective.output + part.begin}, 0}
+          workspace, args.arithmetic, rounds.direct ? in_place : staged, {nullptr, 0, args.collective.output + part.begin}, 0}
           .run(lanes_of(group), static_cast<std::uint32_t>(part.bytes));
     };
 

@@ -18,7 +18,7 @@ struct PipelinedReduceArgs {
   Collective collective;
   const std::byte* input;
   Pipeline pipeline;
-  ReduceOp op;
+  Arithmetic arithmetic;
   Receivers receivers;
   int root;
   Shards shards;
@@ -53,7 +53,7 @@ struct PipelinedReduce {
                                                              : args.collective.output + (gathers ? at : part.begin);
       const Reducer<R> reducer{
           .workspace = workspace,
-          .op = args.op,
+          .arithmetic = args.arithmetic,
           .sources = {pipeline.cell(step, chunk, self, 0), workspace.staging_slot, args.input + at},
           .destinations = {pipeline.cell(step, chunk, 0, self, 1), workspace.comm.stride, result},
           .copies = args.receivers == all ? workspace.comm.size - 1 : 0};

@@ -38,7 +38,7 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
   if (plan.algorithm == Algorithm::pipelined) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
     const kernel::PipelinedReduceArgs args{
-        call.for_kernel(out), in.data, plan.pipeline, options.op, kernel::PipelinedReduceArgs::Receivers::owner, 0,
+        call.for_kernel(out), in.data, plan.pipeline, {options.op, type}, kernel::PipelinedReduceArgs::Receivers::owner, 0,
         shards.for_kernel()};
     call.submit({ReduceScatterKernels::reducing_id<kernel::PipelinedReduce>(type, options.op, ranks), &args,
                  sizeof(args), exec::Ordering::collective, plan.blocks, plan.threads});
@@ -47,7 +47,7 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
   if (plan.algorithm == Algorithm::one_shot) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
     const kernel::ReduceScatterArgs args{call.for_kernel(out), in.data,    in.stride,
-                                         plan.rounds,          options.op, shards.for_kernel()};
+                                         plan.rounds,{options.op, type}, shards.for_kernel()};
     call.submit({ReduceScatterKernels::reducing_id<kernel::ReduceScatter>(type, options.op, ranks), &args, sizeof(args),
                  exec::Ordering::collective, plan.blocks, plan.threads});
     return {plan.algorithm, plan.blocks, plan.bytes_sent};
@@ -64,7 +64,7 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
                                    .share = cut.bytes,
                                    .whole_shares = cut.whole,
                                    .last_share = cut.last,
-                                   .op = options.op,
+                                   .arithmetic = {options.op, type},
                                    .receives = true,
                                    .receivers = call.all_but(self)};
   call.submit({ReduceScatterKernels::reducing_id<kernel::ReduceScatterPush>(type, options.op, ranks), &args,
@@ -76,7 +76,7 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
 void reduce_scatter(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream,
                     const ReduceScatterOptions& options) {
   ops::CollectiveCall call(Operation::reduce_scatter, comm, stream);
-  ops::reduce_scatter(call, input, output, options);
+  ops::reduce_scatter(call, as_numbers(input), as_numbers(output), options);
 }
 
 }  // namespace peerheap

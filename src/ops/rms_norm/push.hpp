@@ -66,7 +66,7 @@ struct AllReduceRmsNormPush {
       float squares = 0;
       for_each_packet([&](std::uint32_t at) {
         const Payload residual = read(args.residual, tile, at);
-        Accumulator<R, width> total(ReduceOp::sum);
+        Accumulator<R, width> total;
         if (receive_sum(step, slot(0, tile, at), packet(tile, at), total)) admit_next_kernel();
         const Payload value = Math::add(total.result(comm.size), residual);
         Math::write(value, args.new_residual + tile.row_start, tile.begin + at, args.row_bytes);

@@ -76,7 +76,7 @@ void launch_fused(CollectiveCall& call, RmsNormArgs args, std::size_t block_cap)
 
 template <kernel::RowAlignment alignment>
 kernel::KernelId norm_kernel(DataType type) {
-  return visit_reducible(type, []<class T>() { return RmsNormKernels::id_or_null<kernel::RmsNorm<T, alignment>>(); });
+  return visit_basic(type, []<class T>() { return RmsNormKernels::id_or_null<kernel::RmsNorm<T, alignment>>(); });
 }
 
 void launch_norm(const CollectiveCall& call, const RmsNormArgs& args, std::size_t block_cap) {

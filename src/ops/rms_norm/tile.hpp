@@ -109,7 +109,7 @@ struct NormMath {
 
  private:
   PEERHEAP_HOST_DEVICE static Values widen_all(const Payload& value) {
-    Values values(ReduceOp::sum);
+    Values values;
     values.take(0, value);
     return values;
   }

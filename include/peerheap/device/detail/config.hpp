@@ -7,10 +7,12 @@
 #define PEERHEAP_HOST_DEVICE inline
 #endif
 
-// For paths that only a failure takes. Kept out of line, they cost the others neither registers nor cache.
+// The cold paths are those that only a failure takes. Kept out of line, they cost the others neither registers nor cache.
 #if defined(__CUDACC__)
-#define PEERHEAP_COLD __host__ __device__ __noinline__ inline
+#define PEERHEAP_OUT_OF_LINE __host__ __device__ __noinline__ inline
+#define PEERHEAP_COLD PEERHEAP_OUT_OF_LINE
 #else
+#define PEERHEAP_OUT_OF_LINE __attribute__((noinline)) inline
 #define PEERHEAP_COLD __attribute__((noinline, cold)) inline
 #endif
 

@@ -70,13 +70,13 @@ struct HaloReverse {
   template <class Function>
   PEERHEAP_HOST_DEVICE static void with_accumulator(DataType type, Total& total, Function function) {
     const auto as = [&]<class T>() {
-      Accumulator<Reduction<T, Specialization::sum_of_2>, item_bytes> sum(ReduceOp::sum);
+      Accumulator<Reduction<T, Specialization::sum_of_2>, item_bytes> sum;
       static_assert(sizeof(sum.values()) <= sizeof(Total));
       std::memcpy(&sum.values(), &total, sizeof(sum.values()));
       function(sum);
       std::memcpy(&total, &sum.values(), sizeof(sum.values()));
     };
-    visit_reducible(type, as);
+    visit_basic(type, as);
   }
 
   /// Moves the bytes from `first` on to the front. `first` is a multiple of how many of them are wanted.

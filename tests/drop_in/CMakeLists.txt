@@ -1,0 +1,17 @@
+# The suite needs only the headers of NCCL and CUDA, so builds without CUDA have it too.
+find_package(CUDAToolkit QUIET)
+find_path(peerheap_nccl_header nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(CUDAToolkit_FOUND AND peerheap_nccl_header)
+  add_test_program(drop-in-test data_test.cpp life_test.cpp promises_test.cpp)
+  target_include_directories(drop-in-test SYSTEM PRIVATE ${peerheap_nccl_header} ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(drop-in-test PRIVATE peerheap-nccl)
+  add_test(NAME drop-in COMMAND drop-in-test --gtest_brief=1)
+  set_tests_properties(drop-in PROPERTIES ENVIRONMENT PEERHEAP_MEMORY=host)
+else()
+  add_test(NAME drop-in COMMAND sh -c "echo 'skipped: it needs the headers of NCCL and CUDA' && exit 77")
+  set_tests_properties(drop-in PROPERTIES SKIP_RETURN_CODE 77)
+endif()
+
+add_library(other-nccl MODULE other_nccl.cpp)
+target_link_libraries(other-nccl PRIVATE peerheap Threads::Threads)
+set_target_properties(other-nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
