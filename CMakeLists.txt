@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(peerheap VERSION 0.1.0 DESCRIPTION "Symmetric memory and stream-ordered peer communication for GPUs" LANGUAGES CXX)
+project(peerheap VERSION 0.2.0 DESCRIPTION "Symmetric memory and stream-ordered peer communication for GPUs" LANGUAGES CXX)
 
 set(PEERHEAP_CUDA AUTO CACHE STRING "Build the GPU back ends: ON, OFF, or AUTO to do so if there is a CUDA toolkit")
 set(PEERHEAP_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as thread or address,undefined")

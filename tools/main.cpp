@@ -120,6 +120,7 @@ std::vector<Option> bench_options(BenchOptions& options) {
       flag("--eager", "Time eager calls instead of a graph's replay", options.eager),
       flag("--no-dependent-launch", "Start each kernel only once the last has ended", options.no_dependent_launch),
       flag("--no-nccl", "Leave out NCCL's column", options.no_nccl),
+      flag("--drop-in", "Give NCCL's column to peerheap's own libnccl.so.2", options.drop_in),
       {"--nccl-blocks", "N", "Caps NCCL's blocks", [&options](auto word) { options.nccl_blocks = parse_blocks(word); }},
       flag("--json", "Print JSON instead of a table", options.json)};
 }

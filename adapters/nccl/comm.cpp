@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "group.hpp"
+
 namespace peerheap_nccl {
 namespace {
 
@@ -52,9 +54,10 @@ bool Comm::forget() {
   return registry.comms.erase(handle) != 0;
 }
 
-void Comm::serve_with(peerheap_comm* core, std::uint64_t name) {
+void Comm::serve_with(peerheap_comm* core, std::uint64_t name, const char* why) {
   (void)peerheap_comm_get_info(core, &info_);
   name_ = name;
+  inform(text("rank ", info_.rank, " of ", info_.size, " runs on peerheap ", peerheap_version(), ", since ", why));
   core_ = core;
 }
 
@@ -64,7 +67,13 @@ peerheap_comm* Comm::core() const {
   refuse("the communicator is still being set up; wait until ncclCommGetAsyncError gives ncclSuccess");
 }
 
+void Comm::check_ready() const {
+  if (!settings.blocking && is_setting_up() && !in_group())
+    refuse("the communicator's last call is still in progress; wait until ncclCommGetAsyncError gives ncclSuccess");
+}
+
 peerheap_comm* Comm::usable_core() const {
+  check_ready();
   if (revoked || finalized)
     throw Error(Result::invalid_usage, text("the communicator has been ", revoked ? "revoked" : "finalized"));
   return core();

@@ -61,7 +61,7 @@ class Comm : public std::enable_shared_from_this<Comm> {
   [[nodiscard]] bool has_one_user() const { return weak_from_this().use_count() == 1; }
 
   /// `name` is the same on all ranks, and on no other communicator.
-  void serve_with(peerheap_comm* core, std::uint64_t name);
+  void serve_with(peerheap_comm* core, std::uint64_t name, const char* why);
   void pass_to(Handle real) { real_ = real; }
 
   /// Null unless NVIDIA's library serves it.
@@ -69,6 +69,9 @@ class Comm : public std::enable_shared_from_this<Comm> {
 
   /// Null unless peerheap serves it.
   [[nodiscard]] peerheap_comm* core_or_null() const { return core_; }
+
+  /// Throws Error if a set-up goes on in the background.
+  void check_ready() const;
 
   /// Both throw Error if it was never set up, and the second also if it is revoked or finalized.
   [[nodiscard]] peerheap_comm* core() const;

@@ -61,6 +61,8 @@ Result record_exception() noexcept {  // NOLINT(bugprone-exception-escape): only
   }
 }
 
+void warn(const std::string& message) { (void)std::fprintf(stderr, "peerheap: warning: %s\n", message.c_str()); }
+
 void inform(const std::string& message) {
   if (informs()) (void)std::fprintf(stderr, "NCCL INFO peerheap: %s\n", message.c_str());
 }

@@ -41,6 +41,8 @@ std::string_view variable(const char* name);
 /// Makes the exception that is being handled the last error.
 Result record_exception() noexcept;
 
+void warn(const std::string& message);
+
 /// Prints a line if NCCL_DEBUG is INFO or above.
 void inform(const std::string& message);
 

@@ -15,13 +15,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int ranks_on_a_machine = 64;
 constexpr std::chrono::seconds time_before_trial{1};
+constexpr std::chrono::minutes time_after_failed_trial{10};  // for ranks that are only late, and do not need it
 constexpr std::int64_t no_deadline_ms = 1'000'000'000'000;  // the longest that peerheap takes
-
-bool is_told_to_pass_on() {
-  const std::string_view setting = variable("PEERHEAP_NCCL_PASS_ON");
-  if (!setting.empty() && setting != "0" && setting != "1") refuse("PEERHEAP_NCCL_PASS_ON is \"", setting, "\", not 0 or 1");
-  return setting == "1";
-}
 
 UniqueId real_id_in(const OwnId& id) {
   UniqueId real{};
@@ -96,14 +91,14 @@ bool try_this_machine(Comm& comm, std::uint64_t name, int rank, int size, const 
   Question question{give_up, nullptr};
   peerheap_comm_options options{};
   options.timeout_ms = variable("PEERHEAP_TIMEOUT").empty() ? no_deadline_ms : 0;
+  options.tolerate_exits = true;  // NCCL's programs may end by `_exit`, as Python's workers do
   options.has_gpu = comm.gpu >= 0;
   options.gpu = std::max(comm.gpu, 0);
   peerheap_comm* core = nullptr;
   check(peerheap_comm_from_name(text("drop-in ", name).c_str(), rank, size, &Question::ask, &question, &options, &core));
   if (question.failure) std::rethrow_exception(question.failure);
   if (core == nullptr) return false;
-  comm.serve_with(core, name);
-  inform(text("rank ", rank, " of ", size, " runs on peerheap ", peerheap_version(), ", since all ranks are on this machine"));
+  comm.serve_with(core, name, "all ranks are on this machine");
   return true;
 }
 
@@ -116,10 +111,20 @@ void decide_and_join(Comm& comm, const OwnId& id, int rank, int size, KeptConfig
   };
   if (id.machine == this_machine()) {
     const auto trial_at = Clock::now() + time_before_trial;
+    std::exception_ptr failure;
+    Clock::time_point failed_at;
     const auto trial_is_complete = [&] {
-      if (!id.has_real || Clock::now() < trial_at) return false;
-      if (trial.handle == nullptr) start_trial();
-      return trial.is_ready();
+      if (failure && Clock::now() > failed_at + time_after_failed_trial) std::rethrow_exception(failure);
+      if (failure || !id.has_real || Clock::now() < trial_at) return false;
+      try {
+        if (trial.handle == nullptr) start_trial();
+        return trial.is_ready();
+      } catch (const Error& error) {
+        failure = std::current_exception();
+        failed_at = Clock::now();
+        warn(text("rank ", rank, " can only wait for ranks of this machine, since NVIDIA's NCCL has failed: ", error.what()));
+        return false;
+      }
     };
     if (try_this_machine(comm, id.name, rank, size, trial_is_complete)) return;
   } else {
@@ -128,6 +133,7 @@ void decide_and_join(Comm& comm, const OwnId& id, int rank, int size, KeptConfig
   }
   call_real("ncclCommSplit", trial.handle, 0, rank, &real.handle, config.get());
   trial.wait();
+  if (variable("NCCL_COMM_SPLIT_SHARE_RESOURCES") == "1") trial.handle = nullptr;  // aborting it would abort both
   hand_over(comm, real, rank, size, "not all ranks are on the machine that made the id");
 }
 

@@ -30,6 +30,12 @@ bool falls_idle(peerheap_comm* core, std::chrono::milliseconds limit) {
   return !late;
 }
 
+/// Programs end their communicators in a group, since NVIDIA's library can deadlock if they go one by one.
+Result end_real(const char* function, Handle real) {
+  open_real_groups();
+  return call_real(function, real);
+}
+
 void stop_work(peerheap_comm* core) {
   check(peerheap_comm_abort(core));
   falls_idle(core, time_to_stop);
@@ -40,7 +46,7 @@ void abort_comm(Comm& comm) {
   comm.aborted = true;
   poll_for(time_to_stop, [&] { return !comm.is_setting_up(); });
   if (!comm.forget()) return;
-  if (comm.real() != nullptr) return (void)call_real("ncclCommAbort", comm.real());
+  if (comm.real() != nullptr) return (void)end_real("ncclCommAbort", comm.real());
   peerheap_comm* core = comm.core_or_null();
   if (core == nullptr) return;
   if (!falls_idle(core, time_to_finish) || !poll_for(time_to_finish, [&] { return comm.has_one_user(); })) stop_work(core);
@@ -53,7 +59,7 @@ void destroy_comm(Comm& comm) {
   peerheap_comm* core = comm.core_or_null();
   const peerheap_status drained = core != nullptr ? peerheap_comm_synchronize_all(core) : PEERHEAP_SUCCESS;
   if (!comm.forget()) return;
-  if (comm.real() != nullptr) return (void)call_real("ncclCommDestroy", comm.real());
+  if (comm.real() != nullptr) return (void)end_real("ncclCommDestroy", comm.real());
   if (!comm.revoked) check(drained);
   if (core != nullptr && poll_for(time_to_stop, [&] { return comm.has_one_user(); })) check(peerheap_comm_close(core));
 }
@@ -70,7 +76,7 @@ template <class End>
 Result end_with(const char* function, Handle handle, const End& end) {
   if (handle == nullptr) return Result::success;
   return guarded([&] {
-    if (!is_ours(handle)) return call_real(function, handle);
+    if (!is_ours(handle)) return end_real(function, handle);
     end(*Comm::find(handle));
     return Result::success;
   });

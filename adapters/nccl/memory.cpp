@@ -16,6 +16,11 @@ struct Allocations {
     return found != sizes.end() && found->second == bytes;
   }
 
+  bool remove(void* block) {
+    const std::scoped_lock lock(mutex);
+    return sizes.erase(block) != 0;
+  }
+
   std::mutex mutex;
   std::map<void*, std::size_t> sizes;
 };
@@ -52,6 +57,7 @@ Registration registration_of(const Comm& comm, Window window) {
 }
 
 void deregister_window(Comm& comm, Window window) {
+  comm.check_ready();
   const std::scoped_lock lock(comm.mutex);
   const Registration ended = registration_of(comm, window);
   comm.windows.erase(window);
@@ -64,7 +70,8 @@ void deregister_window(Comm& comm, Window window) {
 extern "C" {
 
 Result ncclMemAlloc(void** block, std::size_t bytes) {
-  return guarded([&] {
+  return guarded([&, caller = __builtin_return_address(0)] {
+    if (is_in_real(caller) || is_told_to_pass_on()) return (void)call_real("ncclMemAlloc", block, bytes);
     need(block, "ptr") = nullptr;
     if (bytes == 0) return;
     check(peerheap_allocate_block(current_gpu(), bytes, block));
@@ -76,10 +83,9 @@ Result ncclMemAlloc(void** block, std::size_t bytes) {
 
 Result ncclMemFree(void* block) {
   return guarded([&] {
-    auto& allocations = immortal<Allocations>();
-    if (const std::scoped_lock lock(allocations.mutex); block != nullptr && allocations.sizes.erase(block) == 0)
-      refuse("ptr is not from ncclMemAlloc, or has been freed");
-    peerheap_free_block(block);
+    if (block == nullptr || immortal<Allocations>().remove(block)) return peerheap_free_block(block);
+    if (why_no_real()) refuse("ptr is not from ncclMemAlloc, or has been freed");
+    call_real("ncclMemFree", block);
   });
 }
 

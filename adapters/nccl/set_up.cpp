@@ -34,21 +34,24 @@ Result init_rank(Handle* result, int size, int rank, const std::vector<UniqueId>
                    [=, kept = KeptConfig(config)](Comm& comm) { join(comm, ids, rank, size, kept); });
 }
 
-void init_all(Handle* results, int size, const int* gpus) {
+Result init_all(Handle* results, int size, const int* gpus) {
+  if (is_told_to_pass_on()) {
+    open_real_groups();
+    return call_real("ncclCommInitAll", results, size, gpus);
+  }
   check_rank(0, size);
   const bool on_cpu = current_gpu() < 0;
   const std::uint64_t name = random_name();
-  const Config blocking{.blocking = 1};
   start_group();
   (void)grouped([&] {
     for (int rank = 0; rank < size; ++rank) {
       const int gpu = gpus != nullptr ? gpus[rank] : rank;
       if (gpu < 0) refuse("devlist has ", gpu, ", which is no GPU");
-      make_comm(&need(results, "comm") + rank, nullptr, on_cpu ? -1 : gpu, &blocking,
+      make_comm(&need(results, "comm") + rank, nullptr, on_cpu ? -1 : gpu, nullptr,
                 [=](Comm& comm) { join_on_this_machine(comm, name, rank, size); });
     }
   });
-  end_group();
+  return end_group();
 }
 
 /// Without a `child` this rank only takes part.
@@ -59,10 +62,11 @@ void split(const Comm& parent, Comm* child, std::uint64_t name, int color, int k
   const std::unique_ptr<peerheap_comm, decltype(&peerheap_comm_destroy)> owner(survivors, &peerheap_comm_destroy);
   peerheap_comm* made = nullptr;
   check(peerheap_comm_split(survivors != nullptr ? survivors : parent.core(), color, key, &made));
-  if (child != nullptr) child->serve_with(made, name);
+  if (child != nullptr) child->serve_with(made, name, "it is split from a communicator that does");
 }
 
 Result split(Comm& parent, int color, int key, Handle* result, const Config* config) {
+  parent.check_ready();
   need(result, "newcomm") = nullptr;
   if (color < 0 && color != no_color) refuse("color is ", color, ", and must be NCCL_SPLIT_NOCOLOR or not negative");
   const std::uint64_t name = derived_name(parent.name(), text("split ", parent.splits++, ' ', color));
@@ -74,6 +78,7 @@ Result split(Comm& parent, int color, int key, Handle* result, const Config* con
 /// The survivors meet anew, so it does not matter whether the others are dead, stopped or running.
 Result shrink(Comm& parent, std::span<const int> excluded, Handle* result, const Config* config, int flags) {
   peerheap_comm* core = parent.core();
+  parent.check_ready();
   const std::set<int> gone(excluded.begin(), excluded.end());
   std::string how = "without";
   for (const int rank : gone) {
@@ -114,7 +119,9 @@ Result join_growth(const OwnId& id, int size, int rank, Handle* result, const Co
 extern "C" {
 
 Result ncclGetUniqueId(UniqueId* id) {
-  return guarded([&] { need(id, "uniqueId") = make_id(); });
+  return guarded([&, caller = __builtin_return_address(0)] {
+    is_in_real(caller) ? (void)call_real("ncclGetUniqueId", id) : (void)(need(id, "uniqueId") = make_id());
+  });
 }
 
 Result ncclCommInitRankConfig(Handle* comm, int size, UniqueId id, int rank, Config* config) {
@@ -131,7 +138,7 @@ Result ncclCommInitRankScalable(Handle* comm, int size, int rank, int id_count, 
 }
 
 Result ncclCommInitAll(Handle* comms, int size, const int* gpus) {
-  return grouped([&] { init_all(comms, size, gpus); });
+  return grouped([&] { return init_all(comms, size, gpus); });
 }
 
 Result ncclCommSplit(Handle comm, int color, int key, Handle* child, Config* config) {

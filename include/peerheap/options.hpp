@@ -55,6 +55,10 @@ struct CommunicatorOptions {
   /// Called during set-up about settings that will make the job crawl, and later, from any thread, with who waits for
   /// whom once a wait has lasted a minute. The default prints to standard error.
   std::function<void(const std::string&)> on_warning{};
+
+  /// Takes a process that ends without closing for one that has left: it is a failure only once a rank waits for it.
+  /// Otherwise its end fails the communicator at once.
+  bool tolerate_exits = false;
 };
 
 }  // namespace peerheap

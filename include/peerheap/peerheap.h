@@ -125,6 +125,7 @@ typedef struct peerheap_comm_options {
   int max_blocks;
   size_t workspace_bytes;
   bool no_dependent_launch;
+  bool tolerate_exits;
   const char* host_id;
 
   /// They get `user`, on any thread, until this communicator and those split or shrunk from it are closed or destroyed.

@@ -189,7 +189,7 @@ Failure HostGroup::why_incomplete(const Round& round, const char* operation) con
   const int peer = name(std::countr_zero(gone != 0 ? gone : round.missing));
   if (gone != 0) {
     return {Failure::Kind::peer_lost,
-            text("rank ", peer, round.peer_status.dead != 0 ? " died" : " left", " while rank ", name(), " was in ",
+            text("rank ", peer, contains(round.peer_status.vanished, std::countr_zero(gone)) ? " died" : " left", " while rank ", name(), " was in ",
                  operation),
             peer, operation};
   }
@@ -251,7 +251,8 @@ PeerStatus HostGroup::read_peer_status(const Inbox& inbox) const {
     if (contains(inbox.left, member(peer))) {
       peer_status.left |= only(peer);
     } else if (contains(inbox.disconnected, member(peer))) {
-      peer_status.dead |= only(peer);
+      peer_status.vanished |= only(peer);
+      (tolerates_exits_ ? peer_status.left : peer_status.dead) |= only(peer);
     }
   }
   return peer_status;

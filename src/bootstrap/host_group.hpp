@@ -25,6 +25,7 @@ struct PeerStatus {
   RankSet dead = 0;
   std::optional<Failure> failure;
   RankSet ended = 0;  // whose process is gone, whether they left or died
+  RankSet vanished = 0;  // without a goodbye. They are the dead, or with `tolerate_exits` count as having left
 };
 
 /// The hosts of one communicator's ranks on one machine, as one of them sees the others. Ranks are numbered by their
@@ -42,6 +43,9 @@ class HostGroup final : StatusSource {
   [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
   [[nodiscard]] os::Duration timeout() const { return timeout_; }
   void set_timeout(os::Duration timeout) { timeout_ = timeout; }
+
+  /// As CommunicatorOptions has it.
+  void tolerate_exits() { tolerates_exits_ = true; }
 
   [[nodiscard]] const RankMap& rank_map() const { return rank_map_; }
 
@@ -206,6 +210,7 @@ class HostGroup final : StatusSource {
   std::uint64_t shrinks_ = 0;
   std::atomic<std::uint64_t> requests_ = 0;
   std::atomic<bool> left_ = false;
+  std::atomic<bool> tolerates_exits_ = false;
 
   std::atomic<const char*> waiting_in_ = "";
   std::atomic<RankSet> waiting_for_ = 0;

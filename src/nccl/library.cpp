@@ -43,26 +43,25 @@ std::vector<std::string> files_that_may_be_nccl() {
   return files;
 }
 
-/// NCCL calls its own public functions by name, and with RTLD_DEEPBIND those are not the drop-in's.
-void* open_nccl(const std::string& file) {
-  const int flags = RTLD_NOW | (is_drop_in(RTLD_DEFAULT) ? RTLD_DEEPBIND : 0);
-  void* handle = dlopen(file.c_str(), flags);
+void* open_nccl(const std::string& file, DropIn drop_in) {
+  void* handle = dlopen(file.c_str(), RTLD_NOW);
   if (handle == nullptr) {
     throw Error(text("NCCL cannot be loaded: ", dlerror(),  // NOLINT(concurrency-mt-unsafe): glibc's is per thread
                      ". Put it on LD_LIBRARY_PATH, or name it in PEERHEAP_NCCL_LIBRARY"));
   }
-  if (!is_drop_in(handle)) return handle;
+  if (drop_in == DropIn::wanted || !is_drop_in(handle)) return handle;
   for (const std::string& other : files_that_may_be_nccl()) {
-    handle = dlopen(other.c_str(), flags);
+    handle = dlopen(other.c_str(), RTLD_NOW);
     if (handle != nullptr && !is_drop_in(handle)) return handle;
   }
   throw Error(text("NCCL cannot be loaded: ", file, " is peerheap's drop-in. Name NVIDIA's in PEERHEAP_NCCL_LIBRARY"));
 }
 
-/// NCCL calls its own public functions by name, so a second copy would hand its structs to the first.
+/// NCCL calls its own public functions by name, so a second copy would hand its structs to the first. The drop-in
+/// hands such calls back.
 void refuse_second_copy(const std::string& file, void* handle) {
   const void* present = dlsym(RTLD_DEFAULT, "ncclGetVersion");
-  if (present == nullptr || present == dlsym(handle, "ncclGetVersion") || is_drop_in(RTLD_DEFAULT)) return;
+  if (present == nullptr || present == dlsym(handle, "ncclGetVersion") || is_drop_in(RTLD_DEFAULT) || is_drop_in(handle)) return;
   if (is_stand_in(handle) != is_stand_in(RTLD_DEFAULT)) return;
   Dl_info first{};
   dladdr(present, &first);
@@ -79,7 +78,7 @@ std::string version_text(int version) {
 
 std::string SharedObject::default_file() { return os::env("PEERHEAP_NCCL_LIBRARY").value_or("libnccl.so.2"); }
 
-SharedObject::SharedObject(std::string file) : file_(std::move(file)), handle_(open_nccl(file_)) {
+SharedObject::SharedObject(std::string file, DropIn drop_in) : file_(std::move(file)), handle_(open_nccl(file_, drop_in)) {
   find<int (*)(int*)>("ncclGetVersion")(&version_);
   refuse_second_copy(file_, handle_);
 }

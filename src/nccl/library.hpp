@@ -7,15 +7,17 @@
 
 namespace peerheap::nccl {
 
+/// Where a file is peerheap's own drop-in, the NCCL behind it is loaded instead, unless a benchmark wants the drop-in.
+enum class DropIn : std::uint8_t { skipped, wanted };
+
 /// A libnccl.so of any release. It is never unloaded.
 class SharedObject {
  public:
   /// The file in PEERHEAP_NCCL_LIBRARY, or else libnccl.so.2, which is the one that the process has loaded if it has.
-  /// Where a name leads to peerheap's drop-in, the NCCL behind that is loaded.
   static std::string default_file();
 
   /// Throws Error if the file cannot be loaded, is not NCCL, or is not the NCCL that the process has.
-  explicit SharedObject(std::string file);
+  explicit SharedObject(std::string file, DropIn drop_in = DropIn::skipped);
 
   [[nodiscard]] int version() const { return version_; }
   [[nodiscard]] bool has(const char* function) const;

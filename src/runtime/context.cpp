@@ -38,6 +38,7 @@ Context::Context(runtime::BootstrapResult init_operation, const char* operation)
   on_all_machines(operation, "", [&] { open_on_machine(operation); });
   if (hosts_)
     cluster_ = std::make_unique<runtime::Cluster>(hosts_, *host_group_, operation, topology_, *executor_, workspace_);
+  if (topology_.options.tolerate_exits) host_group_->tolerate_exits();
   host_group_->together(operation, [this] { start_watchdog(); });
   if (topology_.measures_links && size() > 1) topology_.speed = runtime::measure_links(*this, operation);
   host_group_->finish_setting_up();

@@ -125,8 +125,9 @@ Failure explain(const Fault& fault, const bootstrap::HostGroup& host_group, boot
         is_local_rank ? hint_on(call, hint) + hint_on_room(call, hint) : hint_between_machines(call, fault.reason));
   }
   if (fault.reason == Reason::peer_left) {
-    return failure(Failure::Kind::peer_lost, peer, "rank ", peer, " left while rank ", self, " was waiting for it in ",
-                   where);
+    const bool died = is_local_rank && bootstrap::contains(host_group.peer_status().vanished, fault.peer);
+    return failure(Failure::Kind::peer_lost, peer, "rank ", peer, died ? " died while rank " : " left while rank ",
+                   self, " was waiting for it in ", where);
   }
   return failure(Failure::Kind::peer_lost, self, "rank ", self, " exited before it had finished ", where);
 }

@@ -248,7 +248,7 @@ TEST_P(WithPeers, GivesKnownAnswers) {
     EXPECT_EQ(reduce(ReduceOp::sum, Float8E4M3{0x7E}).bits, 0x7E);  // 448, which is the largest
     EXPECT_EQ(reduce(ReduceOp::average, std::complex(2.0, -3.0)), std::complex(2.0, -3.0));
     expect_error<InvalidArgument>([&] { reduce(ReduceOp::max, std::complex(1.0F)); }, {"only sum and average"});
-    expect_error<InvalidArgument>([&] { reduce(ReduceOp::sum, true); }, {"input must be"});
+    expect_error<InvalidArgument>([&] { reduce(ReduceOp::sum, 'c'); }, {"input must be"});
     EXPECT_TRUE(std::signbit(reduce(ReduceOp::min, rank.me == 1 ? -0.0F : 0.0F)));
     EXPECT_FALSE(std::signbit(reduce(ReduceOp::max, rank.me == 1 ? 0.0F : -0.0F)));
     EXPECT_TRUE(std::isnan(reduce(ReduceOp::max, rank.me == 0 ? NAN : 1.0F)));

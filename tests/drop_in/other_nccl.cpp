@@ -1,5 +1,5 @@
 // Stands for NVIDIA's library behind the drop-in. It sums floats on the CPU, and adds 1000 so that a test can tell.
-// Like NVIDIA's, it calls its own public functions by name.
+// Like NVIDIA's, it calls some of its own public functions by name.
 #include <atomic>
 #include <functional>
 #include <future>
@@ -20,6 +20,12 @@ std::atomic<int> open_comms = 0;
 std::atomic<int> made_comms = 0;
 thread_local int depth = 0;
 thread_local std::vector<std::function<void()>> deferred;
+
+Result run_deferred() {
+  if (depth != 0) return Result::success;
+  for (const auto& call : std::exchange(deferred, {})) call();
+  return Result::success;
+}
 
 }  // namespace
 
@@ -62,6 +68,14 @@ Result ncclCommInitRankConfig(ncclComm** made, int size, UniqueId id, int rank, 
   });
 }
 
+/// For one rank.
+Result ncclCommInitAll(ncclComm** made, int /*size*/, const int* /*gpus*/) {
+  UniqueId id{};
+  Config config;
+  ncclGetUniqueId(&id);
+  return std::string(id.bytes.data()).starts_with("other") ? ncclCommInitRankConfig(made, 1, id, 0, &config) : Result::internal_error;
+}
+
 Result ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** made, Config* config) {
   ++open_comms, ++made_comms;
   return comm->set_up([=, blocking = config != nullptr ? config->blocking != 0 : comm->blocking] {
@@ -77,32 +91,29 @@ Result ncclCommGetAsyncError(ncclComm* comm, Result* state) {
 }
 
 Result ncclCommAbort(ncclComm* comm) {
-  comm->aborted = true;
-  comm->job = {};
-  peerheap_comm_destroy(comm->core);
-  delete comm;
-  --open_comms;
-  return Result::success;
+  deferred.emplace_back([=] {
+    comm->aborted = true;
+    comm->job = {};
+    peerheap_comm_destroy(comm->core);
+    delete comm;
+    --open_comms;
+  });
+  return run_deferred();
 }
 
 Result ncclCommDestroy(ncclComm* comm) { return ncclCommAbort(comm); }
 
 Result ncclGroupStart() { return ++depth, Result::success; }
 
-Result ncclGroupEnd() {
-  if (--depth != 0) return Result::success;
-  for (const auto& call : std::exchange(deferred, {})) call();
-  return Result::success;
-}
+Result ncclGroupEnd() { return --depth, run_deferred(); }
 
 Result ncclAllReduce(const void* in, void* out, std::size_t count, int /*type*/, int op, ncclComm* comm, void* /*stream*/) {
   if (op != 0) return Result::invalid_argument;
-  ncclGroupStart();
   deferred.emplace_back([=] {
     peerheap_all_reduce(comm->core, in, out, count, PEERHEAP_FLOAT32, PEERHEAP_SUM, nullptr, nullptr);
     *static_cast<float*>(out) += 1000;
   });
-  return ncclGroupEnd();
+  return run_deferred();
 }
 
 /// It tells whether the communicator blocks.

@@ -51,7 +51,7 @@ REFUSALS = [
     (lambda c, x, s: c.all_reduce(None), TypeError, "x must be an array"),
     (lambda c, x, s: c.all_reduce(torch.Tensor), InvalidArgument, "x cannot be exported"),
     (lambda c, x, s: c.all_reduce(x, "sum"), TypeError, "out must be an array"),
-    (lambda c, x, s: c.all_reduce(x.to(torch.uint8)), InvalidArgument, "x has dtype uint8, and must have float16"),
+    (lambda c, x, s: c.all_reduce(x.to(torch.bool)), InvalidArgument, "x has dtype bool, and must have float16"),
     (lambda c, x, s: c.all_reduce(x, s.double()), InvalidArgument, "out has dtype float64, and x has float32"),
     (lambda c, x, s: c.all_reduce(x, s.view(6, 4)), InvalidArgument, "out has shape (6, 4), and x has (4, 6)"),
     (lambda c, x, s: c.all_reduce(x, s.view(6, 4).T), InvalidArgument, "out has strides (1, 4), and x has (6, 1)"),

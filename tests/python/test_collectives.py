@@ -149,7 +149,7 @@ def test_refuses_shapes_that_do_not_fit(cpu_ranks):
             (lambda: comm.all_gather(ones(2), ones(4), sizes=[2, 3]), "sizes is [2, 3], and must add up to 4"),
             (lambda: comm.all_gather(ones(2), ones(4), sizes=[4]), "sizes has 1 entries"),
             (lambda: comm.all_gather(ones(2), ones(4), sizes=[5, -1]), "a size is out of range: -1"),
-            (lambda: comm.reduce_scatter(ones(4, dtype=torch.int8), ones(2, dtype=torch.int8)), "x has dtype int8"),
+            (lambda: comm.reduce_scatter(ones(4, dtype=torch.bool), ones(2, dtype=torch.bool)), "x has dtype bool"),
             (lambda: comm.reduce_scatter(ones(4), ones(2), "mean"), "op is 'mean'"),
             (lambda: comm.broadcast(ones(4), 2), "root 2 is out of range"),
             (lambda: comm.all_to_all(ones(3, 2), ones(3, 2)), "x has 3 rows, which do not divide"),

@@ -138,13 +138,65 @@ def test_the_survivors_of_a_death_name_it_shrink_and_grow_again(clients):
     assert said[3] == "8.0"
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_death_amid_any_call_ends_the_survivors_waits(clients, seed):
+    program = f"""
+        import random, threading
+        draw = random.Random({seed})
+        comm, victim, fatal_step = init(shared_id()), draw.randrange(size), draw.randrange(20)
+        x, y = (c_float * (3 << 20))(), (c_float * (3 << 20))()
+        def ring(count):
+            nccl.ncclGroupStart()
+            nccl.ncclSend(x, count, 7, (rank + 1) % size, comm, None)
+            nccl.ncclRecv(y, count, 7, (rank - 1) % size, comm, None)
+            return nccl.ncclGroupEnd()
+        calls = [
+            ring,
+            lambda count: nccl.ncclAllReduce(x, y, count, 7, 0, comm, None),
+            lambda count: nccl.ncclAlltoAll(x, y, count, 7, comm, None),
+            lambda count: nccl.ncclGather(x, y, count, 7, 1, comm, None),
+        ]
+        step = 0
+        while draw.choice(calls)(c_size_t(draw.choice([1, 10_000, 1 << 20]))) == 0:
+            if rank == victim and step == fatal_step:
+                threading.Timer(0.002, os._exit, [0]).start()
+            step += 1
+        print(f"rank {{victim}} died" in nccl.ncclGetLastError(None).decode())
+    """
+    said = clients(3, program)
+    assert sum("True" in lines.splitlines() for lines in said) == 2, said
+
+
+@pytest.mark.parametrize("ending", ["pass", "check(nccl.ncclCommFinalize(comm)), check(nccl.ncclCommDestroy(comm))"])
+def test_a_rank_that_has_finished_may_end_without_a_word(clients, ending):
+    program = f"""
+        comm = init(shared_id())
+        x = enqueue_sum(comm)
+        if rank == 2:
+            os._exit(0)
+        time.sleep(0.5)
+        check((nccl.ncclSend if rank else nccl.ncclRecv)(byref(x), c_size_t(1), 7, 1 - rank, comm, None))
+        {ending}
+        print(x.value)
+    """
+    assert clients(3, program) == ["6.0", "6.0", ""]
+
+
+def test_ranks_that_come_at_once_meet_in_a_socket_folder(clients, tmp_path):
+    program = """
+        for _ in range(40):
+            check(nccl.ncclCommInitAll(comms := (c_void_p * 4)(), 4, None))
+            for comm in comms:
+                check(nccl.ncclCommDestroy(c_void_p(comm)))
+    """
+    assert clients(1, program, PEERHEAP_SOCKET_DIR=str(tmp_path), PEERHEAP_TIMEOUT="30") == [""]
+
+
 def test_a_death_while_others_are_missing_is_named(clients):
     program = """
         id = shared_id()
         if rank == 1:
-            await_file("waits")
             signal.alarm(5)
-        publish("waits") if rank == 0 else None
         print(failure_of(init, id, 3))
     """
     assert "rank 1 died while the ranks were joining" in clients(2, program, statuses=[0, -14])[0]
@@ -163,9 +215,13 @@ PASSED_ON = """
         check(nccl.ncclDevCommCreate(comm, None, byref(blocks := c_int())))
         check(nccl.ncclCommSplit(comm, 0, 0, byref(child := c_void_p()), None))
         print(before - rank, x.value, enqueue_sum(child).value, blocks.value, failure_of(enqueue_sum, comm, 1))
+        open_comms = ctypes.CDLL(os.environ["PEERHEAP_NCCL_LIBRARY"]).otherNcclOpenComms
+        check(nccl.ncclGroupStart())
         check(nccl.ncclCommDestroy(child))
-        check(nccl.ncclCommDestroy(comm))
-        assert ctypes.CDLL(os.environ["PEERHEAP_NCCL_LIBRARY"]).otherNcclOpenComms() == 0
+        check(nccl.ncclCommAbort(comm))
+        assert open_comms() == 2
+        check(nccl.ncclGroupEnd())
+        assert open_comms() == 0
 """
 
 
@@ -185,6 +241,32 @@ def test_the_maker_of_an_id_can_ask_for_nccl(clients, other):
         comm = init(shared_id())
     """
     assert clients(2, start + PASSED_ON, **other) == ["1.0 1003.0 1003.0 1 4: the other library has only sums"] * 2
+
+
+def test_nccl_reaches_its_own_functions_through_the_drop_in(clients, other):
+    program = """
+        other = ctypes.CDLL(os.environ["PEERHEAP_NCCL_LIBRARY"])
+        print(other.ncclCommInitAll(byref(c_void_p()), 1, None))
+        os.environ["PEERHEAP_NCCL_PASS_ON"] = "1"
+        check(nccl.ncclCommInitAll(byref(comm := c_void_p()), 1, None))
+        print(enqueue_sum(comm).value)
+    """
+    assert clients(1, program, **other) == ["0\n1001.0"]
+
+
+def test_ranks_of_one_machine_do_not_need_nvidias_library_to_work(clients):
+    """Without a GPU, its trial communicator fails."""
+    files = [*Path(find_spec("torch").origin).parents[1].glob("nvidia/nccl/lib/libnccl.so.2")]
+    if not files:
+        pytest.skip("this PyTorch has no NCCL")
+    program = """
+        id = shared_id()
+        assert id.bytes[15] == 1  # it holds an id of NVIDIA's
+        time.sleep(4 * rank)
+        print(enqueue_sum(init(id)).value)
+    """
+    said = clients(2, program, PEERHEAP_NCCL_LIBRARY=str(files[0]), NCCL_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    assert [lines.splitlines()[-1] for lines in said] == ["3.0", "3.0"]
 
 
 def test_a_late_rank_is_not_taken_for_a_distant_one(clients, other):
@@ -234,6 +316,13 @@ print(torch.cuda.nccl.unique_id()[:11].decode())
     settings = os.environ | {"PEERHEAP_MEMORY": "host"}
     status, output = run(*PEERHEAP, "nccl", "--", sys.executable, "-c", program, env=settings)
     assert (status, output.splitlines()[-1]) == (0, "peerheap id"), output
+
+
+@pytest.mark.parametrize("operation", ["all-reduce", "reduce-scatter", "broadcast", "send-recv"])
+def test_the_benchmark_races_it(operation):
+    command = *PEERHEAP, "bench", operation, "--drop-in", "--sizes=1K"
+    status, output = run(*command, env=os.environ | {"PEERHEAP_MEMORY": "host"})
+    assert (status, "NCCL: peerheap's drop-in" in output, "speed-up" in output) == (0, True, True), output
 
 
 def test_the_manual_lists_each_symbol():

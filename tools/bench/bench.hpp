@@ -30,6 +30,7 @@ struct BenchOptions {
   bool eager = false;
   bool no_dependent_launch = false;
   bool no_nccl = false;
+  bool drop_in = false;  // races peerheap's own libnccl.so.2 in NCCL's place
   int nccl_blocks = 0;
   bool json = false;
   bool brief = false;                      // shorter runs, which are enough to rank algorithms

@@ -8,6 +8,7 @@
 #include "ops/all_reduce/plan.hpp"
 #include "peerheap/peerheap.hpp"
 #include "runtime/context.hpp"
+#include "drop_in.hpp"
 #include "support/stopwatch.hpp"
 
 namespace peerheap::tool {
@@ -53,7 +54,8 @@ class Bench {
       if (bytes % size_of(type_) != 0)
         throw InvalidArgument(text(bytes, " bytes are not a whole number of ", to_string(type_)));
     }
-    if (options_.operation != "put" && topology.gpu && !options_.no_nccl) open_nccl(topology.block_budget);
+    const bool can_race = topology.gpu || (options_.drop_in && options_.operation != "halo");
+    if (options_.operation != "put" && can_race && !options_.no_nccl) open_nccl(topology.block_budget);
     const Track track{options_, type_, comm_, processor_, stopwatch_, nccl_.get()};
     if (has_own_cases()) {
       report_.rows = options_.operation == "halo" ? race_halos(track) : race_messages(track);
@@ -84,7 +86,7 @@ class Bench {
     const int fair_share = shared ? block_budget : 0;
     nccl_ =
         Nccl::open(hosts_, processor_,
-                   {report_.ranks_on_gpu, options_.nccl_blocks != 0 ? options_.nccl_blocks : fair_share, most_bytes_},
+                   {report_.ranks_on_gpu, options_.nccl_blocks != 0 ? options_.nccl_blocks : fair_share, most_bytes_, options_.drop_in ? drop_in_path() : ""},
                    report_.nccl);
     if (nccl_ && !has_own_cases()) report_.nccl += nccl_->memory_note();
   }

@@ -37,7 +37,7 @@ void Nccl::prepare_to_share_gpus(int blocks) {
 
 /// The race takes any release of NCCL 2, which has kept these calls as they are.
 struct Nccl::Library : nccl::SharedObject {
-  Library() : SharedObject(default_file()) {}
+  using SharedObject::SharedObject;
 
   template <class... Args>
   void call(const char* name, Args... args) const {
@@ -51,20 +51,20 @@ std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, Processor& processor, cons
   std::unique_ptr<Library> library;
   std::string obstacle = "another rank cannot load NCCL";
   try {
-    library = std::make_unique<Library>();
+    library = settings.drop_in.empty() ? std::make_unique<Library>(Library::default_file()) : std::make_unique<Library>(settings.drop_in, nccl::DropIn::wanted);
   } catch (const Error& error) {
     obstacle = error.what();
   }
   const int version = -static_cast<int>(most_of_hosts(hosts, library ? -library->version() : 0));
-  note = nccl::version_text(version);
-  if (version == 0 || (settings.ranks_on_gpu > 1 && version < first_to_share_a_gpu)) {
+  note = settings.drop_in.empty() ? nccl::version_text(version) : "peerheap's drop-in";
+  if (version == 0 || (settings.drop_in.empty() && settings.ranks_on_gpu > 1 && version < first_to_share_a_gpu)) {
     note = version == 0 ? "not run: " + obstacle
                         : text("not run: ", note, " refuses ranks that share a GPU; 2.30 takes them");
     return nullptr;
   }
   if (settings.ranks_on_gpu > 1) prepare_to_share_gpus(settings.blocks);
   if (hosts.machines() == 1) keep_to_loopback();
-  if (settings.blocks != 0) {
+  if (settings.blocks != 0 && settings.drop_in.empty()) {
     suggest("NCCL_MAX_CTAS", text(settings.blocks));
     note += text(", at most ", settings.blocks, " blocks");
   }

@@ -18,6 +18,7 @@ class Nccl {
     int ranks_on_gpu;
     int blocks;  // 0 leaves NCCL's own choice
     std::size_t most_bytes;
+    std::string drop_in{};  // its file, to race that instead
   };
 
   /// Collective on `hosts`. Gives nothing on all ranks if NCCL cannot run here. `note` says why, or what runs.

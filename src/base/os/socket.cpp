@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -11,6 +12,7 @@
 #include <mutex>
 
 #include "base/os/process.hpp"
+#include "base/os/wait.hpp"
 #include "base/text.hpp"
 
 namespace peerheap::os {
@@ -74,6 +76,16 @@ struct Envelope {
   }
 };
 
+/// The lock is given back by a call, since closing would leave it with a child that was forked meanwhile.
+std::shared_ptr<Fd> lock_folder(const std::string& path) {
+  const std::shared_ptr<Fd> folder(new Fd(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)), [](Fd* locked) {
+    ::flock(locked->get(), LOCK_UN);
+    delete locked;
+  });
+  poll_for(std::chrono::seconds(5), [&] { return ::flock(folder->get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; });
+  return folder;
+}
+
 ucred credentials_of_peer(int socket) {
   ucred peer{};
   socklen_t length = sizeof(peer);
@@ -119,6 +131,8 @@ Socket::~Socket() {
 std::optional<Socket> Socket::listen(const SocketAddress& address) {
   const Resolved resolved(address);
   const std::string file = address.directory.empty() ? "" : address.directory + '/' + address.name;
+  // Otherwise two callers could each take the other's new file for a stale one.
+  const auto lock = file.empty() ? nullptr : lock_folder(address.directory);
   if (!file.empty() && !connect(address)) ::unlink(file.c_str());  // left by a rank that was killed while it joined
   Socket socket = create();
   if (::bind(socket.fd_, resolved.get(), resolved.length()) != 0) {
