@@ -20,7 +20,8 @@ Settings Settings::with(const Config* config) const {
   if (config != nullptr) {
     if (config->magic != Config::initialized) refuse("config was not initialized with NCCL_CONFIG_INITIALIZER");
     if (config->blocking != Config::undefined) {
-      if (config->blocking != 0 && config->blocking != 1) refuse("config.blocking is ", config->blocking, ", not 0 or 1");
+      if (config->blocking != 0 && config->blocking != 1)
+        refuse("config.blocking is ", config->blocking, ", not 0 or 1");
       changed.blocking = config->blocking == 1;
     }
     const bool has_blocks = config->size >= offsetof(Config, network);
@@ -29,14 +30,15 @@ Settings Settings::with(const Config* config) const {
       changed.max_blocks = config->most_blocks;
     }
   }
-  if (const auto setting = variable("NCCL_COMM_BLOCKING"); setting == "0" || setting == "1") changed.blocking = setting == "1";
+  if (const auto setting = variable("NCCL_COMM_BLOCKING"); setting == "0" || setting == "1")
+    changed.blocking = setting == "1";
   return changed;
 }
 
 std::shared_ptr<Comm> Comm::make(int gpu, Settings settings) {
   auto& registry = immortal<Registry>();
   const std::scoped_lock lock(registry.mutex);
-  const auto handle = handle_for<Handle>(++registry.made);
+  auto* const handle = handle_for<Handle>(++registry.made);
   return registry.comms[handle] = std::make_shared<Comm>(handle, gpu, settings);
 }
 

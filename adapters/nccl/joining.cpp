@@ -5,6 +5,7 @@
 #include <cstring>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "real.hpp"
 
@@ -16,7 +17,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int ranks_on_a_machine = 64;
 constexpr std::chrono::seconds time_before_trial{1};
 constexpr std::chrono::minutes time_after_failed_trial{10};  // for ranks that are only late, and do not need it
-constexpr std::int64_t no_deadline_ms = 1'000'000'000'000;  // the longest that peerheap takes
+constexpr std::int64_t no_deadline_ms = 1'000'000'000'000;   // the longest that peerheap takes
 
 UniqueId real_id_in(const OwnId& id) {
   UniqueId real{};
@@ -42,8 +43,9 @@ class RealComm {
       if (const auto own = OwnId::from(id)) id = real_id_in(*own);
     }
     if (owner_.gpu >= 0) check(peerheap_set_current_gpu(owner_.gpu));
-    ids.size() == 1 ? call_real("ncclCommInitRankConfig", &handle, size, ids.front(), rank, config)
-                    : call_real("ncclCommInitRankScalable", &handle, size, rank, static_cast<int>(ids.size()), ids.data(), config);
+    ids.size() == 1
+        ? call_real("ncclCommInitRankConfig", &handle, size, ids.front(), rank, config)
+        : call_real("ncclCommInitRankScalable", &handle, size, rank, static_cast<int>(ids.size()), ids.data(), config);
   }
 
   [[nodiscard]] bool is_ready() const {
@@ -95,7 +97,8 @@ bool try_this_machine(Comm& comm, std::uint64_t name, int rank, int size, const 
   options.has_gpu = comm.gpu >= 0;
   options.gpu = std::max(comm.gpu, 0);
   peerheap_comm* core = nullptr;
-  check(peerheap_comm_from_name(text("drop-in ", name).c_str(), rank, size, &Question::ask, &question, &options, &core));
+  check(
+      peerheap_comm_from_name(text("drop-in ", name).c_str(), rank, size, &Question::ask, &question, &options, &core));
   if (question.failure) std::rethrow_exception(question.failure);
   if (core == nullptr) return false;
   comm.serve_with(core, name, "all ranks are on this machine");
@@ -110,19 +113,21 @@ void decide_and_join(Comm& comm, const OwnId& id, int rank, int size, KeptConfig
     trial.start({id.packed()}, rank, size, &non_blocking);
   };
   if (id.machine == this_machine()) {
+    const bool may_span = id.has_real && (comm.gpu >= 0 || !variable("PEERHEAP_NCCL_LIBRARY").empty());
     const auto trial_at = Clock::now() + time_before_trial;
     std::exception_ptr failure;
     Clock::time_point failed_at;
     const auto trial_is_complete = [&] {
       if (failure && Clock::now() > failed_at + time_after_failed_trial) std::rethrow_exception(failure);
-      if (failure || !id.has_real || Clock::now() < trial_at) return false;
+      if (failure || !may_span || Clock::now() < trial_at) return false;
       try {
         if (trial.handle == nullptr) start_trial();
         return trial.is_ready();
       } catch (const Error& error) {
         failure = std::current_exception();
         failed_at = Clock::now();
-        warn(text("rank ", rank, " can only wait for ranks of this machine, since NVIDIA's NCCL has failed: ", error.what()));
+        warn(text("rank ", rank,
+                  " can only wait for ranks of this machine, since NVIDIA's NCCL has failed: ", error.what()));
         return false;
       }
     };
@@ -175,8 +180,10 @@ void join(Comm& comm, const std::vector<UniqueId>& ids, int rank, int size, Kept
     auto obstacle = why_no_real();
     if (!obstacle && own && !own->has_real) obstacle = "the process that made the id has none";
     if (obstacle) {
-      throw Error(Result::invalid_usage, text("peerheap: rank ", rank, " needs NVIDIA's NCCL, since ",
-          own ? "the ranks do not fit the machine that made the id" : "the id is not from this library", ", but ", *obstacle));
+      throw Error(Result::invalid_usage,
+                  text("peerheap: rank ", rank, " needs NVIDIA's NCCL, since ",
+                       own ? "the ranks do not fit the machine that made the id" : "the id is not from this library",
+                       ", but ", *obstacle));
     }
   }
   if (own && size <= ranks_on_a_machine) return decide_and_join(comm, *own, rank, size, config);

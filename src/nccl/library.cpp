@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <algorithm>
+#include <span>
 #include <vector>
 
 #include "base/os/process.hpp"
@@ -21,12 +23,15 @@ bool is_drop_in(void* handle) { return dlsym(handle, "peerheapIsDropIn") != null
 /// Those that are loaded, and then those that the loader would have found for any library of the process.
 std::vector<std::string> files_that_may_be_nccl() {
   std::vector<std::string> loaded;
-  dl_iterate_phdr([](dl_phdr_info* info, std::size_t /*size*/, void* names) {
-    static_cast<std::vector<std::string>*>(names)->emplace_back(info->dlpi_name);
-    return 0;
-  }, &loaded);
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, std::size_t /*size*/, void* names) {
+        static_cast<std::vector<std::string>*>(names)->emplace_back(info->dlpi_name);
+        return 0;
+      },
+      &loaded);
   std::vector<std::string> files;
-  std::ranges::copy_if(loaded, std::back_inserter(files), [](const std::string& file) { return file.find("/libnccl.so") != std::string::npos; });
+  std::ranges::copy_if(loaded, std::back_inserter(files),
+                       [](const std::string& file) { return file.find("/libnccl.so") != std::string::npos; });
   // PyTorch needs its own release, to which its RPATH leads.
   std::ranges::stable_partition(loaded, [](const std::string& file) { return file.ends_with("/libtorch_cuda.so"); });
   for (const std::string& file : loaded) {
@@ -61,7 +66,9 @@ void* open_nccl(const std::string& file, DropIn drop_in) {
 /// hands such calls back.
 void refuse_second_copy(const std::string& file, void* handle) {
   const void* present = dlsym(RTLD_DEFAULT, "ncclGetVersion");
-  if (present == nullptr || present == dlsym(handle, "ncclGetVersion") || is_drop_in(RTLD_DEFAULT) || is_drop_in(handle)) return;
+  if (present == nullptr || present == dlsym(handle, "ncclGetVersion") || is_drop_in(RTLD_DEFAULT) ||
+      is_drop_in(handle))
+    return;
   if (is_stand_in(handle) != is_stand_in(RTLD_DEFAULT)) return;
   Dl_info first{};
   dladdr(present, &first);
@@ -78,7 +85,8 @@ std::string version_text(int version) {
 
 std::string SharedObject::default_file() { return os::env("PEERHEAP_NCCL_LIBRARY").value_or("libnccl.so.2"); }
 
-SharedObject::SharedObject(std::string file, DropIn drop_in) : file_(std::move(file)), handle_(open_nccl(file_, drop_in)) {
+SharedObject::SharedObject(std::string file, DropIn drop_in)
+    : file_(std::move(file)), handle_(open_nccl(file_, drop_in)) {
   find<int (*)(int*)>("ncclGetVersion")(&version_);
   refuse_second_copy(file_, handle_);
 }

@@ -5,6 +5,7 @@ namespace peerheap::drop_in {
 namespace {
 
 class DropIn : public testing::Test {
+ protected:
   void SetUp() override {
     if (!is_drop_in()) GTEST_SKIP() << "this is NVIDIA's library";
   }

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import peerheap
-from arrays import OTHERS, BASIC, native, symmetric
+from arrays import BASIC, OTHERS, native, symmetric
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import peerheap
-from arrays import OTHERS, BASIC, Guarded, full, layouts, placements
+from arrays import BASIC, OTHERS, Guarded, full, layouts, placements
 from ranks import gather
 from reductions import COMBINE, inputs, reference, widened
 

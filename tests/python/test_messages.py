@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import peerheap
-from arrays import OTHERS, BASIC, Guarded, full, layouts, native, placements
+from arrays import BASIC, OTHERS, Guarded, full, layouts, native, placements
 from peerheap import Recv, Send
 from programs import lines_of
 from ranks import gather, hear_of

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import peerheap
-from arrays import OTHERS, BASIC, Guarded, full, layouts, native, placements, symmetric
+from arrays import BASIC, OTHERS, Guarded, full, layouts, native, placements, symmetric
 from ranks import gather
 
 

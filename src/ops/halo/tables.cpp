@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "base/data_types.hpp"
 #include "base/sizes.hpp"
 
 namespace peerheap::ops {
