@@ -21,7 +21,8 @@ void set_variable(const char* name, const std::string& value) {
 }  // namespace
 
 std::string drop_in_path() {
-  const auto file = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib/peerheap-nccl/libnccl.so.2";
+  const auto file =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib/peerheap-nccl/libnccl.so.2";
   if (!exists(file)) throw Error(text("the drop-in library is missing from this installation: ", file.string()));
   return file;
 }

@@ -49,7 +49,8 @@ class Comm : public std::enable_shared_from_this<Comm> {
   /// Throws Error for a handle that is not ours, or no longer.
   static std::shared_ptr<Comm> find(Handle handle);
 
-  Comm(Handle own_handle, int own_gpu, Settings own_settings) : handle(own_handle), gpu(own_gpu), settings(own_settings) {}
+  Comm(Handle own_handle, int own_gpu, Settings own_settings)
+      : handle(own_handle), gpu(own_gpu), settings(own_settings) {}
   Comm(const Comm&) = delete;
   Comm& operator=(const Comm&) = delete;
   ~Comm() { peerheap_comm_destroy(core_); }

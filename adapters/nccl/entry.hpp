@@ -10,7 +10,8 @@
 namespace peerheap_nccl {
 
 inline std::string only_real(const char* function) {
-  return text("peerheap: ", function, " needs a communicator of NVIDIA's library. Set PEERHEAP_NCCL_PASS_ON=1 where the "
+  return text("peerheap: ", function,
+              " needs a communicator of NVIDIA's library. Set PEERHEAP_NCCL_PASS_ON=1 where the "
               "communicator's id is made");
 }
 

@@ -164,12 +164,15 @@ void open_real_groups() {
   for (; real_depth < depth; ++real_depth) call_real("ncclGroupStart");
 }
 
-void defer_collective(Comm& comm, std::function<void()> enqueue) { group().calls_on(comm).collectives.push_back(std::move(enqueue)); }
+void defer_collective(Comm& comm, std::function<void()> enqueue) {
+  group().calls_on(comm).collectives.push_back(std::move(enqueue));
+}
 
 void defer_message(Comm& comm, const peerheap_message& message, Stream stream) {
   auto& by_stream = group().calls_on(comm).by_stream;
   // A new batch at each change of stream keeps a pair's messages in the order of the calls.
-  if (by_stream.empty() || by_stream.back().first != stream) by_stream.emplace_back(stream, std::vector<peerheap_message>{});
+  if (by_stream.empty() || by_stream.back().first != stream)
+    by_stream.emplace_back(stream, std::vector<peerheap_message>{});
   by_stream.back().second.push_back(message);
 }
 

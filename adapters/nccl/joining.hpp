@@ -1,10 +1,10 @@
 // How the ranks of a communicator meet, and find out whether peerheap or NVIDIA's library is to serve it.
 //
-// An id names the machine that made it, and holds an id of NVIDIA's library. A rank on another machine sees that at once,
-// and joins a trial communicator there. A rank on the id's machine cannot tell a late rank from a distant one. So it
-// waits for both: for all ranks to come to this machine, and after a second also for the trial. If all are here, the
-// last never joins the trial (see `peerheap_comm_from_name`), which is then aborted. So exactly one of the two waits can
-// end, and it is the same on all ranks, however late they are.
+// An id names the machine that made it, and holds an id of NVIDIA's library. A rank on another machine sees that at
+// once, and joins a trial communicator there. A rank on the id's machine cannot tell a late rank from a distant one. So
+// it waits for both: for all ranks to come to this machine, and after a second also for the trial. If all are here, the
+// last never joins the trial (see `peerheap_comm_from_name`), which is then aborted. So exactly one of the two waits
+// can end, and it is the same on all ranks, however late they are.
 //
 // The trial must be non-blocking, or it could not be aborted. The communicator proper is split from it, with the
 // program's own configuration.

@@ -17,7 +17,8 @@ constexpr std::chrono::milliseconds time_to_stop{2000};
 
 template <class Done>
 bool poll_for(std::chrono::milliseconds limit, const Done& done) {
-  for (const auto deadline = Clock::now() + limit; !done(); std::this_thread::sleep_for(std::chrono::microseconds(200))) {
+  for (const auto deadline = Clock::now() + limit; !done();
+       std::this_thread::sleep_for(std::chrono::microseconds(200))) {
     if (Clock::now() > deadline) return false;
   }
   return true;
@@ -41,7 +42,8 @@ void stop_work(peerheap_comm* core) {
   falls_idle(core, time_to_stop);
 }
 
-/// Programs also abort a communicator that they have finished with. So peers hear of it only if it cuts something short.
+/// Programs also abort a communicator that they have finished with. So peers hear of it only if it cuts something
+/// short.
 void abort_comm(Comm& comm) {
   comm.aborted = true;
   poll_for(time_to_stop, [&] { return !comm.is_setting_up(); });
@@ -49,7 +51,8 @@ void abort_comm(Comm& comm) {
   if (comm.real() != nullptr) return (void)end_real("ncclCommAbort", comm.real());
   peerheap_comm* core = comm.core_or_null();
   if (core == nullptr) return;
-  if (!falls_idle(core, time_to_finish) || !poll_for(time_to_finish, [&] { return comm.has_one_user(); })) stop_work(core);
+  if (!falls_idle(core, time_to_finish) || !poll_for(time_to_finish, [&] { return comm.has_one_user(); }))
+    stop_work(core);
 }
 
 void destroy_comm(Comm& comm) {

@@ -34,7 +34,9 @@ bool make_symmetric(const Comm& comm, void* data, std::size_t bytes) {
   if (status == PEERHEAP_SUCCESS) return true;
   if (status != PEERHEAP_INVALID_ARGUMENT && status != PEERHEAP_MISMATCH) check(status);
   check(peerheap_comm_check(comm.core()));
-  inform(text("rank ", comm.rank(), " uses a window as ordinary memory, since it is not one whole allocation of ncclMemAlloc's of one size on every rank"));
+  inform(text("rank ", comm.rank(),
+              " uses a window as ordinary memory, since it is not one whole allocation of ncclMemAlloc's of one size "
+              "on every rank"));
   return false;
 }
 
@@ -43,10 +45,11 @@ Result register_window(Comm& comm, void* data, std::size_t bytes, Window& window
   if (data == nullptr || bytes == 0) refuse("a window needs memory, and buff is NULL or size is 0");
   window = handle_for<Window>(++registrations);
   return submit_set_up({comm.shared_from_this(), [=, &comm] {
-    const bool is_symmetric = (flags & symmetric_window) != 0 && make_symmetric(comm, data, bytes);
-    const std::scoped_lock lock(comm.mutex);
-    comm.windows[window] = {data, is_symmetric};
-  }});
+                          const bool is_symmetric =
+                              (flags & symmetric_window) != 0 && make_symmetric(comm, data, bytes);
+                          const std::scoped_lock lock(comm.mutex);
+                          comm.windows[window] = {data, is_symmetric};
+                        }});
 }
 
 /// Needs the lock.

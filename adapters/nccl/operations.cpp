@@ -23,7 +23,8 @@ void Operation::copy(const void* from, void* to, std::size_t elements, const Red
 
 void Operation::all_reduce(const Reduction& reduction) const {
   if (reduction.multiplies) copy(input, output, count, reduction);
-  check(peerheap_all_reduce(comm.core(), reduction.multiplies ? output : input, output, count, type.dtype, reduction.op, stream, &options));
+  check(peerheap_all_reduce(comm.core(), reduction.multiplies ? output : input, output, count, type.dtype, reduction.op,
+                            stream, &options));
 }
 
 void Operation::reduce(const Reduction& reduction, int root) const {
@@ -33,13 +34,15 @@ void Operation::reduce(const Reduction& reduction, int root) const {
   for (std::size_t done = 0; done <= count; done += room) {  // the last piece is short, so ranks see if counts differ
     const std::size_t piece = std::min(room, count - done);
     copy(at(input, done), comm.scratch.get(), piece, reduction);
-    check(peerheap_reduce(comm.core(), comm.scratch.get(), at(output, done), piece, type.dtype, reduction.op, root, stream, &options));
+    check(peerheap_reduce(comm.core(), comm.scratch.get(), at(output, done), piece, type.dtype, reduction.op, root,
+                          stream, &options));
   }
 }
 
 void Operation::reduce_scatter(const Reduction& reduction) const {
   if (!reduction.multiplies)
-    return check(peerheap_reduce_scatter(comm.core(), input, output, count, type.dtype, reduction.op, stream, &options));
+    return check(
+        peerheap_reduce_scatter(comm.core(), input, output, count, type.dtype, reduction.op, stream, &options));
   const auto ranks = static_cast<std::size_t>(comm.size());
   const std::size_t room = scratch_bytes / ranks / 256 * 256 / type.bytes;
   for (std::size_t done = 0; done <= count; done += room) {
@@ -47,7 +50,8 @@ void Operation::reduce_scatter(const Reduction& reduction) const {
     if (piece == count) copy(input, comm.scratch.get(), ranks * count, reduction);
     for (std::size_t rank = 0; rank < ranks && piece != count; ++rank)
       copy(at(input, (rank * count) + done), at(comm.scratch.get(), rank * piece), piece, reduction);
-    check(peerheap_reduce_scatter(comm.core(), comm.scratch.get(), at(output, done), piece, type.dtype, reduction.op, stream, &options));
+    check(peerheap_reduce_scatter(comm.core(), comm.scratch.get(), at(output, done), piece, type.dtype, reduction.op,
+                                  stream, &options));
   }
 }
 
@@ -56,9 +60,13 @@ void Operation::broadcast(int root) const {
   check(peerheap_broadcast(comm.core(), output, count, type.dtype, root, stream, &options));
 }
 
-void Operation::all_gather() const { check(peerheap_all_gather(comm.core(), input, output, count, type.dtype, stream, &options)); }
+void Operation::all_gather() const {
+  check(peerheap_all_gather(comm.core(), input, output, count, type.dtype, stream, &options));
+}
 
-void Operation::all_to_all() const { check(peerheap_all_to_all(comm.core(), input, output, count, type.dtype, stream, &options)); }
+void Operation::all_to_all() const {
+  check(peerheap_all_to_all(comm.core(), input, output, count, type.dtype, stream, &options));
+}
 
 // Each of these two opens with an empty collective, so that a rank with another call or root is an error and no hang.
 void Operation::gather(int root) const {

@@ -16,20 +16,18 @@ Result on_real_window(const char* function, Window window, Arguments... argument
 
 extern "C" {
 
-Result ncclCommSuspend(Handle comm, int flags) {
-  return entry<ncclCommSuspend>(__func__, comm, flags).needs_real();
-}
+Result ncclCommSuspend(Handle comm, int flags) { return entry<ncclCommSuspend>(__func__, comm, flags).needs_real(); }
 
-Result ncclCommResume(Handle comm) {
-  return entry<ncclCommResume>(__func__, comm).needs_real();
-}
+Result ncclCommResume(Handle comm) { return entry<ncclCommResume>(__func__, comm).needs_real(); }
 
 Result ncclCommMemStats(Handle comm, int which, std::uint64_t* value) {
   return entry<ncclCommMemStats>(__func__, comm, which, value).needs_real();
 }
 
-Result ncclPutSignal(const void* data, std::size_t count, int type, int peer, Window window, std::size_t offset, int signal, int context, unsigned flags, Handle comm, Stream stream) {
-  return entry<ncclPutSignal>(__func__, data, count, type, peer, window, offset, signal, context, flags, comm, stream).needs_real();
+Result ncclPutSignal(const void* data, std::size_t count, int type, int peer, Window window, std::size_t offset,
+                     int signal, int context, unsigned flags, Handle comm, Stream stream) {
+  return entry<ncclPutSignal>(__func__, data, count, type, peer, window, offset, signal, context, flags, comm, stream)
+      .needs_real();
 }
 
 Result ncclSignal(int peer, int signal, int context, unsigned flags, Handle comm, Stream stream) {

@@ -11,7 +11,8 @@ void* real_function(const char* name) {
 }
 
 std::optional<std::string> why_no_real() {
-  if (variable("PEERHEAP_MEMORY") == "host" && variable("PEERHEAP_NCCL_LIBRARY").empty()) return "NCCL cannot serve the CPU";
+  if (variable("PEERHEAP_MEMORY") == "host" && variable("PEERHEAP_NCCL_LIBRARY").empty())
+    return "NCCL cannot serve the CPU";
   void* function = nullptr;
   if (peerheap_nccl_function("ncclGetVersion", &function) == PEERHEAP_SUCCESS) return std::nullopt;
   return peerheap_last_error()->message;
@@ -19,7 +20,8 @@ std::optional<std::string> why_no_real() {
 
 bool is_told_to_pass_on() {
   const std::string_view setting = variable("PEERHEAP_NCCL_PASS_ON");
-  if (!setting.empty() && setting != "0" && setting != "1") refuse("PEERHEAP_NCCL_PASS_ON is \"", setting, "\", not 0 or 1");
+  if (!setting.empty() && setting != "0" && setting != "1")
+    refuse("PEERHEAP_NCCL_PASS_ON is \"", setting, "\", not 0 or 1");
   return setting == "1";
 }
 

@@ -16,8 +16,9 @@ std::optional<std::string> why_no_real();
 /// By PEERHEAP_NCCL_PASS_ON.
 bool is_told_to_pass_on();
 
-/// NVIDIA's library calls a few of its own functions by name, and so reaches ours. Those without a communicator to go by
-/// tell that from their return address. RTLD_DEEPBIND would also prevent it, but breaks programs that replace malloc.
+/// NVIDIA's library calls a few of its own functions by name, and so reaches ours. Those without a communicator to go
+/// by tell that from their return address. RTLD_DEEPBIND would also prevent it, but breaks programs that replace
+/// malloc.
 bool is_in_real(const void* address);
 
 /// What tells this machine from others.

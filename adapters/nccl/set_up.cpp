@@ -15,7 +15,8 @@ void check_rank(int rank, int size) {
 /// `work` sets the new communicator up. If the call fails at once, the program is left with no handle to free.
 Result make_comm(Handle* result, Comm* parent, int gpu, const Config* config, std::function<void(Comm&)> work) {
   need(result, "the place for the new communicator") = nullptr;
-  const auto comm = Comm::make(gpu, (parent != nullptr && config == nullptr ? parent->settings : Settings{}).with(config));
+  const auto comm =
+      Comm::make(gpu, (parent != nullptr && config == nullptr ? parent->settings : Settings{}).with(config));
   *result = comm->handle;
   const auto job = [comm, work = std::move(work)] { work(*comm); };
   try {
@@ -91,7 +92,8 @@ Result shrink(Comm& parent, std::span<const int> excluded, Handle* result, const
   const std::uint64_t name = derived_name(parent.name(), text(how, ' ', parent.shrinks[how]++));
   const int rank = parent.rank() - static_cast<int>(std::distance(gone.begin(), gone.lower_bound(parent.rank())));
   const int size = parent.size() - static_cast<int>(gone.size());
-  return make_comm(result, &parent, parent.gpu, config, [=](Comm& child) { join_on_this_machine(child, name, rank, size); });
+  return make_comm(result, &parent, parent.gpu, config,
+                   [=](Comm& child) { join_on_this_machine(child, name, rank, size); });
 }
 
 std::uint64_t name_of_next_growth(const Comm& comm) {
@@ -128,7 +130,9 @@ Result ncclCommInitRankConfig(Handle* comm, int size, UniqueId id, int rank, Con
   return grouped([&] { return init_rank(comm, size, rank, {id}, config); });
 }
 
-Result ncclCommInitRank(Handle* comm, int size, UniqueId id, int rank) { return ncclCommInitRankConfig(comm, size, id, rank, nullptr); }
+Result ncclCommInitRank(Handle* comm, int size, UniqueId id, int rank) {
+  return ncclCommInitRankConfig(comm, size, id, rank, nullptr);
+}
 
 Result ncclCommInitRankScalable(Handle* comm, int size, int rank, int id_count, UniqueId* ids, Config* config) {
   return grouped([&] {
@@ -142,7 +146,9 @@ Result ncclCommInitAll(Handle* comms, int size, const int* gpus) {
 }
 
 Result ncclCommSplit(Handle comm, int color, int key, Handle* child, Config* config) {
-  return entry<ncclCommSplit>(__func__, comm, color, key, child, config).run([&](Comm& it) { return split(it, color, key, child, config); });
+  return entry<ncclCommSplit>(__func__, comm, color, key, child, config).run([&](Comm& it) {
+    return split(it, color, key, child, config);
+  });
 }
 
 Result ncclCommShrink(Handle comm, int* excluded, int count, Handle* child, Config* config, int flags) {
@@ -160,7 +166,9 @@ Result ncclCommGetUniqueId(Handle comm, UniqueId* id) {
 
 Result ncclCommGrow(Handle comm, int size, const UniqueId* id, int rank, Handle* grown, Config* config) {
   if (comm != nullptr)
-    return entry<ncclCommGrow>(__func__, comm, size, id, rank, grown, config).run([&](Comm& it) { return grow(it, size, grown, config); });
+    return entry<ncclCommGrow>(__func__, comm, size, id, rank, grown, config).run([&](Comm& it) {
+      return grow(it, size, grown, config);
+    });
   return grouped([&] {
     if (const auto own = OwnId::from(need(id, "uniqueId"))) return join_growth(*own, size, rank, grown, config);
     open_real_groups();

@@ -8,10 +8,20 @@ namespace peerheap_nccl {
 namespace {
 
 // Both are in the order of NCCL's enumerators.
-constexpr auto types = std::to_array<Type>({{PEERHEAP_INT8, 1}, {PEERHEAP_UINT8, 1}, {PEERHEAP_INT32, 4}, {PEERHEAP_UINT32, 4},
-    {PEERHEAP_INT64, 8}, {PEERHEAP_UINT64, 8}, {PEERHEAP_FLOAT16, 2}, {PEERHEAP_FLOAT32, 4}, {PEERHEAP_FLOAT64, 8},
-    {PEERHEAP_BFLOAT16, 2}, {PEERHEAP_FLOAT8_E4M3FN, 1}, {PEERHEAP_FLOAT8_E5M2, 1}});
-constexpr auto built_in = std::to_array<peerheap_reduce_op>({PEERHEAP_SUM, PEERHEAP_PRODUCT, PEERHEAP_MAX, PEERHEAP_MIN, PEERHEAP_AVERAGE});
+constexpr auto types = std::to_array<Type>({{PEERHEAP_INT8, 1},
+                                            {PEERHEAP_UINT8, 1},
+                                            {PEERHEAP_INT32, 4},
+                                            {PEERHEAP_UINT32, 4},
+                                            {PEERHEAP_INT64, 8},
+                                            {PEERHEAP_UINT64, 8},
+                                            {PEERHEAP_FLOAT16, 2},
+                                            {PEERHEAP_FLOAT32, 4},
+                                            {PEERHEAP_FLOAT64, 8},
+                                            {PEERHEAP_BFLOAT16, 2},
+                                            {PEERHEAP_FLOAT8_E4M3FN, 1},
+                                            {PEERHEAP_FLOAT8_E5M2, 1}});
+constexpr auto built_in =
+    std::to_array<peerheap_reduce_op>({PEERHEAP_SUM, PEERHEAP_PRODUCT, PEERHEAP_MAX, PEERHEAP_MIN, PEERHEAP_AVERAGE});
 
 constexpr int scalar_on_device = 0;
 constexpr int scalar_on_host = 1;
@@ -19,7 +29,8 @@ constexpr int scalar_on_host = 1;
 int make_premultiplied_sum(Comm& comm, const char* scalar, int type, int residence) {
   if (residence != scalar_on_device && residence != scalar_on_host) refuse("residence is ", residence, ", not 0 or 1");
   const std::size_t bytes = Type::of(type).bytes;
-  Reduction made{.multiplies = true, .type = type, .factor_on_device = residence == scalar_on_device ? scalar : nullptr};
+  Reduction made{
+      .multiplies = true, .type = type, .factor_on_device = residence == scalar_on_device ? scalar : nullptr};
   if (residence == scalar_on_host) std::memcpy(&made.factor, scalar, bytes);
 
   const std::scoped_lock lock(comm.mutex);

@@ -48,7 +48,9 @@ class ArrayRef {
 
   /// For the library's reductions: bytes that were given as numbers, with the type of those.
   friend ArrayRef as_numbers(const ArrayRef& array) noexcept {
-    return array.number_type_ == DataType::byte ? array : ArrayRef(array.data_, array.count_ / array.scale_, array.number_type_);
+    return array.number_type_ == DataType::byte
+               ? array
+               : ArrayRef(array.data_, array.count_ / array.scale_, array.number_type_);
   }
 
   // Saturates, so that the operation refuses a size that overflows.

@@ -59,7 +59,8 @@ class Communicator {
   /// While ranks are missing, those that have come call `give_up` every few milliseconds, and get nothing if it returns
   /// true. The last rank to come never calls it. So if all ranks have called it, some are on another machine.
   static std::optional<Communicator> from_name(const std::string& name, int rank, int size,
-                                const CommunicatorOptions& options = {}, const std::function<bool()>& give_up = {});
+                                               const CommunicatorOptions& options = {},
+                                               const std::function<bool()>& give_up = {});
 
   /// Joins threads of this process, one call a rank. Collective.
   static Communicator from_threads(const ThreadRanks& ranks, int rank, const CommunicatorOptions& options = {});

@@ -20,9 +20,11 @@ struct CopyOptions {
 };
 
 /// It runs in order with the communicator's collectives, whatever their streams. The arrays are the same or apart.
-void copy(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream = {}, const CopyOptions& options = {});
+void copy(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef stream = {},
+          const CopyOptions& options = {});
 
-/// The calling thread's CUDA device, which is 0 until it chooses one. Nothing if communicators run on the CPU by default.
+/// The calling thread's CUDA device, which is 0 until it chooses one. Nothing if communicators run on the CPU by
+/// default.
 std::optional<int> current_gpu();
 
 /// As `cudaSetDevice`, for code that does not link the CUDA runtime.
@@ -32,8 +34,8 @@ void set_current_gpu(int gpu);
 std::uint64_t machine_fingerprint();
 
 /// Memory on that GPU or on the CPU, which belongs to no communicator until `make_symmetric`. Each block holds a file
-/// descriptor. Throws OutOfMemory. Work that is queued stays safe when it is freed. As with `cudaFree`, no thread may be
-/// capturing a graph then.
+/// descriptor. Throws OutOfMemory. Work that is queued stays safe when it is freed. As with `cudaFree`, no thread may
+/// be capturing a graph then.
 [[nodiscard]] void* allocate_block(std::optional<int> gpu, std::size_t bytes);
 void free_block(void* block) noexcept;
 

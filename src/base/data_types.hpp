@@ -17,7 +17,7 @@ struct ElementType {
     copy,
     reduce,  // by the collectives
     basic,   // by kernels of its own, and also in halos and `sum_reduce_to_one`
-    model,  // also in the fused operations, and in the faster forms of each reduction
+    model,   // also in the fused operations, and in the faster forms of each reduction
   };
 
   const char* name;  // as in NumPy and PyTorch
@@ -68,7 +68,9 @@ constexpr bool is_known(DataType type) { return info_of(type).type == type; }
 constexpr bool is_floating(DataType type) { return info_of(type).has_nan; }
 constexpr bool is_model_type(DataType type) { return info_of(type).use == ElementType::Use::model; }
 
-constexpr bool is_basic_type(DataType type) { return is_model_type(type) || info_of(type).use == ElementType::Use::basic; }
+constexpr bool is_basic_type(DataType type) {
+  return is_model_type(type) || info_of(type).use == ElementType::Use::basic;
+}
 
 /// Complex numbers are added as twice as many real ones.
 constexpr DataType real_type(DataType type) {

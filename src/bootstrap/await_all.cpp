@@ -93,9 +93,12 @@ class Arrival {
 
   void count(const Peer& peer, const Notice& notice) {
     if (notice.size != job_.size) {
-      throw Mismatch(text("rank ", job_.rank, " was told of ", job_.size, " ranks, and rank ", notice.rank, " of ", notice.size), notice.rank, "init");
+      throw Mismatch(
+          text("rank ", job_.rank, " was told of ", job_.size, " ranks, and rank ", notice.rank, " of ", notice.size),
+          notice.rank, "init");
     }
-    if (contains(present_, notice.rank)) throw Mismatch(text("two callers are rank ", notice.rank), notice.rank, "init");
+    if (contains(present_, notice.rank))
+      throw Mismatch(text("two callers are rank ", notice.rank), notice.rank, "init");
     present_ |= only(notice.rank);
     complete_ = present_ == first_ranks(job_.size);
     if (!complete_) tell(peer, Notice::Kind::wait);
@@ -104,7 +107,8 @@ class Arrival {
   [[nodiscard]] Timeout lateness() const {
     const RankSet missing = first_ranks(job_.size) & ~present_;
     if (!listener_) return Timeout(text("not all ", job_.size, " ranks joined within ", seconds(timeout_)), -1, "init");
-    return Timeout(text(rank_list(missing, std::identity()), " did not join within ", seconds(timeout_)), std::countr_zero(missing), "init");
+    return Timeout(text(rank_list(missing, std::identity()), " did not join within ", seconds(timeout_)),
+                   std::countr_zero(missing), "init");
   }
 
   void tell(const Peer& peer, Notice::Kind kind, const std::string& failure = "") const {

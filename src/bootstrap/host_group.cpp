@@ -189,8 +189,8 @@ Failure HostGroup::why_incomplete(const Round& round, const char* operation) con
   const int peer = name(std::countr_zero(gone != 0 ? gone : round.missing));
   if (gone != 0) {
     return {Failure::Kind::peer_lost,
-            text("rank ", peer, contains(round.peer_status.vanished, std::countr_zero(gone)) ? " died" : " left", " while rank ", name(), " was in ",
-                 operation),
+            text("rank ", peer, contains(round.peer_status.vanished, std::countr_zero(gone)) ? " died" : " left",
+                 " while rank ", name(), " was in ", operation),
             peer, operation};
   }
   return {Failure::Kind::timeout,

@@ -24,7 +24,7 @@ struct PeerStatus {
   RankSet left = 0;  // in good order
   RankSet dead = 0;
   std::optional<Failure> failure;
-  RankSet ended = 0;  // whose process is gone, whether they left or died
+  RankSet ended = 0;     // whose process is gone, whether they left or died
   RankSet vanished = 0;  // without a goodbye. They are the dead, or with `tolerate_exits` count as having left
 };
 

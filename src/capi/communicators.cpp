@@ -16,7 +16,8 @@ CommunicatorOptions options_of(const peerheap_comm_options* given) {
                               .memory = enum_of<Memory>(in.memory),
                               .max_blocks = in.max_blocks,
                               .workspace_bytes = in.workspace_bytes,
-                              .dependent_launch = !in.no_dependent_launch, .tolerate_exits = in.tolerate_exits};
+                              .dependent_launch = !in.no_dependent_launch,
+                              .tolerate_exits = in.tolerate_exits};
   if (in.gpu != 0 && !in.has_gpu) throw InvalidArgument("the options set gpu, and not has_gpu");
   if (in.has_gpu) options.gpu = in.gpu;
   if (in.host_id != nullptr) options.host_id = in.host_id;

@@ -24,7 +24,9 @@ peerheap_status peerheap_set_current_gpu(int gpu) {
   return Call(__func__).run([&] { set_current_gpu(gpu); });
 }
 
-peerheap_status peerheap_machine_fingerprint(uint64_t* fingerprint) { return Call(__func__).give(fingerprint, &machine_fingerprint); }
+peerheap_status peerheap_machine_fingerprint(uint64_t* fingerprint) {
+  return Call(__func__).give(fingerprint, &machine_fingerprint);
+}
 
 peerheap_status peerheap_nccl_function(const char* name, void** function) {
   const Call call(__func__);
@@ -32,7 +34,8 @@ peerheap_status peerheap_nccl_function(const char* name, void** function) {
 }
 
 peerheap_status peerheap_allocate_block(int gpu, size_t bytes, void** block) {
-  return Call(__func__).give(block, [&] { return allocate_block(gpu >= 0 ? std::optional(gpu) : std::nullopt, bytes); });
+  return Call(__func__).give(block,
+                             [&] { return allocate_block(gpu >= 0 ? std::optional(gpu) : std::nullopt, bytes); });
 }
 
 void peerheap_free_block(void* block) { free_block(block); }

@@ -131,7 +131,8 @@ class Accumulator {
     } else if constexpr (is_float8<T>) {
       Values values;
       PEERHEAP_UNROLL
-      for (int i = 0; i < count; ++i) values.at[i] = widen(T{static_cast<std::uint8_t>(chunk.word[i / 4] >> (i % 4 * 8))});
+      for (int i = 0; i < count; ++i)
+        values.at[i] = widen(T{static_cast<std::uint8_t>(chunk.word[i / 4] >> (i % 4 * 8))});
       return values;
     } else {
       return same_bits<Values>(chunk);
@@ -158,7 +159,9 @@ class Accumulator<AnyReduction, size> {
  public:
   PEERHEAP_HOST_DEVICE explicit Accumulator(Arithmetic arithmetic) : arithmetic_(arithmetic) {}
 
-  PEERHEAP_HOST_DEVICE void take(int rank, const Chunk<size>& chunk) { total_ = taken(arithmetic_, total_, rank, chunk); }
+  PEERHEAP_HOST_DEVICE void take(int rank, const Chunk<size>& chunk) {
+    total_ = taken(arithmetic_, total_, rank, chunk);
+  }
   PEERHEAP_HOST_DEVICE Chunk<size> result(int ranks) { return finished(arithmetic_, total_, ranks); }
 
  private:

@@ -9,7 +9,9 @@ namespace peerheap::kernel {
 template <class T>
 inline constexpr bool is_float8 = std::is_same_v<T, Float8E4M3> || std::is_same_v<T, Float8E5M2>;
 
-PEERHEAP_HOST_DEVICE float widen(Float8E5M2 value) { return widen(Float16{static_cast<std::uint16_t>(value.bits << 8)}); }
+PEERHEAP_HOST_DEVICE float widen(Float8E5M2 value) {
+  return widen(Float16{static_cast<std::uint16_t>(value.bits << 8)});
+}
 
 PEERHEAP_HOST_DEVICE float widen(Float8E4M3 value) {
   const unsigned magnitude = value.bits & 0x7FU;
@@ -33,9 +35,10 @@ PEERHEAP_HOST_DEVICE T to_float8(float value) {
   const auto bits = same_bits<std::uint32_t>(value);
   const std::uint32_t magnitude = bits & 0x7FFFFFFF;
   if (magnitude > infinity) return {0x7F};
-  std::uint32_t code = magnitude >= least_normal
-                           ? round_off(magnitude - ((127 - bias) << 23), 23 - mantissa_bits)
-                           : same_bits<std::uint32_t>(same_bits<float>(magnitude) + same_bits<float>(rounder)) - rounder;
+  std::uint32_t code =
+      magnitude >= least_normal
+          ? round_off(magnitude - ((127 - bias) << 23), 23 - mantissa_bits)
+          : same_bits<std::uint32_t>(same_bits<float>(magnitude) + same_bits<float>(rounder)) - rounder;
   if (code > largest) code = e5m2 && magnitude == infinity ? 0x7C : largest;
   return {static_cast<std::uint8_t>(((bits >> 24) & 0x80) | code)};
 }

@@ -64,9 +64,12 @@ struct ReduceSlabs {
     args.slabs.for_each_part(grid, [&](std::size_t slab, Range part) {
       const PerRank<const std::byte> sources{args.received + (slab * args.received_pitch) + part.begin,
                                              args.received_stride, args.own + (slab * args.own_pitch) + part.begin};
-      Reducer<R>{
-          args.workspace, args.arithmetic, sources, {nullptr, 0, args.output + (slab * args.output_pitch) + part.begin}, 0,
-          args.divisor}
+      Reducer<R>{args.workspace,
+                 args.arithmetic,
+                 sources,
+                 {nullptr, 0, args.output + (slab * args.output_pitch) + part.begin},
+                 0,
+                 args.divisor}
           .run(lanes_of(group), static_cast<std::uint32_t>(part.bytes));
     });
   }

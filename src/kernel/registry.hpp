@@ -93,7 +93,8 @@ using Unspecialized = Join<ForBasicTypes<Kernel...>, KernelList<Kernel<AnyReduct
 
 /// The same, and for the types of models also in the forms for sums of few ranks. Each form adds to the build's time.
 template <template <class> class... Kernel>
-using ForAllTypes = Join<typename ForEachType<Specializations<Kernel...>::template Usual>::Kernels, KernelList<Kernel<AnyReduction>...>>;
+using ForAllTypes = Join<typename ForEachType<Specializations<Kernel...>::template Usual>::Kernels,
+                         KernelList<Kernel<AnyReduction>...>>;
 
 template <template <class> class... Kernel>
 using ForModelTypes = typename ForEachType<Specializations<Kernel...>::template AllForModels>::Kernels;

@@ -16,8 +16,12 @@ void free_block(void* block) noexcept {
   exec::free_deferred(os::Duration(20));
 }
 
-void make_symmetric(Communicator& comm, void* block, std::size_t bytes) { detail::context_of(comm).rendezvous(block, bytes); }
+void make_symmetric(Communicator& comm, void* block, std::size_t bytes) {
+  detail::context_of(comm).rendezvous(block, bytes);
+}
 
-void make_ordinary(Communicator& comm, void* block) { detail::context_of(comm).heap().dismiss(static_cast<std::byte*>(block)); }
+void make_ordinary(Communicator& comm, void* block) {
+  detail::context_of(comm).heap().dismiss(static_cast<std::byte*>(block));
+}
 
 }  // namespace peerheap

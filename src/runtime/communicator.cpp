@@ -102,7 +102,8 @@ Communicator Communicator::from_all_gather(int rank, int size, const AllGather& 
 }
 
 std::optional<Communicator> Communicator::from_name(const std::string& name, int rank, int size,
-                                                    const CommunicatorOptions& options, const std::function<bool()>& give_up) {
+                                                    const CommunicatorOptions& options,
+                                                    const std::function<bool()>& give_up) {
   bootstrap::check_rank_and_size("from_name", rank, size);
   bootstrap::check_fits_one_machine("from_name", size);
   const bootstrap::Job job{text("named ", name, ' ', machine_fingerprint()), rank, size};
@@ -114,7 +115,9 @@ std::optional<int> current_gpu() { return runtime::default_gpu(); }
 
 void set_current_gpu(int gpu) { exec::set_current_ordinal(gpu); }
 
-std::uint64_t machine_fingerprint() { return bootstrap::fingerprint(bootstrap::place_of_process(runtime::host_id_of({}))); }
+std::uint64_t machine_fingerprint() {
+  return bootstrap::fingerprint(bootstrap::place_of_process(runtime::host_id_of({})));
+}
 
 Communicator Communicator::from_threads(const ThreadRanks& ranks, int rank, const CommunicatorOptions& options) {
   if (!ranks.hub_) throw InvalidArgument("from_threads: the ThreadRanks have been moved from");

@@ -73,7 +73,8 @@ Result ncclCommInitAll(ncclComm** made, int /*size*/, const int* /*gpus*/) {
   UniqueId id{};
   Config config;
   ncclGetUniqueId(&id);
-  return std::string(id.bytes.data()).starts_with("other") ? ncclCommInitRankConfig(made, 1, id, 0, &config) : Result::internal_error;
+  return std::string(id.bytes.data()).starts_with("other") ? ncclCommInitRankConfig(made, 1, id, 0, &config)
+                                                           : Result::internal_error;
 }
 
 Result ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** made, Config* config) {
@@ -107,7 +108,8 @@ Result ncclGroupStart() { return ++depth, Result::success; }
 
 Result ncclGroupEnd() { return --depth, run_deferred(); }
 
-Result ncclAllReduce(const void* in, void* out, std::size_t count, int /*type*/, int op, ncclComm* comm, void* /*stream*/) {
+Result ncclAllReduce(const void* in, void* out, std::size_t count, int /*type*/, int op, ncclComm* comm,
+                     void* /*stream*/) {
   if (op != 0) return Result::invalid_argument;
   deferred.emplace_back([=] {
     peerheap_all_reduce(comm->core, in, out, count, PEERHEAP_FLOAT32, PEERHEAP_SUM, nullptr, nullptr);
@@ -117,7 +119,9 @@ Result ncclAllReduce(const void* in, void* out, std::size_t count, int /*type*/,
 }
 
 /// It tells whether the communicator blocks.
-Result ncclDevCommCreate(ncclComm* comm, const void* /*requirements*/, int* made) { return *made = comm->blocking ? 1 : 0, Result::success; }
+Result ncclDevCommCreate(ncclComm* comm, const void* /*requirements*/, int* made) {
+  return *made = comm->blocking ? 1 : 0, Result::success;
+}
 }
 
 // NOLINTEND(readability-identifier-naming)

@@ -53,9 +53,12 @@ void expect_constants(const std::vector<int>& constants, const std::string& name
 }
 
 TEST(CApi, HasAConstantForEachEnumerator) {
-  expect_constants<DataType>({PEERHEAP_BYTE, PEERHEAP_FLOAT16, PEERHEAP_BFLOAT16, PEERHEAP_FLOAT32, PEERHEAP_FLOAT64,
-                              PEERHEAP_INT32, PEERHEAP_INT64, PEERHEAP_INT8, PEERHEAP_INT16, PEERHEAP_UINT8, PEERHEAP_UINT16, PEERHEAP_UINT32, PEERHEAP_UINT64, PEERHEAP_FLOAT8_E4M3FN, PEERHEAP_FLOAT8_E5M2, PEERHEAP_COMPLEX64, PEERHEAP_COMPLEX128},
- "byte float16 bfloat16 float32 float64 int32 int64 int8 int16 uint8 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 complex64 complex128");
+  expect_constants<DataType>(
+      {PEERHEAP_BYTE, PEERHEAP_FLOAT16, PEERHEAP_BFLOAT16, PEERHEAP_FLOAT32, PEERHEAP_FLOAT64, PEERHEAP_INT32,
+       PEERHEAP_INT64, PEERHEAP_INT8, PEERHEAP_INT16, PEERHEAP_UINT8, PEERHEAP_UINT16, PEERHEAP_UINT32, PEERHEAP_UINT64,
+       PEERHEAP_FLOAT8_E4M3FN, PEERHEAP_FLOAT8_E5M2, PEERHEAP_COMPLEX64, PEERHEAP_COMPLEX128},
+      "byte float16 bfloat16 float32 float64 int32 int64 int8 int16 uint8 uint16 uint32 uint64 float8_e4m3fn "
+      "float8_e5m2 complex64 complex128");
   expect_constants<ReduceOp>({PEERHEAP_SUM, PEERHEAP_AVERAGE, PEERHEAP_MIN, PEERHEAP_MAX, PEERHEAP_PRODUCT},
                              "sum average min max product");
   expect_constants<Algorithm>({PEERHEAP_ALGORITHM_AUTOMATIC, PEERHEAP_PUSH, PEERHEAP_ONE_SHOT, PEERHEAP_TWO_SHOT,

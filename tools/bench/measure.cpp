@@ -5,10 +5,10 @@
 
 #include "base/text.hpp"
 #include "bench/race.hpp"
+#include "drop_in.hpp"
 #include "ops/all_reduce/plan.hpp"
 #include "peerheap/peerheap.hpp"
 #include "runtime/context.hpp"
-#include "drop_in.hpp"
 #include "support/stopwatch.hpp"
 
 namespace peerheap::tool {
@@ -84,10 +84,10 @@ class Bench {
       return;
     }
     const int fair_share = shared ? block_budget : 0;
-    nccl_ =
-        Nccl::open(hosts_, processor_,
-                   {report_.ranks_on_gpu, options_.nccl_blocks != 0 ? options_.nccl_blocks : fair_share, most_bytes_, options_.drop_in ? drop_in_path() : ""},
-                   report_.nccl);
+    nccl_ = Nccl::open(hosts_, processor_,
+                       {report_.ranks_on_gpu, options_.nccl_blocks != 0 ? options_.nccl_blocks : fair_share,
+                        most_bytes_, options_.drop_in ? drop_in_path() : ""},
+                       report_.nccl);
     if (nccl_ && !has_own_cases()) report_.nccl += nccl_->memory_note();
   }
 

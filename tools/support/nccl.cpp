@@ -51,7 +51,8 @@ std::unique_ptr<Nccl> Nccl::open(Communicator& hosts, Processor& processor, cons
   std::unique_ptr<Library> library;
   std::string obstacle = "another rank cannot load NCCL";
   try {
-    library = settings.drop_in.empty() ? std::make_unique<Library>(Library::default_file()) : std::make_unique<Library>(settings.drop_in, nccl::DropIn::wanted);
+    library = settings.drop_in.empty() ? std::make_unique<Library>(Library::default_file())
+                                       : std::make_unique<Library>(settings.drop_in, nccl::DropIn::wanted);
   } catch (const Error& error) {
     obstacle = error.what();
   }

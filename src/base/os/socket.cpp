@@ -82,7 +82,8 @@ std::shared_ptr<Fd> lock_folder(const std::string& path) {
     ::flock(locked->get(), LOCK_UN);
     delete locked;
   });
-  poll_for(std::chrono::seconds(5), [&] { return ::flock(folder->get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; });
+  poll_for(std::chrono::seconds(5),
+           [&] { return ::flock(folder->get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; });
   return folder;
 }
 

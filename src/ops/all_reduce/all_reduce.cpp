@@ -93,8 +93,9 @@ void launch_pipeline(const CollectiveCall& call, DataType type, ReduceOp op, con
     return;
   }
   using Receivers = kernel::PipelinedReduceArgs::Receivers;
-  kernel::PipelinedReduceArgs args{call.for_kernel(out), in.data, pipeline, {op, type}, root ? Receivers::root : Receivers::all,
-                                   root.value_or(0),     {}};
+  kernel::PipelinedReduceArgs args{
+      call.for_kernel(out), in.data, pipeline, {op, type}, root ? Receivers::root : Receivers::all,
+      root.value_or(0),     {}};
   for (std::size_t rank = 1; rank <= call.ranks(); ++rank) args.shards.start[rank] = std::min(rank * slice, in.bytes);
   launch(call, *schedule, type, args);
 }

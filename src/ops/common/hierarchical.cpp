@@ -93,9 +93,10 @@ void Hierarchical::combine(const std::byte* received, std::size_t stride, const 
                                .divisor = rank_map.size()};
   args.workspace.comm.rank = rank_map.machine();
   args.workspace.comm.size = rank_map.machines();
-  schedule.add(exec::Launch{
-      kernel::CommonKernels::reducing_id<kernel::ReduceSlabs>(call.description.type(), call.description.op, rank_map.machines()),
-      &args, sizeof(args), exec::Ordering::stream, call.context().copy_blocks(output.size()), kernel::block_threads});
+  schedule.add(exec::Launch{kernel::CommonKernels::reducing_id<kernel::ReduceSlabs>(
+                                call.description.type(), call.description.op, rank_map.machines()),
+                            &args, sizeof(args), exec::Ordering::stream, call.context().copy_blocks(output.size()),
+                            kernel::block_threads});
 }
 
 Choice Hierarchical::finish(const Checked& output) {

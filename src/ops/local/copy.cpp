@@ -16,15 +16,18 @@ void copy(Communicator& comm, ConstArrayRef input, ArrayRef output, StreamRef st
   call.check_no_partial_overlap(from.data, to.data, from.bytes);
   const auto launch = [&](kernel::KernelId kernel, const auto& args) {
     if (from.bytes == 0) return;
-    call.launch({kernel, &args, sizeof(args), exec::Ordering::collective, call.context().copy_blocks(from.bytes), kernel::block_threads});
+    call.launch({kernel, &args, sizeof(args), exec::Ordering::collective, call.context().copy_blocks(from.bytes),
+                 kernel::block_threads});
   };
 
   if (options.factor == nullptr) {
     if (from.data == to.data) return;
-    return launch(kernel::CommonKernels::id<kernel::CopySlabs>(), kernel::CopySlabs::Args{to.data, from.data, 0, 0, {1, from.bytes}});
+    return launch(kernel::CommonKernels::id<kernel::CopySlabs>(),
+                  kernel::CopySlabs::Args{to.data, from.data, 0, 0, {1, from.bytes}});
   }
   if (type == DataType::byte || real_type(type) != type) call.refuse("a factor cannot multiply ", to_string(type));
-  kernel::ScaledCopy::Args args{to.data, from.data, from.bytes, nullptr, 0, static_cast<std::uint32_t>(size_of(type)), type};
+  kernel::ScaledCopy::Args args{to.data, from.data, from.bytes, nullptr, 0, static_cast<std::uint32_t>(size_of(type)),
+                                type};
   if (options.factor_in_stream) {
     args.factor = call.check_array("factor", {options.factor, 1, type}).data;
   } else {

@@ -38,7 +38,8 @@ struct ScaledCopy {
 
  private:
   PEERHEAP_HOST_DEVICE static Vector repeated_factor(const Args& args) {
-    Word word = args.factor != nullptr ? same_bits<Word>(Chunk<8>::read(args.factor, args.element_bytes)) : args.given_factor;
+    Word word =
+        args.factor != nullptr ? same_bits<Word>(Chunk<8>::read(args.factor, args.element_bytes)) : args.given_factor;
     for (std::uint32_t bits = 8 * args.element_bytes; bits < 64; bits *= 2) word |= word << bits;
     return same_bits<Vector>(WordPair{word, word});
   }

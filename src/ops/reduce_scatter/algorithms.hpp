@@ -136,8 +136,11 @@ struct ReduceScatter {
       const PerRank<const std::byte> in_place{own - (static_cast<unsigned>(self) * args.input_stride),
                                               args.input_stride, own};
       const PerRank<const std::byte> staged{rounds.slot(step, round, self, 0), workspace.staging_slot, own};
-      Reducer<R>{
-          workspace, args.arithmetic, rounds.direct ? in_place : staged, {nullptr, 0, args.collective.output + part.begin}, 0}
+      Reducer<R>{workspace,
+                 args.arithmetic,
+                 rounds.direct ? in_place : staged,
+                 {nullptr, 0, args.collective.output + part.begin},
+                 0}
           .run(lanes_of(group), static_cast<std::uint32_t>(part.bytes));
     };
 

@@ -37,17 +37,21 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
 
   if (plan.algorithm == Algorithm::pipelined) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
-    const kernel::PipelinedReduceArgs args{
-        call.for_kernel(out), in.data, plan.pipeline, {options.op, type}, kernel::PipelinedReduceArgs::Receivers::owner, 0,
-        shards.for_kernel()};
+    const kernel::PipelinedReduceArgs args{call.for_kernel(out),
+                                           in.data,
+                                           plan.pipeline,
+                                           {options.op, type},
+                                           kernel::PipelinedReduceArgs::Receivers::owner,
+                                           0,
+                                           shards.for_kernel()};
     call.submit({ReduceScatterKernels::reducing_id<kernel::PipelinedReduce>(type, options.op, ranks), &args,
                  sizeof(args), exec::Ordering::collective, plan.blocks, plan.threads});
     return {plan.algorithm, plan.blocks, plan.bytes_sent};
   }
   if (plan.algorithm == Algorithm::one_shot) {
     description.blocks = static_cast<std::uint16_t>(plan.blocks);
-    const kernel::ReduceScatterArgs args{call.for_kernel(out), in.data,    in.stride,
-                                         plan.rounds,{options.op, type}, shards.for_kernel()};
+    const kernel::ReduceScatterArgs args{call.for_kernel(out), in.data, in.stride, plan.rounds, {options.op, type},
+                                         shards.for_kernel()};
     call.submit({ReduceScatterKernels::reducing_id<kernel::ReduceScatter>(type, options.op, ranks), &args, sizeof(args),
                  exec::Ordering::collective, plan.blocks, plan.threads});
     return {plan.algorithm, plan.blocks, plan.bytes_sent};

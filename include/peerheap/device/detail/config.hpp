@@ -7,7 +7,8 @@
 #define PEERHEAP_HOST_DEVICE inline
 #endif
 
-// The cold paths are those that only a failure takes. Kept out of line, they cost the others neither registers nor cache.
+// The cold paths are those that only a failure takes. Kept out of line, they cost the others neither registers nor
+// cache.
 #if defined(__CUDACC__)
 #define PEERHEAP_OUT_OF_LINE __host__ __device__ __noinline__ inline
 #define PEERHEAP_COLD PEERHEAP_OUT_OF_LINE
