@@ -20,6 +20,8 @@ PACKAGE = Path(_core.__file__).parent
 AHEAD_OF_TIME = PACKAGE / "compiled"
 _SOURCES = PACKAGE / "adapters" / "torch"
 _TORCH = Path(torch.__file__).parent
+# Asked here, since sysconfig can answer None to a thread while another makes its first call.
+_ABI = f"{torch.__version__} {torch.version.git_version} {sysconfig.get_platform()}{sysconfig.get_config_var('SOABI')}"
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,7 @@ class Adapter:
     libraries: tuple[str, ...] = ()
 
     def _file_name(self) -> str:
-        recipe = hashlib.sha256(f"{torch.__version__} {torch.version.git_version} {sysconfig.get_platform()}".encode())
-        recipe.update(str(sysconfig.get_config_var("SOABI")).encode())
+        recipe = hashlib.sha256(_ABI.encode())
         for source in [*sorted(_SOURCES.glob(f"{self.files}.?pp")), PACKAGE / "include" / "peerheap" / "peerheap.h"]:
             recipe.update(source.read_bytes())
         return f"{self.name}-{recipe.hexdigest()[:16]}.so"
