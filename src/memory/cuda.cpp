@@ -16,21 +16,20 @@ using exec::driver;
 
 /// CUDA's handles of the memory that this process has exported, by descriptor. One that is imported has lost the mark
 /// for network cards.
+///
+/// Ranks that are threads map the same handle, and driver 580 has crashed in cuMemUnmap while another of them was
+/// closing. So the mutex also covers mapping, unmapping and releasing these handles.
 struct Originals {
   std::mutex mutex;
   std::map<int, CUmemGenericAllocationHandle> handles;
 };
 
-std::optional<CUmemGenericAllocationHandle> original_of(int fd) {
+void map_part(CUdeviceptr at, std::size_t bytes, int fd, bool replaces) {
   auto& originals = os::per_process<Originals>();
   const std::scoped_lock lock(originals.mutex);
   const auto found = originals.handles.find(fd);
-  return found != originals.handles.end() ? std::optional(found->second) : std::nullopt;
-}
-
-void map_part(CUdeviceptr at, std::size_t bytes, int fd, bool replaces) {
-  const auto original = original_of(fd);
-  CUmemGenericAllocationHandle handle = original.value_or(0);
+  const bool original = found != originals.handles.end();
+  CUmemGenericAllocationHandle handle = original ? found->second : 0;
   if (!original) {
     check(driver().cuMemImportFromShareableHandle(&handle, reinterpret_cast<void*>(static_cast<std::intptr_t>(fd)),
                                                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
@@ -52,6 +51,7 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
 
   ~Mapping() {
+    const std::scoped_lock lock(unmapping_);
     while (mapped_ > 0) driver().cuMemUnmap(first_ + (--mapped_ * part_bytes_), part_bytes_);
     driver().cuMemAddressFree(first_, part_bytes_ * parts_);
   }
@@ -64,6 +64,7 @@ class Mapping {
   [[nodiscard]] CUdeviceptr first() const { return first_; }
 
  private:
+  std::mutex& unmapping_ = os::per_process<Originals>().mutex;
   CUdeviceptr first_ = 0;
   std::size_t part_bytes_;
   std::size_t parts_;
@@ -100,8 +101,8 @@ class CudaBackend final : public Backend {
     auto& originals = os::per_process<Originals>();
     const auto forget = [&originals, kept = handle](const os::Fd* dropped) {
       const std::unique_ptr<const os::Fd> closing(dropped);
-      driver().cuMemRelease(kept);
       const std::scoped_lock lock(originals.mutex);
+      driver().cuMemRelease(kept);
       originals.handles.erase(dropped->get());
     };
     ExportedHandle offer{{new os::Fd(std::move(fd)), forget}, bytes};
