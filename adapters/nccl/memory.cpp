@@ -26,6 +26,7 @@ struct Allocations {
 };
 
 std::atomic<std::uintptr_t> registrations = 0;
+std::atomic<bool> real_has_allocated = false;
 
 /// Collective. All ranks get the same answer.
 bool make_symmetric(const Comm& comm, void* data, std::size_t bytes) {
@@ -74,7 +75,10 @@ extern "C" {
 
 Result ncclMemAlloc(void** block, std::size_t bytes) {
   return guarded([&, caller = __builtin_return_address(0)] {
-    if (is_in_real(caller) || is_told_to_pass_on()) return (void)call_real("ncclMemAlloc", block, bytes);
+    if (is_in_real(caller) || is_told_to_pass_on()) {
+      real_has_allocated = true;
+      return (void)call_real("ncclMemAlloc", block, bytes);
+    }
     need(block, "ptr") = nullptr;
     if (bytes == 0) return;
     check(peerheap_allocate_block(current_gpu(), bytes, block));
@@ -87,7 +91,7 @@ Result ncclMemAlloc(void** block, std::size_t bytes) {
 Result ncclMemFree(void* block) {
   return guarded([&] {
     if (block == nullptr || immortal<Allocations>().remove(block)) return peerheap_free_block(block);
-    if (why_no_real()) refuse("ptr is not from ncclMemAlloc, or has been freed");
+    if (!real_has_allocated) refuse("ptr is not from ncclMemAlloc, or has been freed");
     call_real("ncclMemFree", block);
   });
 }

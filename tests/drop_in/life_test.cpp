@@ -71,7 +71,8 @@ TEST(Nccl, SetsUpWithoutBlockingAndAbortsASetUpThatCannotEnd) {
     EXPECT_EQ(rank_and_size(rank.comm), std::pair(rank.me, 2));
 
     ncclComm_t child = nullptr;
-    EXPECT_TRUE(gives(ncclCommSplit(rank.comm, 0, -rank.me, &child, nullptr), ncclInProgress));
+    const ncclResult_t split = ncclCommSplit(rank.comm, 0, -rank.me, &child, nullptr);
+    EXPECT_TRUE(split == ncclInProgress || split == ncclSuccess);  // NCCL 2.30 gives the second, before it has finished
     ok(settled(rank.comm));
     ok(settled(child));
     EXPECT_EQ(rank_and_size(child), std::pair(1 - rank.me, 2));
