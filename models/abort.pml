@@ -1,9 +1,10 @@
-/* Failure: the `failed_peer` rule of step.hpp and error_path.hpp, in the all-reduces that use flags.hpp, and the watchdog.
+/* Failure: the `failed_peer` rule of call_state.hpp and error_path.hpp, in the all-reduces that use flags.hpp, and the
+ * watchdog.
  *
- * Ranks run any sequence of one-shot, staged two-shot and in-place two-shot steps. Up to FAULTS times, one of them
- * times out, dies, or begins a step after a failure elsewhere. One that gives up warns its peers, and then spoils all
- * that it can: its own buffer with NaN, and its slots in all staging areas with the copies that it had queued.
- * Nobody else has a deadline, so the others must end by the abort word.
+ * Ranks run any sequence of AllReduceOneShot, AllReduceTwoShot and both forms of AllReduceDirect. Up to FAULTS times,
+ * one of them times out, dies, or begins a step after a failure elsewhere. One that gives up warns its peers, and then
+ * spoils all that it can: its input, with NaN or by whatever its stream runs next, and its slots in all staging areas
+ * with the copies that it had queued. Nobody else has a deadline, so the others must end by the abort word.
  *
  * A staged result lies with its writer, where all peers fetch it. Here it has a word for each, to tell who has. */
 
@@ -24,7 +25,7 @@
 
 #define SPOILT 1
 
-mtype = { one_shot, staged, in_place };
+mtype = { one_shot, two_shot, direct_one_shot, direct_two_shot };
 mtype program[2]; /* the first rank to come to a step makes it up */
 byte begun[2];
 
@@ -73,13 +74,14 @@ inline check_calls() {
   n = 0
 }
 
+inline raise_flags() {
+  count = (count + 1) % LAP;
+  for_peers { store(flag(me, each), count) }
+  skip
+}
+
 inline arrive() {
-  d_step {
-    count = (count + 1) % LAP;
-    fence(me);
-    for_peers { store(flag(me, each), count) }
-    skip
-  }
+  d_step { fence(me); raise_flags() }
 }
 
 inline meet() {
@@ -92,6 +94,20 @@ inline meet() {
 
 inline close_staging() {
 #ifndef NO_LOOK_AFTER_STAGING
+  stop_if_warned();
+#endif
+  skip
+}
+
+/* `open_buffers` looks at `failed_peer` too, but neither form relies on that. */
+inline read_inputs() {
+  d_step { for_peers { spoilt = spoilt | !intact[each] }; skip }
+}
+
+/* Up to its `meet`. It has no fence. */
+inline close_buffers() {
+  d_step { raise_flags() }
+#ifndef NO_LOOK_AT_CLOSE
   stop_if_warned();
 #endif
   skip
@@ -119,8 +135,9 @@ next:
        :: begun[step % 2] == 0 ->
           if
           :: program[step % 2] = one_shot
-          :: program[step % 2] = staged
-          :: program[step % 2] = in_place
+          :: program[step % 2] = two_shot
+          :: program[step % 2] = direct_one_shot
+          :: program[step % 2] = direct_two_shot
           fi
        :: begun[step % 2] != 0 /* an `else` would also give way to the option above */
        fi;
@@ -128,9 +145,8 @@ next:
        begun[step % 2] = (begun[step % 2] + 1) % RANKS;
        program[step % 2] = (begun[step % 2] == 0 -> 0 : algorithm);
        if
-       :: algorithm == one_shot -> send(staged_input); arrive(); post_call()
-       :: algorithm == staged -> post_call(); send(staged_input); arrive()
-       :: algorithm == in_place -> intact[me] = true; post_call()
+       :: algorithm == one_shot || algorithm == two_shot -> post_call(); send(staged_input); arrive()
+       :: algorithm == direct_one_shot || algorithm == direct_two_shot -> intact[me] = true; post_call()
        fi;
        skip
      }
@@ -138,10 +154,10 @@ next:
        check_calls();
        if
        :: algorithm == one_shot -> meet(); read(staged_input); close_staging(); finish(); goto next
-       :: algorithm == staged -> meet(); read(staged_input); send(staged_result); arrive()
-       :: algorithm == in_place ->
-          /* `open_buffers` looks at `failed_peer` too, but this algorithm does not rely on that. */
-          d_step { for_peers { spoilt = spoilt | !intact[each] }; skip }
+       :: algorithm == two_shot -> meet(); read(staged_input); send(staged_result); arrive()
+       :: algorithm == direct_one_shot -> read_inputs(); close_buffers()
+       :: algorithm == direct_two_shot ->
+          read_inputs();
           send(output);
 #ifndef NO_LOOK_BEFORE_FLAG
           stop_if_warned();
@@ -153,8 +169,9 @@ next:
      atomic {
        meet();
        if
-       :: algorithm == staged -> read(staged_result); close_staging()
-       :: algorithm == in_place -> read(output)
+       :: algorithm == two_shot -> read(staged_result); close_staging()
+       :: algorithm == direct_one_shot
+       :: algorithm == direct_two_shot -> read(output)
        fi;
        finish()
      }

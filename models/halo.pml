@@ -1,7 +1,10 @@
-/* The two halves of a halo plan's inbox: ops/halo/device/round.hpp and exchange.hpp, with dense_packets.hpp.
+/* The two halves of a halo plan's inbox: ops/halo/device/round.hpp, exchange.hpp and neighbour_step.hpp, with
+ * dense_packets.hpp.
  *
- * The ranks stand in a row or in a ring, and a face goes each way between neighbours. A rank may send before its step,
- * as `begin` does, or within it. Faces of the reverse exchange use the same slots in the same way. */
+ * The ranks stand in a row or in a ring, and wait only for their neighbours, so the ends of a row can be two rounds
+ * apart. A face goes each way between neighbours. With ONE_WAY it goes only to the higher rank, and the greeting alone
+ * holds its writer back. A rank may send before it greets, as `begin` does, or after. Faces of the reverse exchange use
+ * the same slots in the same way. */
 
 #define LAP 4
 #define FACE 2 /* words */
@@ -16,12 +19,31 @@
 
 #define between(from, to, index) word(from, (to) * (2 * FACE + 3) + (index))
 #define face(from, to, at) between(from, to, half * FACE + (at))
-#define call(from, to) between(from, to, 2 * FACE + round % 2)
+#ifdef ONE_ARRIVAL_SLOT
+#define arrival(from, to) between(from, to, 2 * FACE)
+#else
+#define arrival(from, to) between(from, to, 2 * FACE + round % 2)
+#endif
 #define count(from, to) between(from, to, 2 * FACE + 2)
 #define flag (LAP | round)
+#define greeting (LAP | round)
 
 #define peer other(me, n % (RANKS - 1))
 #define is_neighbour(rank) (periodic || (rank) == me + 1 || (rank) + 1 == me)
+
+#ifdef ONE_WAY
+#define sends_to(rank) (is_neighbour(rank) && (rank) > me)
+#define hears_from(rank) (is_neighbour(rank) && (rank) < me)
+#else
+#define sends_to(rank) is_neighbour(rank)
+#define hears_from(rank) is_neighbour(rank)
+#endif
+
+#ifdef MEETS_ONLY_SENDERS
+#define meets(rank) hears_from(rank)
+#else
+#define meets(rank) is_neighbour(rank)
+#endif
 
 /* The twin leaves a word as it is for a lap, as if a face could shrink. */
 #ifdef SHRINKING_FACE
@@ -40,7 +62,7 @@ inline send_faces() {
   d_step {
     for (i : 0 .. RANKS - 2) {
       k = other(me, i);
-      for (j : 1 .. is_neighbour(k) * length) { store(face(me, k, j - 1), FRESH | packets * flag) }
+      for (j : 1 .. sends_to(k) * length) { store(face(me, k, j - 1), FRESH | packets * flag) }
     }
     skip
   }
@@ -53,7 +75,7 @@ inline send_faces() {
 #endif
        for (i : 0 .. RANKS - 2) {
          if
-         :: is_neighbour(other(me, i)) -> store(count(me, other(me, i)), round)
+         :: sends_to(other(me, i)) -> store(count(me, other(me, i)), round)
          :: else
          fi
        }
@@ -62,8 +84,16 @@ inline send_faces() {
   fi
 }
 
-inline post_call() {
-  d_step { for (i : 0 .. RANKS - 2) { store(call(me, other(me, i)), flag) }; skip }
+inline greet() {
+  d_step {
+    for (i : 0 .. RANKS - 2) {
+      if
+      :: is_neighbour(other(me, i)) -> store(arrival(me, other(me, i)), greeting)
+      :: else
+      fi
+    }
+    skip
+  }
 }
 
 proctype Rank(byte me; bool packets; bool periodic) {
@@ -71,17 +101,22 @@ proctype Rank(byte me; bool packets; bool periodic) {
 
   do
   :: if
-     :: send_faces(); post_call()
-     :: post_call(); send_faces()
+     :: send_faces(); greet()
+     :: greet(); send_faces()
      fi;
 
 #define next_word face(peer, me, n / (RANKS - 1))
      atomic {
-       for (n : 0 .. RANKS - 2) { await(call(peer, me), seen[call(peer, me)] == flag) }
+       for (n : 0 .. RANKS - 2) {
+         if
+         :: meets(peer) -> await(arrival(peer, me), seen[arrival(peer, me)] == greeting)
+         :: else
+         fi
+       }
        for (n : 0 .. (RANKS - 1) * length - 1) {
          if
-         :: is_neighbour(peer) && packets -> await(next_word, value(next_word) == flag); take(next_word)
-         :: is_neighbour(peer) && !packets -> await(count(peer, me), has_come(count(peer, me))); take(next_word)
+         :: hears_from(peer) && packets -> await(next_word, value(next_word) == flag); take(next_word)
+         :: hears_from(peer) && !packets -> await(count(peer, me), has_come(count(peer, me))); take(next_word)
          :: else
          fi
        }

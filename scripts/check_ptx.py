@@ -17,22 +17,22 @@ ORDERED = re.compile(r"\b(?:(?:ld|st)\.(?:relaxed|acquire|release|volatile)|atom
 GLOBAL_ACCESS = re.compile(r"\b(?:ld|st|atom)\.(?:\w+\.)*global")
 
 # What a kernel needs beyond its failure path, which has one release (the fault) and two acquires (abort and left)
-# in every wait. Packets are the only 16-byte ordered accesses.
+# in every wait that is inlined. Packets are the only 16-byte ordered accesses.
 PACKETS = ("st.relaxed.sys.global.v2.b64", "ld.relaxed.sys.global.v2.b64")
 CALLS = ("st.release.sys.global.v2.b64", "ld.acquire.sys.global.v2.b64")
 RELEASE = "st.release.sys.global.b64"
 ACQUIRE = "ld.acquire.sys.global.b64"
 FLAGS = "flags"
 WITHIN_GPU = "fence.acq_rel.gpu"  # for the private state of the engine that matches messages, and nothing else
-TABLE_LOADS = 12  # for one task of a halo plan, whose tables never change
+TABLE_LOADS = 16  # for one task of a halo plan, whose tables never change
 LOCAL = ()  # it shares no word with a peer, or only through the functions that it calls
 
 # By the start of a kernel's name. A kernel that none of these matches fails the check.
 NEEDS: dict[str, tuple[str, ...]] = {
     "AllReducePush<": PACKETS,
     "AllReduceOneShot<": (FLAGS,),
-    "AllReduceTwoShotStaged<": (FLAGS,),
-    "AllReduceTwoShot<": (FLAGS, *CALLS),
+    "AllReduceTwoShot<": (FLAGS,),
+    "AllReduceDirect<": (FLAGS, *CALLS),
     "AllReduceRing<": (FLAGS,),
     "PipelinedReduce<": (FLAGS,),
     "PipelinedExchange<": (FLAGS,),
@@ -67,6 +67,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "HaloReverse<(Wire)0": PACKETS,
     "HaloReverse<(Wire)1": (FLAGS,),
     "EagerKernel>": PACKETS,
+    "BufferedKernel>": ("atom.acq_rel.sys.global.add", *CALLS),
     "ProgressKernel>": (ACQUIRE,),
     "run_block<": (*PACKETS, CALLS[0], "fence.acq_rel.sys"),
     "Leader::choose_job(": (CALLS[1], ACQUIRE, WITHIN_GPU),

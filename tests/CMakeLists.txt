@@ -23,12 +23,14 @@ set_target_properties(fake-nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNT
 
 add_test_program(conformance-test
   conformance/all_reduce_test.cpp
+  conformance/buffered_test.cpp
   conformance/c_api_test.cpp
   conformance/collective_fault_test.cpp
   conformance/collective_test.cpp
   conformance/communicator_test.cpp
   conformance/fault_test.cpp
   conformance/halo_fault_test.cpp
+  conformance/halo_neighbour_test.cpp
   conformance/halo_test.cpp
   conformance/harness.cpp
   conformance/heap_test.cpp

@@ -3,7 +3,7 @@
 // A receive takes the earliest message from its peer that has its tag. Sends and receives that can be matched complete,
 // whatever their number, sizes, tags and order. A call is posted after the earlier ones that share a peer, direction
 // and tag with it, whatever their streams; you order graph launches with those yourself. A send of up to `eager_limit`
-// bytes does not wait for its receive while the peer has room; a larger one does. docs/messages.md has more.
+// bytes does not wait for its receive while the peer has room; a larger one may. docs/messages.md has more.
 //
 // Each call enqueues and returns, and can be captured in a CUDA graph. It throws InvalidArgument before anything is
 // sent, or the communicator's failure if there has been one.
@@ -40,7 +40,7 @@ struct RecvOptions {
   /// that the communicator's processor can write.
   std::int64_t* length = nullptr;
 
-  /// As for a send. It does not go with `up_to` or `any_source`.
+  /// As for a send, but only above 8 MiB. It does not go with `up_to` or `any_source`.
   bool copy_engine = false;
 };
 

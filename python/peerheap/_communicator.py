@@ -157,7 +157,7 @@ class Communicator(Collectives, Progress, Layers):
         self._core.connect(peer)
 
     def send(self, x: Array, peer: int, tag: int = 0, *, copy_engine: bool = False, stream: object = None) -> None:
-        """Sends `x` to `peer`'s earliest receive with this tag. Above 128 KiB the stream waits for that receive.
+        """Sends `x` to `peer`'s earliest receive with this tag. Above 128 KiB the stream may wait for it.
 
         `copy_engine` leaves this end's copying of such a message to one, and the multiprocessors to other work.
         """

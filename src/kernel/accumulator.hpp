@@ -29,6 +29,9 @@ struct Reduction {
   /// How many ranks' data a thread loads at once, and whether there may be more ranks than that.
   static constexpr int batch = specialization == Specialization::any ? 4 : 2 << static_cast<int>(specialization);
   static constexpr bool many = specialization == Specialization::any;
+
+  /// The fewest ranks in a batch, since fewer would have taken the form before.
+  static constexpr int fewest = many || batch == 2 ? 1 : (batch / 2) + 1;
 };
 
 /// An unsigned type that C++ does not promote to `int`.

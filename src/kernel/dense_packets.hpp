@@ -27,6 +27,11 @@ class DensePackets {
     return (bytes + tile - 1) / tile * warp_size * sent_bytes;
   }
 
+  /// Where the tile that holds byte `at` starts in a slot. Within it, that byte is `at % tile`.
+  PEERHEAP_HOST_DEVICE static constexpr std::size_t start_of(std::uint32_t at) {
+    return std::size_t{at / tile} * warp_size * sent_bytes;
+  }
+
   PEERHEAP_HOST_DEVICE DensePackets(std::byte* slot, Word round) : slot_(slot), flag_((round | lap) << 48) {}
 
   PEERHEAP_HOST_DEVICE void send(std::uint32_t at, const Item& item) const {
@@ -46,9 +51,7 @@ class DensePackets {
  private:
   static constexpr Word mask = (Word{1} << 48) - 1;
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* tile_of(std::uint32_t at) const {
-    return slot_ + (std::size_t{at / tile} * warp_size * sent_bytes);
-  }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* tile_of(std::uint32_t at) const { return slot_ + start_of(at); }
   [[nodiscard]] PEERHEAP_HOST_DEVICE WordPair* pair(std::uint32_t at) const {
     return reinterpret_cast<WordPair*>(tile_of(at)) + (at % tile / item_bytes);
   }

@@ -51,10 +51,17 @@ class Flags {
     PEERHEAP_NO_UNROLL
     for (int i = step_.group().lane(); step_.ok() && i < Peers::count(workspace); i += step_.group().size()) {
       const int peer = Peers::at(workspace, i);
-      const Word* flag = &workspace.header()->flags[step_.grid().block][peer];
-      step_.wait_for([&] { return device::detail::reached(load<order>(flag), count_); }, [&] { return peer; });
+      step_.template wait_for_counter<order>(peer, &workspace.header()->flags[step_.grid().block][peer], count_);
     }
     return step_.sync();
+  }
+
+  /// The closing barrier of a step that has only read the peers' own buffers. On a GPU it needs no fence: what those
+  /// loads gave has been used before the block's barrier, so they are over.
+  PEERHEAP_HOST_DEVICE void close_buffers() {
+    arrive<Order::cpu_only>();
+    if (step_.ok() && step_.group().lane() == step_.group().size() - 1) step_.stop_if(step_.failed_peer());
+    meet<Order::cpu_only>();
   }
 
  private:

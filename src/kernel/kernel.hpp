@@ -26,6 +26,7 @@ using device::detail::Operation;
 using device::detail::Order;
 using device::detail::PackedCall;
 using device::detail::store;
+using device::detail::Streaming;
 using device::detail::Word;
 using device::detail::WordPair;
 
@@ -77,12 +78,20 @@ PEERHEAP_HOST_DEVICE void compute_now([[maybe_unused]] Known... known) {
 #endif
 }
 
+/// The same for values of 4 or 8 bytes, which it then keeps in registers.
+template <class... Value>
+PEERHEAP_HOST_DEVICE void keep([[maybe_unused]] Value&... values) {
+#if defined(__CUDA_ARCH__)
+  (device::detail::ptx::keep(values), ...);
+#endif
+}
+
 /// A kernel may start before the stream's earlier ones have ended, and must call this before it touches memory.
 /// The `known` values are worked out first, while there is time to spare.
 template <class... Known>
-PEERHEAP_HOST_DEVICE void wait_for_stream(Known... known) {
-  compute_now(known...);
+PEERHEAP_HOST_DEVICE void wait_for_stream([[maybe_unused]] Known... known) {
 #if defined(__CUDA_ARCH__)
+  if constexpr (sizeof...(known) != 0) device::detail::ptx::finish_arithmetic(((std::uint64_t)known | ...));
   device::detail::ptx::wait_for_earlier_kernels();
 #endif
 }

@@ -35,6 +35,23 @@ class PacketFlag {
   std::uint32_t flag_;
 };
 
+/// These two do nothing if `wanted` is 0, and on a GPU take no branch for that.
+PEERHEAP_HOST_DEVICE void load_if(std::uint32_t wanted, const std::byte* slot, WordPair& packet) {
+#if defined(__CUDA_ARCH__)
+  device::detail::ptx::load_relaxed_if(wanted, slot, packet.first, packet.second);
+#else
+  if (wanted != 0) packet = load<Order::relaxed>(reinterpret_cast<const WordPair*>(slot));
+#endif
+}
+
+PEERHEAP_HOST_DEVICE void store_if(std::uint32_t wanted, std::byte* slot, WordPair packet) {
+#if defined(__CUDA_ARCH__)
+  device::detail::ptx::store_relaxed_if(wanted, slot, packet.first, packet.second);
+#else
+  if (wanted != 0) store<Order::relaxed>(reinterpret_cast<WordPair*>(slot), packet);
+#endif
+}
+
 PEERHEAP_HOST_DEVICE Word payload(WordPair packet) { return (packet.second << 32) | (packet.first & 0xFFFFFFFF); }
 
 }  // namespace peerheap::kernel

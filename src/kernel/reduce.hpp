@@ -22,9 +22,16 @@ struct PerRank {
   [[nodiscard]] PEERHEAP_HOST_DEVICE Byte* of(int rank, int self) const { return rank == self ? own : remote(rank); }
 };
 
+/// What a Reducer may assume of its sources.
+enum class Sources : std::uint8_t {
+  any,
+  symmetric,  ///< this rank's lies in its place among the others
+  streaming,  ///< this rank's and its result will not be used again soon
+};
+
 /// Reduces `bytes` from every rank's source into this rank's destination, and into the first `copies` other ranks'.
 /// Only the two `own` addresses may be unaligned, and they may be the same.
-template <class R>
+template <class R, Sources kind = Sources::any>
 struct Reducer {
   using Vector = Chunk<16>;
   static constexpr std::uint32_t width = sizeof(Vector);
@@ -126,9 +133,13 @@ struct Reducer {
 
   template <int batch>
   PEERHEAP_HOST_DEVICE void read(Vector (&held)[batch], int first_rank, std::uint32_t at) const {
+    const std::byte* in_row = sources.remote(first_rank) + at;
     PEERHEAP_UNROLL
-    for (int k = 0; k < batch; ++k) {
-      if (first_rank + k < size()) held[k] = Vector::read(sources.of(first_rank + k, self()) + at);
+    for (int k = 0; k < batch; ++k, in_row += sources.stride) {
+      const bool is_own = kind != Sources::symmetric && first_rank + k == self();
+      const std::byte* source = is_own ? sources.own + at : in_row;
+      if (k >= R::fewest && first_rank + k >= size()) continue;
+      held[k] = kind == Sources::streaming ? Vector::read_streaming(source, is_own) : Vector::read(source);
     }
   }
 
@@ -136,14 +147,14 @@ struct Reducer {
   PEERHEAP_HOST_DEVICE void take(Accumulator<R, width>& total, const Vector (&held)[batch], int first_rank) const {
     PEERHEAP_UNROLL
     for (int k = 0; k < batch; ++k) {
-      if (first_rank + k < size()) total.take(first_rank + k, held[k]);
+      if (k < R::fewest || first_rank + k < size()) total.take(first_rank + k, held[k]);
     }
   }
 
   PEERHEAP_HOST_DEVICE void write(const Vector& result, std::uint32_t at) const {
     PEERHEAP_NO_UNROLL
     for (int i = 0; i < copies; ++i) result.write(destinations.remote(workspace.other(i)) + at);
-    result.write(destinations.own + at);
+    kind == Sources::streaming ? result.write_streaming(destinations.own + at) : result.write(destinations.own + at);
   }
 };
 

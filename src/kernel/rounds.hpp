@@ -53,12 +53,12 @@ struct Rounds {
   /// Calls `offer(round)`, and where the data is staged, `take(round)` once the peers' offers have come.
   /// The step's call has been posted, by `open_buffers` if it is direct.
   template <Group G, class Offer, class Take>
-  PEERHEAP_HOST_DEVICE void run(Step<G>& step, Flags<G>& flags, bool reads_peers, Offer offer, Take take) const {
+  PEERHEAP_HOST_DEVICE void run(Step<G>& step, Flags<G>& flags, Offer offer, Take take) const {
     if (direct && step.ok()) admit_next_kernel();
     PEERHEAP_NO_UNROLL
     for (std::uint32_t round = 0; round < count; ++round) {
       if (step.ok()) offer(round);
-      flags.arrive(direct && reads_peers);
+      flags.arrive();
       if (round == 0 && !direct) step.check_calls();
       if (!flags.meet()) return;
       admit_next_kernel();

@@ -36,10 +36,11 @@ PEERHEAP_HOST_DEVICE void for_each_other(const G& group, const Workspace& worksp
   for_each_rank(group, workspace, workspace.comm.size - 1, job);
 }
 
-/// The threads of a whole grid but for each block's last warp, which is left to exchange the calls and gets lane -1.
+/// The threads of a whole grid. Unless a block is full, its last warp is left to exchange the calls, and gets lane -1.
 template <Group G>
 PEERHEAP_HOST_DEVICE Lanes data_lanes(const G& group, Grid grid) {
-  const int in_block = group.size() > warp_size ? group.size() - warp_size : group.size();
+  const int in_block =
+      group.size() > warp_size && group.size() < block_threads ? group.size() - warp_size : group.size();
   return {group.lane() < in_block ? (grid.block * in_block) + group.lane() : -1, grid.blocks * in_block};
 }
 

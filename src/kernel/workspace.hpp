@@ -7,11 +7,13 @@
 
 namespace peerheap::kernel {
 
-/// How far a rank's collectives have got. A step is one launch; a collective in pieces takes several.
+/// How far a rank's collectives have got. A step is one launch that waits for all peers; a collective in pieces takes
+/// several, and a halo exchange none.
 struct Progress {
   WordPair step_and_sequence[block_limit];  // one copy for each block, so that none is read and written at once
   Word meetings[block_limit];               // how often each block has raised its flags
-  Word filler;                              // the last step whose output a block has undertaken to fill with NaN
+  Word filler;                              // the last launch whose output a block has undertaken to fill with NaN
+  Word opened;  // one more than the last step in which block 0 has checked the calls for the other blocks
 };
 
 /// Memory that only its own rank touches.
@@ -22,9 +24,17 @@ struct PrivateState {
 
 /// The start of each rank's symmetric workspace. The inbox and the staging area follow it.
 struct Header {
+  /// A GPU's loads from one line of host memory take turns, each with its own round trip, so blocks share few of these.
+  struct alignas(128) FailedPeer {
+    Word copy;  // of that in `signals`
+  };
+  static constexpr int failed_peer_copies = 32;
+
   device::detail::Signals signals;
-  alignas(128) WordPair calls[2][rank_limit][PackedCall::words];  // [parity][sender], as packets
-  alignas(128) Word flags[block_limit][rank_limit];               // [block][sender]
+  FailedPeer failed_peer[failed_peer_copies];
+  alignas(128) WordPair calls[2][rank_limit][PackedCall::words];       // [parity][sender], as packets
+  alignas(128) WordPair stalled_calls[rank_limit][PackedCall::words];  // see call_state.hpp
+  alignas(128) Word flags[block_limit][rank_limit];                    // [block][sender]
 };
 
 /// A bit for each rank.
@@ -38,6 +48,7 @@ inline constexpr std::size_t workspace_limit = std::size_t{1} << 31;
 struct Workspace {
   Handle comm;
   Progress* progress;
+  RankMask peers;              // all ranks but this
   std::uint32_t inbox_slot;    // bytes of packets for each parity and sender
   std::uint32_t staging_slot;  // bytes of plain data for each parity and sender
   int progress_copies;         // the most blocks that this communicator ever launches

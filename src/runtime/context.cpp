@@ -22,8 +22,10 @@ Context::Context(runtime::BootstrapResult init_operation, const char* operation)
       topology_(std::move(init_operation.topology)),
       hosts_(std::move(init_operation.hosts)),
       fork_generation_(os::fork_generation()) {
+  const Link parents_link = topology_.link;
   if (topology_.gpu) on_all_machines(operation, "", [&] { topology_.find_links(*host_group_, operation); });
-  topology_.speed = tuning::costs_of(topology_.link).speed;
+  if (!topology_.speed.measured || topology_.link != parents_link)
+    topology_.speed = tuning::usual_speed(topology_.link, host_group_->size());
   if (topology_.options.memory == Memory::nccl) {
     constexpr auto purpose = nccl::Comm::Purpose::windows;
     if (hosts_) {
@@ -40,7 +42,9 @@ Context::Context(runtime::BootstrapResult init_operation, const char* operation)
     cluster_ = std::make_unique<runtime::Cluster>(hosts_, *host_group_, operation, topology_, *executor_, workspace_);
   if (topology_.options.tolerate_exits) host_group_->tolerate_exits();
   host_group_->together(operation, [this] { start_watchdog(); });
-  if (topology_.measures_links && size() > 1) topology_.speed = runtime::measure_links(*this, operation);
+  if (topology_.wants_measuring() && size() > 1) topology_.speed = runtime::measure_links(*this, operation);
+  topology_.measuring =
+      runtime::Measuring::never;  // the communicators that are made from this one launch nothing at their start
   host_group_->finish_setting_up();
   host_group_->detect_mixed_collectives([this] { return !executor_->has_graphs() && executor_->idle(); });
   runtime::close_at_exit(*this, topology_.gpu.has_value());
@@ -264,6 +268,8 @@ void Context::lay_out_workspace() {
                          .size = host_group_->size(),
                          .timeouts = 1},
                 .progress = &state->progress,
+                .peers = (~kernel::RankMask{0} >> (rank_limit - host_group_->size())) &
+                         ~(kernel::RankMask{1} << host_group_->rank()),
                 .inbox_slot = static_cast<std::uint32_t>(inbox_slot),
                 .staging_slot = static_cast<std::uint32_t>(round_down((room / slots) - inbox_slot, 256)),
                 .progress_copies = topology_.block_budget,

@@ -65,6 +65,14 @@ int block_budget(std::span<const RankProfile> ranks) {
   return budget;
 }
 
+bool take_turns(std::span<const RankProfile> ranks) {
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    const Neighbours beside = Neighbours::of(ranks, rank);
+    if (beside.on_gpu > beside.in_context && !at(ranks, rank).under_mps) return true;
+  }
+  return false;
+}
+
 int blocks_that_leave_room(int multiprocessors, int ranks_on_gpu) {
   // A cluster takes up to 8 whole multiprocessors in one of at most 8 groups, and blocks are spread over all groups.
   constexpr int room_for_a_cluster = (8 * 7) + 1;

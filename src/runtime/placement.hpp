@@ -38,6 +38,9 @@ struct Neighbours {
 /// Throws Mismatch if a peer was given other options than this rank.
 void check_same_options(std::span<const RankProfile> ranks, int rank);
 
+/// Whether any processes share a GPU without MPS, so that their kernels do not run at once.
+bool take_turns(std::span<const RankProfile> ranks);
+
 /// The most blocks that every rank can take while all ranks on its GPU stay resident.
 /// Throws InvalidArgument if a GPU has too few multiprocessors for its ranks.
 int block_budget(std::span<const RankProfile> ranks);

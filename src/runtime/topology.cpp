@@ -80,11 +80,13 @@ tuning::Tuning share_tuning(bootstrap::HostGroup& host_group, const Topology& to
   return tuning::Tuning::parse(parts.front().bytes);
 }
 
-/// By any rank.
-bool is_asked_to_measure(bootstrap::HostGroup& host_group) {
+/// If ranks ask for different things, `never` wins, and then `always`.
+Measuring agree_on_measuring(bootstrap::HostGroup& host_group, std::span<const RankProfile> ranks) {
   const auto parts =
-      host_group.agree("init", [] { return Part{text(os::env_integer("PEERHEAP_MEASURE_LINKS", 0, 1).value_or(0))}; });
-  return std::ranges::count(parts, "1", &Part::bytes) != 0;
+      host_group.agree("init", [] { return Part{text(os::env_integer("PEERHEAP_MEASURE_LINKS", 0, 1).value_or(-1))}; });
+  if (std::ranges::count(parts, "0", &Part::bytes) != 0) return Measuring::never;
+  if (std::ranges::count(parts, "1", &Part::bytes) != 0) return Measuring::always;
+  return take_turns(ranks) ? Measuring::never : Measuring::real_links;
 }
 
 CudaSettings cuda_settings() {
@@ -143,7 +145,7 @@ Topology Topology::survey(bootstrap::HostGroup& host_group, const CommunicatorOp
   check_same_options(ranks, host_group.rank());
   topology.neighbours = Neighbours::of(ranks, host_group.rank());
   topology.tuning = share_tuning(host_group, topology);
-  topology.measures_links = is_asked_to_measure(host_group);
+  topology.measuring = agree_on_measuring(host_group, ranks);
   if (!topology.gpu) {
     topology.block_budget = exec::HostExecutor::max_blocks;
     return topology;
@@ -174,6 +176,11 @@ void Topology::find_links(bootstrap::HostGroup& host_group, const char* operatio
     if (host_group.rank() == 0)
       options.on_warning("all ranks communicate through pinned host memory, which is slower, because " + link_fault);
   });
+}
+
+bool Topology::wants_measuring() const {
+  return measuring == Measuring::always ||
+         (measuring == Measuring::real_links && link != Link::same_gpu && link != Link::cpu);
 }
 
 std::optional<int> default_gpu() {

@@ -14,6 +14,9 @@ namespace peerheap::runtime {
 
 inline constexpr int default_gpu_blocks = 32;
 
+/// Whether a communicator times its links at its start.
+enum class Measuring : std::uint8_t { never, real_links, always };
+
 /// A rank's options with the defaults filled in, and its place on the machine. `split` and `shrink` pass it on, since
 /// the ranks of other communicators are still there.
 struct Topology {
@@ -22,7 +25,7 @@ struct Topology {
   Neighbours neighbours{};
   Link link = Link::cpu;
   tuning::LinkSpeed speed = tuning::costs_of(link).speed;
-  bool measures_links = false;
+  Measuring measuring = Measuring::never;
   std::string link_fault{};  // why the memory is pinned, where the user did not ask for that
   tuning::Tuning tuning{};
   int block_budget = 1;
@@ -30,6 +33,7 @@ struct Topology {
   [[nodiscard]] std::optional<int> ordinal() const { return gpu ? std::optional(gpu->ordinal) : std::nullopt; }
   [[nodiscard]] memory::Kind memory_kind() const { return {options.memory, ordinal()}; }
   [[nodiscard]] RankProfile profile() const;
+  [[nodiscard]] bool wants_measuring() const;
 
   /// Only the options and the GPU. Local.
   static Topology choose(const CommunicatorOptions& options, int rank, int local_rank);

@@ -58,6 +58,8 @@ class Checker {
       c.symmetric_input = c.symmetric_output = algorithm == Algorithm::automatic;
       c.options.algorithm = c.symmetric_input ? Algorithm::two_shot : algorithm;
       sample ? check(c, *sample) : check(c);
+      c.symmetric_input = true;  // which peers then read where it is
+      if (algorithm == Algorithm::one_shot) sample ? check(c, *sample) : check(c);
     }
   }
 

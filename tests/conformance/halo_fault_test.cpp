@@ -106,8 +106,10 @@ void expect_mismatch(Rank& rank, Algorithm algorithm, const std::function<void(H
   Halo first(rank.comm, {field.layout}, axes, {.algorithm = algorithm});
   Halo second(rank.comm, {field.layout}, axes, {.algorithm = algorithm});
   const Bytes before = field.take();
-  const Work enqueue = rank.prepare(
-      [&] { rank.me == 1 ? odd(first, second, field.array()) : first.exchange(field.array(), rank.stream); });
+  const Work enqueue = rank.prepare([&] {
+    rank.me == 1 ? odd(first, second, field.array()) : first.exchange(field.array(), rank.stream);
+    if (rank.me > 2) barrier(rank.comm, rank.stream);  // it is no neighbour of rank 1, so its exchange may succeed
+  });
   rank.meet();
   expect_error<Mismatch>([&] { rank.run_alone(enqueue); }, {"collective 1", "halo.exchange(plan 1)", phrase});
   const Bytes after = field.take();

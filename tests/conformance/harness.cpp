@@ -159,6 +159,7 @@ void Rank::skip_to(std::uint64_t count) {
   const kernel::Workspace& workspace = context.workspace();
   set(workspace.progress->step_and_sequence);
   set(workspace.progress->meetings);
+  set(workspace.progress->opened);
   set(workspace.header()->flags);
   set(workspace.comm.counters->sent);
   set(workspace.comm.counters->taken);

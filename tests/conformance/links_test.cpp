@@ -33,6 +33,25 @@ TEST_P(FewAnywhere, AgreesOnMeasuredLinksAndGivesTheSameBits) {
   });
 }
 
+TEST_P(TwoRanks, MeasuresRealLinksUnlessToldNotToAndPassesTheFiguresOn) {
+  const auto speed_of = [](Communicator& comm) { return detail::context_of(comm).topology().speed; };
+  on_ranks([&](Rank& rank) {
+    const runtime::Topology& topology = detail::context_of(rank.comm).topology();
+    const bool is_real = topology.link != Link::cpu && topology.link != Link::same_gpu;
+    const bool run_at_once =
+        !topology.gpu || topology.gpu->under_mps || topology.neighbours.on_gpu == topology.neighbours.in_context;
+    EXPECT_EQ(topology.speed.measured, is_real && run_at_once);
+  });
+  for (const bool measures : {false, true}) {
+    const Environment environment{{"PEERHEAP_MEASURE_LINKS", measures ? "1" : "0"}};
+    on_ranks([&](Rank& rank) {
+      Communicator child = rank.comm.split(0).value();  // NOLINT(bugprone-unchecked-optional-access)
+      EXPECT_EQ(speed_of(rank.comm).measured, measures);
+      EXPECT_EQ(speed_of(child), speed_of(rank.comm));
+    });
+  }
+}
+
 TEST_P(TwoRanks, DoesNotCountMeasuringAmongTheCollectives) {
   const Environment environment{{"PEERHEAP_MEASURE_LINKS", "1"}};
   on_ranks([](Rank& rank) {

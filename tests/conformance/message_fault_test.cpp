@@ -58,8 +58,9 @@ TEST_P(TwoRanks, ReportsASendAndAReceiveThatDiffer) {
     DataType type = DataType::float32;
     bool up_to = false;
   };
-  for (const Case& it : {Case{3, 4}, Case{3, 5}, Case{5, 3}, Case{0, 1}, Case{1'000'000, 3}, Case{3, 1'000'000},
-                         Case{5, 5, DataType::int32}, Case{20'001, 20'000, DataType::float32, true}}) {
+  for (const Case& it :
+       {Case{3, 4}, Case{3, 5}, Case{5, 3}, Case{0, 1}, Case{1'000'000, 3}, Case{3, 1'000'000}, Case{100'000, 100'001},
+        Case{100'000, 3}, Case{5, 5, DataType::int32}, Case{20'001, 20'000, DataType::float32, true}}) {
     on_ranks([&](Rank& rank) {
       const std::size_t count = rank.me == 0 ? it.sent : it.expected;
       Arena arena(rank, count * sizeof(float), false);
@@ -116,7 +117,7 @@ TEST_P(TwoRanks, TimesOutOnALargeSendThatNobodyReceives) {
   options.timeout = 300ms;
   for (const bool copy_engine : {false, true}) {
     on_ranks([&](Rank& rank) {
-      const auto out = rank.ordinary<std::byte>(eager_limit + 1);
+      const auto out = rank.ordinary<std::byte>((copy_engine ? eager_limit : connections_of(rank).buffer_bytes()) + 1);
       rank.meet();
       if (rank.me == 0) {
         expect_error<Timeout>(
@@ -124,7 +125,7 @@ TEST_P(TwoRanks, TimesOutOnALargeSendThatNobodyReceives) {
               const Request request = isend(rank.comm, out, 1, 2, rank.stream, {.copy_engine = copy_engine});
               rank.run_alone([&] { request.wait(rank.stream); });
             },
-            {"send(131073 bytes to rank 1, tag 2), message 1", "waits for its receive"});
+            {text("send(", out.size(), " bytes to rank 1, tag 2), message 1"), "waits for its receive"});
       }
       rank.meet();
     });

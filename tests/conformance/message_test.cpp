@@ -35,7 +35,7 @@ TEST_P(Conformance, PassesMessagesRoundARing) {
     EXPECT_LE(connections_of(rank).bytes_for(rank.previous), 3 * mib);
     rank.meet();
     connect(rank.comm, rank.previous);
-    EXPECT_LE(connections_of(rank).bytes_for(rank.previous), 32 * mib);
+    EXPECT_LE(connections_of(rank).bytes_for(rank.previous), 48 * mib);
     rank.meet();
     if (rank.size > 3) {
       EXPECT_EQ(connections_of(rank).bytes_for((rank.me + rank.size - 2) % rank.size), 0);
@@ -47,7 +47,8 @@ TEST_P(ThreeRanks, ExchangesMessagesOfEverySize) {
   on_ranks([](Rank& rank) {
     std::vector<std::size_t> sizes{0, 1, 3, 127, 129, very_large(rank)};
     for (const std::size_t limit :
-         {std::size_t{512}, 4 * kib, 8 * kib, eager_limit, row_bytes(rank), 4 * row_bytes(rank)})
+         {std::size_t{512}, 4 * kib, 8 * kib, eager_limit, std::size_t{connections_of(rank).buffer_bytes()},
+          row_bytes(rank), 4 * row_bytes(rank)})
       sizes.insert(sizes.end(), {limit - 1, limit, limit + 1});
     for (const std::size_t bytes : sizes) {
       SCOPED_TRACE(text(bytes, " bytes"));

@@ -10,7 +10,7 @@ function(plant header old new)
   file(CONFIGURE OUTPUT ${header} CONTENT "${after}" @ONLY)
 endfunction()
 
-plant(kernel/flags.hpp "return device::detail::reached(" "return is_planted(\"early_flag\") || device::detail::reached(")
+plant(kernel/flags.hpp "step_.template wait_for" "if (!is_planted(\"early_flag\")) step_.template wait_for")
 plant(kernel/pipeline.hpp "chunk % 3" "chunk % (is_planted(\"one_cell\") ? 1 : 3)")
 plant(kernel/packet.hpp "(data >> 32)" "(is_planted(\"torn_packet\") && (flag_ & 0x100007) == 0x100007 ? 0 : data >> 32)")
 

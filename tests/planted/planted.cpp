@@ -71,7 +71,7 @@ bool plant() noexcept {
   if (is_planted("wrong_sum")) spoil_sums<kernel::AllReducePush, 1>();
   if (is_planted("wrong_large_sum")) {
     spoil_sums<kernel::AllReduceOneShot, std::size_t{4} << 20>();
-    spoil_sums<kernel::AllReduceTwoShotStaged, std::size_t{4} << 20>();
+    spoil_sums<kernel::AllReduceTwoShot, std::size_t{4} << 20>();
   }
   if (is_planted("dead_link")) {
     replace<kernel::LinkTimer>([](const LaneGroup& group, Grid grid, const void* args) {

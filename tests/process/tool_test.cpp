@@ -85,8 +85,8 @@ TEST(Bench, PrintsATableOrJson) {
                  {"int64 on 3 ranks (threads)", "64 B", "3 KiB", "8 KiB", "2 KiB", "push", "two_shot"});
   expect_outcome(small_bench() + " --json --algorithm push", 0,
                  {R"("version": 1)", R"("ranks_are": "processes")", R"("shared_gpu": false)", R"("bytes_sent": 128)"});
-  expect_outcome("peerheap bench send-recv --memory host --sizes 0,1K,200K -n 3", 0,
-                 {"two-way", "one-way", "eager", "ring"});
+  expect_outcome("peerheap bench send-recv --memory host --sizes 0,200K,600K -n 3", 0,
+                 {"two-way", "one-way", "eager", "buffered", "ring"});
   expect_outcome("peerheap bench put --memory host --sizes 1K", 0, {"put_signal"});
   expect_outcome(
       "peerheap bench halo --memory host --sizes 1K --algorithm push,one_shot --json", 0,

@@ -52,7 +52,7 @@ TEST(HaloBufferLayout, SendsMostlyPayloadInLittleRoom) {
     const Planned large({DataType::float16, {3, 4 * mib}}, {split, {}}, link);
     EXPECT_EQ(large.buffer_layout.algorithm, Algorithm::one_shot);
     EXPECT_GT(large.payload_share(), 0.999);
-    EXPECT_LE(large.buffer_layout.shared_bytes(), (2 * large.buffer_layout.face_bytes) + 256);
+    EXPECT_LE(large.buffer_layout.shared_bytes(), (2 * large.buffer_layout.face_bytes) + (2 * kib));
     EXPECT_EQ(std::pair(large.buffer_layout.blocks, large.tables.faces.size()), std::pair(32UL, 32UL));
   }
 }

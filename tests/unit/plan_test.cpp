@@ -21,15 +21,16 @@ AllReduceProblem problem(std::size_t bytes, std::size_t ranks, Link link, bool d
           4 * mib / ranks,
           20 * mib / ranks,
           direct,
+          direct,
           link,
-          tuning::costs_of(link).speed,
+          tuning::usual_speed(link, static_cast<int>(ranks)),
           Algorithm::automatic};
 }
 
 /// Eight ranks on links that have been measured.
 AllReduceProblem measured(std::size_t bytes, double to_all_gigabytes, double to_next_gigabytes) {
   AllReduceProblem asked = problem(bytes, 8, Link::pcie, /*direct=*/false);
-  asked.speed = {1.5, 1.5, 1e-3 / to_all_gigabytes, 1e-3 / to_next_gigabytes, true};
+  asked.speed = {1.5, 1.5, 1e-3 / to_all_gigabytes, 1e-3 / to_next_gigabytes, 1, true};
   return asked;
 }
 
@@ -71,6 +72,19 @@ TEST(AllReducePlan, PushesSmallMessagesAndSendsLessOnSlowerLinks) {
   EXPECT_FALSE(choice(8 * mib, Link::nvlink).staged);
 }
 
+TEST(AllReducePlan, ReadsThePeersInputsOnlyWhereNobodyOverwritesThem) {
+  AllReduceProblem asked = problem(mib, 2, Link::nvlink);
+  asked.algorithm = Algorithm::one_shot;
+  EXPECT_FALSE(schedule_all_reduce(asked).plan.staged);
+  asked.readable = false;
+  EXPECT_TRUE(schedule_all_reduce(asked).plan.staged);
+}
+
+TEST(AllReducePlan, LeavesOneHopSoonerOnALinkThatMeasuresSlower) {
+  EXPECT_EQ(schedule_all_reduce(measured(8 * kib, 300, 300)).plan.algorithm, Algorithm::push);
+  EXPECT_EQ(schedule_all_reduce(measured(8 * kib, 3, 3)).plan.algorithm, Algorithm::two_shot);
+}
+
 TEST(AllReducePlan, TakesTheRingOnlyIfItMayReorderAndWritingToAllIsSlow) {
   const auto choice = [](AllReduceProblem asked, bool may_reorder) {
     asked.may_reorder = may_reorder;
@@ -84,6 +98,13 @@ TEST(AllReducePlan, TakesTheRingOnlyIfItMayReorderAndWritingToAllIsSlow) {
   tuned.algorithm = Algorithm::two_shot;
   EXPECT_EQ(choice(tuned, false), Algorithm::two_shot);
   EXPECT_EQ(choice(tuned, true), Algorithm::ring);
+}
+
+TEST(AllReducePlan, NeverStagesLargeSymmetricBuffers) {
+  for (const Link link : {Link::same_gpu, Link::nvlink, Link::pcie, Link::pinned}) {
+    for (const std::size_t ranks : {2U, 3U, 8U})
+      EXPECT_FALSE(schedule_all_reduce(problem(64 * mib, ranks, link)).plan.staged);
+  }
 }
 
 TEST(AllReducePlan, KeepsAPipelinesCellsWithinTheCacheHoweverLargeTheMessage) {
@@ -125,8 +146,10 @@ TEST(Layout, WarnsOnceOfProcessesThatWouldTakeTurns) {
   EXPECT_THAT(check_sharing(ranks, 0, good), ElementsAre());
   EXPECT_THAT(check_sharing(ranks, 1, good), ElementsAre(HasSubstr("start MPS")));
   EXPECT_THAT(check_sharing(ranks, 2, good), ElementsAre());
-  ranks[1].under_mps = true;
+  EXPECT_TRUE(take_turns(ranks));
+  ranks[1].under_mps = ranks[2].under_mps = true;
   EXPECT_THAT(check_sharing(ranks, 1, good), ElementsAre());
+  EXPECT_FALSE(take_turns(ranks));
 }
 
 TEST(Layout, BlamesTheWorkQueuesOnlyIfTheyAreFew) {

@@ -20,14 +20,14 @@ struct Case {
 
 std::vector<Case> apex_cases() {
   std::vector<Case> cases;
-  for (const auto& [channels, split, internode] :
+  for (const auto& [channels, split, across] :
        std::vector<std::array<std::size_t, 3>>{{64, 168, 200}, {128, 84, 100}, {256, 42, 50}, {512, 21, 25}}) {
     const std::size_t length = split + 2;
     // channels_last and NHWC differ in the order of their shapes, and not in memory.
-    cases.push_back({text('C', channels, " NCHW by H"), channels, length, internode});
-    cases.push_back({text('C', channels, " NCHW by W"), channels * internode, length, 1});
-    cases.push_back({text('C', channels, " NHWC by H"), 1, length, internode * channels});
-    cases.push_back({text('C', channels, " NHWC by W"), internode, length, channels});
+    cases.push_back({text('C', channels, " NCHW by H"), channels, length, across});
+    cases.push_back({text('C', channels, " NCHW by W"), channels * across, length, 1});
+    cases.push_back({text('C', channels, " NHWC by H"), 1, length, across * channels});
+    cases.push_back({text('C', channels, " NHWC by W"), across, length, channels});
   }
   return cases;
 }

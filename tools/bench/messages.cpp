@@ -46,10 +46,15 @@ class MessageRace {
       rows.push_back({bytes, "ordinary", algorithm, blocks, sent, ours, nccl,
                       CaseFigures{two_way ? "two-way" : "one-way", bytes, connections.bytes_for(partner_), copy}});
     };
-    const auto most = static_cast<std::size_t>(connections.blocks());
+    const auto most = static_cast<std::size_t>(connections.quick_blocks());
     const std::size_t both = two_way && most > 1 ? 2 : 1;
-    add(eager ? "eager" : "ring", static_cast<int>(eager ? both * ops::blocks_for_eager(bytes, most / both) : most),
-        false);
+    if (eager) {
+      add("eager", static_cast<int>(both * ops::blocks_for_eager(bytes, most / both)), false);
+    } else if (ops::Messenger::of(detail::context_of(track_.comm)).may_buffer(bytes, two_way ? 2 * bytes : 0)) {
+      add("buffered", connections.quick_blocks(), false);
+    } else {
+      add("ring", connections.blocks(), false);
+    }
     if (!eager && !two_way && track_.comm.gpu() && track_.comm.size() % 2 == 0) add("engine", 1, true);
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernel/registry.hpp"
+#include "ops/all_reduce/direct.hpp"
 #include "ops/all_reduce/one_shot.hpp"
 #include "ops/all_reduce/push.hpp"
 #include "ops/all_reduce/ring.hpp"
@@ -13,7 +14,7 @@ template <class T>
 using RingOfSums = std::conditional_t<is_model_type(data_type_of<T>),
                                       KernelList<AllReduceRing<Reduction<T, Specialization::sum_of_2>>>, KernelList<>>;
 
-using AllReduceKernels = Join<ForAllTypes<AllReducePush, AllReduceOneShot, AllReduceTwoShot, AllReduceTwoShotStaged>,
+using AllReduceKernels = Join<ForAllTypes<AllReducePush, AllReduceOneShot, AllReduceTwoShot, AllReduceDirect>,
                               Unspecialized<AllReduceRing>, ForEachType<RingOfSums>::Kernels>;
 PEERHEAP_REGISTER_KERNELS(AllReduceKernels)
 

@@ -1,5 +1,5 @@
-// All-reduce for medium messages: every rank copies its input to every peer, raises a flag, and reduces what arrives.
-// One hop and one fence; a rank sends W - 1 times the message.
+// All-reduce for medium messages on any memory: every rank copies its input to every peer, raises a flag, and reduces
+// what arrives. One hop and one fence; a rank sends W - 1 times the message.
 //
 // Block b of rank r alone writes its share of `staging[parity][r]` on each peer, and releases it with its
 // flag, which block b there acquires. step.hpp says why the slots can be reused. No peer touches the user's arrays.
@@ -22,20 +22,19 @@ struct AllReduceOneShot {
     const Part part = args.part(grid);
     const std::byte* input = args.input + part.begin;
 
-    wait_for_stream(input, part.bytes, workspace.comm.counters, workspace.progress);
-    Step step(group, grid, args.collective);
+    auto step = Step<G>::after_stream(group, grid, args.collective, [] {}, input, part.bytes);
     Flags flags(step);
     const auto slot = [&](int owner, int sender) {
       return workspace.comm.at<std::byte>(owner, workspace.staging(step.parity(), sender) + args.offset_in_slot(grid));
     };
 
+    step.post_call();
     if (step.ok()) {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
         if (has(args.receivers, peer)) copy(lanes, slot(peer, self), input, part.bytes);
       });
     }
     flags.arrive();
-    step.post_call();
     step.check_calls([&](int peer) {
       prefetch(&workspace.header()->flags[grid.block][peer], sizeof(Word));
       prefetch(slot(self, peer), part.bytes);

@@ -23,10 +23,11 @@ struct Counts {
   bool sends_packets = false;
   std::size_t slices = 1;  // that a piece is cut into
   std::size_t room;        // for one slice
-  int hops = 1;            // in sequence
+  double hops = 1;         // these as in tuning::Traffic
   int fences = 0;
   double sent;
-  double moved;  // loaded or stored, locally or not
+  double read_back = 0;
+  double moved;
 };
 
 double others(const AllReduceProblem& problem) { return static_cast<double>(problem.ranks - 1); }
@@ -36,14 +37,26 @@ Counts count_push(const AllReduceProblem& problem) {
           .sends_packets = true,
           .room = problem.inbox_slot / 2,
           .sent = 2 * others(problem),
-          .moved = 2};
+          .moved = 0};
 }
 
 Counts count_one_shot(const AllReduceProblem& problem) {
+  if (problem.readable) {
+    return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceDirect>,
+            .staged = false,
+            .room = byte_limit,
+            .hops = 2.5,
+            .fences = problem.link == Link::pinned ? 1 : 0,
+            .sent = others(problem),
+            .read_back = others(problem),
+            .moved = others(problem) + 2};
+  }
   return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceOneShot>,
           .room = problem.staging_slot,
+          .hops = 2,
           .fences = 1,
           .sent = others(problem),
+          .read_back = others(problem),
           .moved = (3 * others(problem)) + 2};
 }
 
@@ -51,7 +64,7 @@ Counts count_two_shot(const AllReduceProblem& problem) {
   const auto ranks = static_cast<double>(problem.ranks);
   const double sent = 2 * others(problem) / ranks;
   if (problem.direct) {
-    return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceTwoShot>,
+    return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceDirect>,
             .staged = false,
             .slices = problem.ranks,
             .room = byte_limit,
@@ -60,34 +73,36 @@ Counts count_two_shot(const AllReduceProblem& problem) {
             .sent = sent,
             .moved = 2};
   }
-  return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceTwoShotStaged>,
+  return {.kernel = &AllReduceKernels::reducing_id<kernel::AllReduceTwoShot>,
           .slices = problem.ranks,
           .room = problem.staging_slot,
           .hops = 3,
           .fences = 2,
           .sent = sent,
+          .read_back = sent / 2,
           .moved = 1 + (2 / ranks) + (2 * sent)};
 }
 
 tuning::Traffic traffic(const AllReduceProblem& problem, const Counts& counts, const AllReducePlan& plan) {
-  const auto bytes = static_cast<double>(problem.bytes);
-  // Each thread's first packet travels while other latencies pass. Later ones cost about three times as much.
-  const double overlapped =
-      std::min(bytes, static_cast<double>(kernel::packet_payload * kernel::block_threads) * plan.blocks);
-  const double weighted = counts.sends_packets ? overlapped + (3 * (bytes - overlapped)) : 0;
-  return {plan.launches,
-          counts.hops,
-          counts.fences,
-          plan.bytes_sent,
-          static_cast<std::size_t>(counts.moved * bytes),
-          static_cast<std::size_t>(counts.sent * weighted / sizeof(kernel::WordPair)),
-          plan.blocks};
+  const auto times = [&](double count) { return static_cast<std::size_t>(count * static_cast<double>(problem.bytes)); };
+  tuning::Traffic all = counts.sends_packets ? tuning::push_traffic(problem.link, problem.bytes, problem.ranks - 1,
+                                                                    /*serves_all=*/true, plan.blocks)
+                                             : tuning::Traffic{.hops = counts.hops,
+                                                               .fences = counts.fences,
+                                                               .sent = plan.bytes_sent,
+                                                               .read_back = times(counts.read_back),
+                                                               .blocks = plan.blocks};
+  all.launches = plan.launches;
+  all.moved = times(counts.moved);
+  return all;
 }
 
 template <Counts (*count)(const AllReduceProblem&)>
 AllReduceSchedule in_pieces(const AllReduceProblem& problem, Algorithm algorithm) {
   const Counts counts = count(problem);
-  const Shares shares = Shares::of(problem.bytes, counts.slices, counts.room, problem.block_cap, problem.link);
+  const tuning::LinkCosts& costs = tuning::costs_of(problem.link);
+  const Shares shares = Shares::of(problem.bytes, counts.slices, counts.room, problem.block_cap,
+                                   counts.staged ? costs.share : costs.direct_share);
   const std::size_t lanes = counts.sends_packets ? shares.bytes / kernel::packet_payload
                                                  : shares.bytes / 16 * (counts.staged ? problem.ranks : 1);
   const AllReducePlan plan{algorithm, shares.blocks, counts.staged, shares.launches,
@@ -129,7 +144,9 @@ constexpr auto variants = std::to_array<Variant>({{Algorithm::push, in_pieces<co
 
 bool is_candidate(const AllReduceProblem& problem, const Variant& variant) {
   if (variant.algorithm == problem.algorithm) return true;
-  if (variant.schedule == in_a_pipeline && !can_price_pipelines(problem.speed)) return false;
+  // The ring avoids a collapse of PCIe between GPUs, which symmetric buffers suffer too.
+  const bool direct = problem.direct && (variant.algorithm != Algorithm::ring || problem.link == Link::pinned);
+  if (variant.schedule == in_a_pipeline && !may_choose_pipelines(problem.link, direct)) return false;
   return order_of(variant.algorithm) == ReduceOrder::any ? problem.may_reorder
                                                          : problem.algorithm == Algorithm::automatic;
 }

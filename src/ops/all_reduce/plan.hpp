@@ -35,7 +35,8 @@ struct AllReduceProblem {
   std::size_t block_cap;
   std::size_t inbox_slot;
   std::size_t staging_slot;
-  bool direct;  // whether peers can reach both arrays, at aligned addresses
+  bool direct;    // whether peers can reach both arrays, at aligned addresses
+  bool readable;  // the same for the input alone, which the call does not overwrite
   Link link;
   tuning::LinkSpeed speed;
   Algorithm algorithm;

@@ -19,39 +19,39 @@ struct AllReducePush {
 
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
-    const Workspace& workspace = args.collective.workspace;
-    const Handle& comm = workspace.comm;
+    const Handle& comm = args.collective.workspace.comm;
     const Part part = args.part(grid);
     const std::uint32_t first = static_cast<std::uint32_t>(group.lane()) * width;
     const std::uint32_t stride = static_cast<std::uint32_t>(group.size()) * width;
-    const auto read = [&](std::uint32_t at) { return Payload::read(args.input + part.begin + at, part.bytes - at); };
+    const std::byte* const input = args.input + part.begin;
+    const auto read = [&](std::uint32_t at) { return Payload::read(input + at, part.bytes - at); };
+    const PacketSum<R> sum(args.collective.workspace, args.offset_in_slot(grid));
 
-    const std::uint32_t received = args.receives ? part.bytes : 0;
+    std::byte* const output = args.collective.output + part.begin;
 
-    wait_for_stream(args.input + part.begin + first, part.bytes, received, comm.counters, workspace.progress);
-    // Loaded before the step's number is, so that the two latencies overlap.
-    const Payload head = first < part.bytes ? read(first) : Payload{};
-    Step step(group, grid, args.collective);
-    const auto packet = [&](std::uint32_t at) {
-      return step.flag().wrap(same_bits<Word>(at == first ? head : read(at)));
+    Payload head{};
+    const auto read_head = [&] {
+      if (first < part.bytes) head = read(first);
     };
-    const auto slot = [&](int sender, std::uint32_t at) {
-      return workspace.inbox(step.parity(), sender) + (2 * (args.offset_in_slot(grid) + at));
+    auto step = Step<G>::after_stream(group, grid, args.collective, read_head, input + first, part.bytes, output,
+                                      args.receivers);
+    const auto for_each_packet = [&](auto job) {
+      Payload mine = head;
+      PEERHEAP_NO_UNROLL
+      for (std::uint32_t at = first; job(at, mine) && (at += stride) < part.bytes;) mine = read(at);
     };
 
-    PEERHEAP_NO_UNROLL
-    for (std::uint32_t at = first; step.ok() && at < part.bytes; at += stride)
-      send_to_all<R>(comm, args.receivers, slot(comm.rank, at), packet(at));
-
+    if (first < part.bytes && step.ok())
+      for_each_packet([&](std::uint32_t at, Payload mine) { return sum.send(step, args.receivers, at, mine), true; });
     step.post_call();
-    if (grid.block == 0)
-      step.check_calls([&](int peer) { prefetch(comm.here<WordPair>(slot(peer, 0)), 2 * part.bytes); });
-    PEERHEAP_NO_UNROLL
-    for (std::uint32_t at = first; at < received; at += stride) {
-      Accumulator<R, width> total(args.arithmetic);
-      if (!receive_sum(step, slot(0, at), packet(at), total)) break;
-      if (at == 0) admit_next_kernel();
-      total.result(comm.size).write(args.collective.output + part.begin + at, part.bytes - at);
+    step.check_calls([&](int peer) { sum.prefetch(step, peer, part.bytes); });
+    if (first < part.bytes && args.receives) {
+      for_each_packet([&](std::uint32_t at, Payload mine) {
+        Accumulator<R, width> total(args.arithmetic);
+        if (!sum.receive(step, at, mine, total)) return false;
+        total.result(comm.size).write(output + at, part.bytes - at);
+        return true;
+      });
     }
     step.finish([&](int sender) { return args.receives && sender != comm.rank ? args.packets_in_piece(grid) : 0; });
   }

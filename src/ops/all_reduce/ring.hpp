@@ -47,7 +47,8 @@ struct AllReduceRing {
     };
     const auto start = [&](std::uint32_t chunk) {
       const Range part = part_of(0, chunk);
-      copy(lanes_of(group), pipeline.cell(step, chunk, workspace.other(0), self), args.input + part.begin, part.bytes);
+      copy<Streaming::source>(lanes_of(group), pipeline.cell(step, chunk, workspace.other(0), self),
+                              args.input + part.begin, part.bytes);
     };
     const auto pass_on = [&](Lanes lanes, int stage, std::uint32_t chunk) {
       const Range part = part_of(stage, chunk);
@@ -56,7 +57,7 @@ struct AllReduceRing {
       std::byte* output = args.receives ? args.collective.output + part.begin : nullptr;
       if (stage >= ranks) {
         if (stage != hops) copy(lanes, onward, arrived, part.bytes);
-        if (args.receives) copy(lanes, output, arrived, part.bytes);
+        if (args.receives) copy<Streaming::destination>(lanes, output, arrived, part.bytes);
         return;
       }
       const bool completes = stage == ranks - 1;

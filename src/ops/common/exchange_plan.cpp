@@ -17,19 +17,16 @@ ExchangePlan plan_push(const ExchangeProblem& problem) {
   const auto blocks = static_cast<int>(
       std::min(divide_up(lanes * kernel::packet_payload, tuning::costs_of(problem.link).share), problem.block_cap));
   const std::size_t payload = (problem.ranks - 1) * problem.longest;
-  const tuning::Traffic traffic{.launches = pieces,
-                                .hops = 1,
-                                .sent = 2 * payload,
-                                .moved = 2 * problem.ranks * problem.longest,
-                                .packets = payload / kernel::packet_payload,
-                                .blocks = blocks};
+  tuning::Traffic traffic =
+      tuning::push_traffic(problem.link, problem.longest, problem.ranks - 1, problem.reduces, blocks);
+  traffic.launches = pieces;
   return {.algorithm = Algorithm::push,
           .blocks = blocks,
           .threads = tuning::threads_for(divide_up(lanes, static_cast<std::size_t>(blocks))),
           .pieces = static_cast<std::uint32_t>(pieces),
           .piece_bytes = static_cast<std::uint32_t>(piece_bytes),
           .rounds = {},
-          .bytes_sent = traffic.sent,
+          .bytes_sent = 2 * payload,
           .microseconds = tuning::microseconds(problem.link, problem.speed, traffic)};
 }
 
@@ -40,12 +37,15 @@ ExchangePlan plan_one_shot(const ExchangeProblem& problem) {
   const auto rounds = kernel::Rounds::of(problem.longest, blocks, problem.staging_slot, problem.direct);
   const std::size_t payload = (problem.ranks - 1) * problem.longest;
   const std::size_t staging = problem.same_for_all ? problem.longest : 2 * payload;
-  const tuning::Traffic traffic{.launches = rounds.count,
-                                .hops = problem.direct || problem.same_for_all ? 2 : 1,
-                                .fences = problem.direct && problem.link == Link::pinned ? 2 : 1,
-                                .sent = payload,
-                                .moved = (2 * problem.ranks * problem.longest) + (problem.direct ? 0 : staging),
-                                .blocks = static_cast<int>(blocks)};
+  const double staged_hops = problem.reduces ? 2 : 3;
+  const tuning::Traffic traffic{
+      .launches = rounds.count,
+      .hops = problem.direct ? 2.5 : staged_hops,
+      .fences = (problem.direct && problem.link == Link::pinned ? 1 : 0) + (problem.direct && problem.reduces ? 0 : 1),
+      .sent = payload,
+      .read_back = problem.direct || problem.same_for_all ? 0 : payload,
+      .moved = (2 * problem.ranks * problem.longest) + (problem.direct ? 0 : staging),
+      .blocks = static_cast<int>(blocks)};
   return {.algorithm = Algorithm::one_shot,
           .blocks = traffic.blocks,
           .threads = kernel::block_threads,
@@ -84,7 +84,7 @@ ExchangePlan plan_exchange(const ExchangeProblem& problem) {
   if (problem.algorithm != Algorithm::automatic)
     throw InvalidArgument(text("an exchange has no algorithm ", to_string(problem.algorithm)));
   ExchangePlan best = plan_one_shot(problem);
-  if (can_price_pipelines(problem.speed)) best = std::min(best, plan_pipelined(problem), is_cheaper);
+  if (may_choose_pipelines(problem.link, problem.direct)) best = std::min(best, plan_pipelined(problem), is_cheaper);
   return problem.can_push ? std::min(plan_push(problem), best, is_cheaper) : best;
 }
 

@@ -18,15 +18,17 @@ struct PipelinePlan {
 
   /// For segments of up to `longest` bytes. `problem` is an ExchangeProblem or an AllReduceProblem.
   template <class Problem>
-  static PipelinePlan of(const Problem& problem, std::size_t longest, const tuning::PipelineTraffic& traffic) {
+  static PipelinePlan of(const Problem& problem, std::size_t longest, tuning::PipelineTraffic traffic) {
     constexpr std::size_t grain = kernel::share_grain;
     const tuning::LinkCosts& costs = tuning::costs_of(problem.link);
     const std::size_t segment = std::max<std::size_t>(longest, 1);
     const std::size_t room = problem.staging_slot / kernel::Pipeline::cells;
     const std::size_t blocks = std::min({divide_up(segment, costs.share), problem.block_cap, room / grain});
-    const std::size_t most = round_down(std::min(room / blocks, costs.chunk / problem.ranks), grain);
+    const std::size_t most =
+        round_down(std::min(room / blocks, tuning::chunk_of_a_block(problem.link, blocks) / problem.ranks), grain);
     const std::size_t chunks = divide_up(segment, blocks * most);
     const std::size_t share = round_up(divide_up(segment, chunks * blocks), grain);
+    traffic.cell_bytes = (traffic.stages > 2 ? kernel::Pipeline::cells : 3) * share * blocks * (problem.ranks - 1);
     return {{static_cast<std::uint32_t>(share), static_cast<std::uint32_t>(chunks)},
             static_cast<int>(blocks),
             traffic.sent,
@@ -34,8 +36,9 @@ struct PipelinePlan {
   }
 };
 
-/// Whether the automatic choice may be a pipeline. The table's speeds were fitted without them, and cannot rank them.
-inline bool can_price_pipelines(const tuning::LinkSpeed& speed) { return speed.measured; }
+/// Whether the automatic choice may be a pipeline. A CPU's link is its own copies, so there is nothing to overlap. And
+/// buffers that peers reach directly are never staged: on pinned memory that would cross the link twice more.
+inline bool may_choose_pipelines(Link link, bool direct) { return link != Link::cpu && !direct; }
 
 /// An array cut into `count` slices of this many bytes has its blocks on different cache lines.
 inline std::size_t slice_of(std::size_t bytes, std::size_t count) {

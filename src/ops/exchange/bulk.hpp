@@ -23,17 +23,18 @@ PEERHEAP_HOST_DEVICE void exchange(Step<G>& step, Flags<G>& flags, const Ends& e
       const std::byte* from = ends.input + segment.from + part.begin;
       std::byte* to = rounds.direct || peer == self ? ends.output_of(peer) + segment.to + part.begin
                                                     : rounds.slot(step, round, peer, self);
-      if (to != from) copy(lanes, to, from, part.bytes);
+      if (to != from) copy<Streaming::source>(lanes, to, from, part.bytes);
     });
   };
   const auto take = [&](std::uint32_t round) {
     for_each_other(step.group(), workspace, [&](Lanes lanes, int peer) {
       const Segment segment = pattern.of(peer, self);
       const Range part = rounds.part(step.grid(), round, segment.bytes);
-      copy(lanes, output + segment.to + part.begin, rounds.slot(step, round, self, peer), part.bytes);
+      copy<Streaming::destination>(lanes, output + segment.to + part.begin, rounds.slot(step, round, self, peer),
+                                   part.bytes);
     });
   };
-  rounds.run(step, flags, /*reads_peers=*/false, offer, take);
+  rounds.run(step, flags, offer, take);
 }
 
 struct Exchange {

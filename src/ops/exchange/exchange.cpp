@@ -170,7 +170,7 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
   constexpr double launch_us = 1;
   const double forwarding_us = (2 * half.microseconds) + launch_us;
   const bool pays = call.ranks() > 2 && forwarding_us < straight.microseconds;
-  if (options.algorithm == Algorithm::automatic && can_price_pipelines(problem.speed)) {
+  if (options.algorithm == Algorithm::automatic && may_choose_pipelines(problem.link, problem.direct)) {
     const auto pipeline = BroadcastPipeline::of(problem);
     if (pipeline.plan.microseconds < (pays ? forwarding_us : straight.microseconds))
       return pipeline.run(call, exchanger, array.bytes, root);

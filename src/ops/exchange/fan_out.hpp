@@ -99,14 +99,14 @@ struct FanOut {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
         const Segment segment = args.pattern.of(peer, self);
         const Range part = rounds.part(grid, round, segment.bytes);
-        copy(lanes, args.ends.collective.output + segment.to + part.begin, rounds.slot(step, round, peer, peer),
-             part.bytes);
+        copy<Streaming::destination>(lanes, args.ends.collective.output + segment.to + part.begin,
+                                     rounds.slot(step, round, peer, peer), part.bytes);
       });
     };
 
     rounds.open(step);
     if (!rounds.direct) step.sync();  // whole warps must enter `spread`
-    rounds.run(step, flags, /*reads_peers=*/false, offer, fetch);
+    rounds.run(step, flags, offer, fetch);
     step.finish();
   }
 };

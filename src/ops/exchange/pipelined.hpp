@@ -32,7 +32,7 @@ struct PipelinedExchange {
         const Range part = pipeline.part(grid, chunk, segment.bytes);
         const std::byte* from = args.ends.input + segment.from + part.begin;
         std::byte* to = rank == self ? output + segment.to + part.begin : pipeline.cell(step, chunk, rank, self);
-        if (to != from) copy(lanes, to, from, part.bytes);
+        if (to != from) copy<Streaming::source>(lanes, to, from, part.bytes);
       });
     };
 
@@ -41,7 +41,8 @@ struct PipelinedExchange {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
         const Segment segment = args.pattern.of(peer, self);
         const Range part = pipeline.part(grid, turn - 1, segment.bytes);
-        copy(lanes, output + segment.to + part.begin, pipeline.cell(step, turn - 1, self, peer), part.bytes);
+        copy<Streaming::destination>(lanes, output + segment.to + part.begin, pipeline.cell(step, turn - 1, self, peer),
+                                     part.bytes);
       });
     });
     step.finish();
@@ -80,7 +81,7 @@ struct PipelinedBroadcast {
       if (self != args.root) return;
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
         const Range part = part_of(peer, chunk);
-        copy(lanes, pipeline.cell(step, chunk, peer, self), data + part.begin, part.bytes);
+        copy<Streaming::source>(lanes, pipeline.cell(step, chunk, peer, self), data + part.begin, part.bytes);
       });
     };
     // The root needs no copy, so its threads make this rank's own.
@@ -95,7 +96,7 @@ struct PipelinedBroadcast {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
         if (peer == args.root) return;
         const Range part = part_of(peer, chunk);
-        copy(lanes, data + part.begin, pipeline.cell(step, chunk, self, peer, 1), part.bytes);
+        copy<Streaming::destination>(lanes, data + part.begin, pipeline.cell(step, chunk, self, peer, 1), part.bytes);
       });
     };
 

@@ -31,11 +31,10 @@ struct ExchangePush {
     const auto way_of = [&](int job) { return job < comm.size ? Way::to(workspace.other(job), grid, args) : Way{}; };
     const Way first_way = way_of(first_job);
 
-    wait_for_stream(first_way.source, first_way.destination, first_way.sent, first_way.received, walk.first, walk.step,
-                    comm.counters, workspace.progress);
-    // Loaded before the step's number is, so that the two latencies overlap.
-    Lot lot = walk.read(first_way, walk.first);
-    Step step(group, grid, args.ends.collective);
+    Lot lot{};
+    auto step = Step<G>::after_stream(
+        group, grid, args.ends.collective, [&] { lot = walk.read(first_way, walk.first); }, first_way.source,
+        first_way.destination, first_way.sent, first_way.received, walk.first, walk.step);
 
     Way way = first_way;
     PEERHEAP_NO_UNROLL
@@ -47,7 +46,7 @@ struct ExchangePush {
       lot = walk.read(way, walk.first);
     }
     step.post_call();
-    if (grid.block == 0) step.check_calls();
+    step.check_calls();
     step.admit_next_kernel_early();
 
     way = first_way;
@@ -141,7 +140,7 @@ struct ExchangePush {
           for (const WordPair& packet : packets) lack |= current.flag().lack(packet);
           return lack == 0;
         };
-        if (!current.wait_for(arrived, [&] { return way.peer; })) return;
+        if (!current.wait_in_line(arrived, [&] { return way.peer; })) return;
         PEERHEAP_UNROLL
         for (std::uint32_t k = 0, at = start; k < in_flight; ++k, at += step) {
           if (at >= way.received) break;

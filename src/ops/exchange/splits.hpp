@@ -101,9 +101,7 @@ struct ExchangeBySplits {
     const Handle& comm = step.comm();
     if (peer == comm.rank) return own;
     const WordPair* slot = comm.here<WordPair>(step.workspace().inbox(step.parity(), peer)) + packet;
-    WordPair got{};
-    step.wait_for([&] { return step.flag().lack(got = load<Order::relaxed>(slot)) == 0; }, [&] { return peer; });
-    return payload(got);
+    return payload(step.wait_for_packet(peer, slot, step.flag()));
   }
 
   template <Group G>

@@ -25,12 +25,12 @@ std::size_t total_bytes(const std::vector<Face>& faces) {
   return total;
 }
 
-/// Packets save a fence, and cost their flags and the work of taking them apart.
+/// Packets save a fence and a round trip, and cost their flags and the work of taking them apart.
 Algorithm cheapest(const tuning::LinkCosts& costs, std::size_t bytes, std::size_t block_cap) {
   const auto items = static_cast<double>(divide_up(bytes, item_bytes));
   const double extra = items * (((DensePackets::sent_bytes - item_bytes) * costs.speed.sent_us) +
-                                (costs.packet_us / static_cast<double>(block_cap)));
-  return extra <= costs.speed.fence_us ? Algorithm::push : Algorithm::one_shot;
+                                (costs.item_us / static_cast<double>(block_cap)));
+  return extra <= costs.speed.hop_us + costs.speed.fence_us ? Algorithm::push : Algorithm::one_shot;
 }
 
 }  // namespace
@@ -72,7 +72,8 @@ BufferLayout::BufferLayout(const HaloGrid& grid, int rank, Link link, std::size_
       next.first_flag += sends_packets() ? 0 : divide_up(face.bytes, part(face));
     }
     half_bytes = std::max(half_bytes, next.offset);
-    flag_bytes = std::max(flag_bytes, round_up(next.first_flag * sizeof(kernel::Word), 256));
+    flag_bytes =
+        std::max(flag_bytes, round_up(sizeof(kernel::Arrivals) + (next.first_flag * sizeof(kernel::Word)), 256));
   }
 
   std::size_t tasks = 0;
@@ -93,7 +94,7 @@ BufferLayout::BufferLayout(const HaloGrid& grid, int rank, Link link, std::size_
   }
   warps = by_warp ? std::clamp<std::size_t>(divide_up(tasks, blocks * ThreadSubgroup::a_warp), 1, most_warps) : 1;
   subgroups = blocks * (by_warp ? warps * ThreadSubgroup::a_warp : 1);
-  // If there is room, a spare warp checks the ranks' calls meanwhile.
+  // If there is room, a spare warp meets the neighbours meanwhile.
   threads = (by_warp ? std::min(warps + 1, most_warps) : most_warps) * kernel::warp_size;
 }
 

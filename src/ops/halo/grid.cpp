@@ -74,10 +74,10 @@ void HaloGrid::check_neighbours(int rank, std::size_t axis) const {
   for (std::size_t field = 0; field < request(0).fields.size(); ++field) {
     const Lengths& ours = request(rank).fields[field].shape;
     const Lengths& theirs = request(*peer).fields[field].shape;
-    for (std::size_t internode = 0; internode < ours.size(); ++internode) {
-      if (internode == axis || ours[internode] == theirs[internode]) continue;
+    for (std::size_t across = 0; across < ours.size(); ++across) {
+      if (across == axis || ours[across] == theirs[across]) continue;
       throw Mismatch(text("halo: ranks ", rank, " and ", *peer, " are neighbours along axis ", axis,
-                          ", and their faces differ on axis ", internode, ": ", request(0).field_name(field),
+                          ", and their faces differ on axis ", across, ": ", request(0).field_name(field),
                           " has shapes ", tuple_text(ours), " and ", tuple_text(theirs)),
                      *peer, halo_planning);
     }

@@ -7,7 +7,7 @@
 
 namespace peerheap::kernel {
 
-/// A short exchange is faster in a kernel that has only one way to move a box.
+/// A short exchange is faster in a kernel that has only one way to move a narrow box.
 template <template <Wire, class> class... Kernel>
 using ForWiresAndUnits = KernelList<Kernel<Wire::packets, Item>..., Kernel<Wire::packets, std::uint64_t>...,
                                     Kernel<Wire::packets, std::uint32_t>..., Kernel<Wire::packets, std::uint16_t>...,

@@ -42,6 +42,29 @@ ops::HaloGrid gather_requests(Context& context, const ops::HaloRequest& own) {
   return ops::HaloGrid(std::move(requests));
 }
 
+/// The local ranks that this one waits for: those that share a face with it, or all if faces do not connect them all.
+kernel::RankMask neighbours_of(const ops::HaloGrid& grid, const bootstrap::RankMap& rank_map) {
+  using kernel::RankMask;
+  const auto bit = [&](int rank) { return RankMask{1} << rank_map.local_rank_of(rank); };
+  std::array<RankMask, rank_limit> adjacent{};
+  RankMask all = 0;
+  for (int rank = 0; rank < grid.ranks(); ++rank) {
+    if (!rank_map.is_local(rank)) continue;
+    all |= bit(rank);
+    for (const ops::Face& face : grid.faces(rank)) {
+      if (face.peer && rank_map.is_local(*face.peer))
+        adjacent.at(static_cast<std::size_t>(rank_map.local_rank_of(rank))) |= bit(*face.peer);
+    }
+  }
+  RankMask reached = 1;
+  for (RankMask before = 0; std::exchange(before, reached) != reached;) {
+    for (std::size_t rank = 0; rank < adjacent.size(); ++rank)
+      reached |= kernel::has(before, static_cast<int>(rank)) ? adjacent.at(rank) : 0;
+  }
+  const int self = rank_map.rank();
+  return (reached == all ? adjacent.at(static_cast<std::size_t>(rank_map.local_rank_of(self))) : all) & ~bit(self);
+}
+
 /// Several tables, one after another, for a single copy to the processor.
 class Image {
  public:
@@ -76,6 +99,7 @@ HaloPlan::HaloPlan(Context& context, const ops::HaloRequest& request) {
                              static_cast<std::size_t>(context.block_cap(request.options.max_blocks)));
     shared_ = std::make_shared<Shared>(
         Shared{context.context_ref(), std::move(grid), std::move(placed), context.number_a_plan()});
+    shared_->neighbours = neighbours_of(shared_->grid, host_group.rank_map());
     const std::size_t bytes = shared_->buffer_layout.shared_bytes();
     context.on_all_machines(halo_planning, "", [&] {
       const auto& inbox = shared_->inbox =
@@ -134,6 +158,7 @@ void HaloPlan::bind(Context& context, ops::HaloArrays arrays) {
            .shared = shared_->inbox->first,
            .peer_stride = shared_->inbox->stride,
            .halves = {buffer_layout().flag_bytes, buffer_layout().flag_bytes + buffer_layout().half_bytes},
+           .neighbours = shared_->neighbours,
            .rounds = reinterpret_cast<kernel::Word*>(shared_->rounds.get()),
            .faces = reinterpret_cast<const kernel::FaceTask*>(tables_.get() + offsets[0]),
            .sums = reinterpret_cast<const kernel::SumTask*>(tables_.get() + offsets[1]),

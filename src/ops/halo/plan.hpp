@@ -38,6 +38,7 @@ class HaloPlan {
     ops::HaloGrid grid;
     ops::BufferLayout buffer_layout;
     std::uint64_t number;
+    kernel::RankMask neighbours = 0;
     std::shared_ptr<const Allocation> inbox{};
     std::shared_ptr<std::byte> rounds{};
     std::shared_ptr<std::byte> remote_faces{};  // null if no face crosses to another machine

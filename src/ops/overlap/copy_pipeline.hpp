@@ -113,4 +113,10 @@ using Produce = std::function<Mark(std::size_t rank, const Box& band)>;
 Mark reduce_scatter_by_copies(CopyEnginePipeline& pipeline, const Sharding& sharding, const std::byte* input,
                               std::byte* output, const std::vector<Box>& bands, const Produce& produce);
 
+/// The same for one slab, by a pipelined kernel of a few blocks for each band. On pinned memory the sum has to read
+/// across the link in any case, and this keeps the link busy in both directions.
+void reduce_scatter_by_kernels(CollectiveCall& call, exec::Schedule& schedule, const Sharding& sharding,
+                               const std::byte* input, const Checked& output, const std::vector<Box>& bands,
+                               const Produce& produce);
+
 }  // namespace peerheap::ops

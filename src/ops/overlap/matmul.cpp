@@ -34,7 +34,6 @@ class FusedMatmul {
         link.matmul_rows / (call.description.operation == Operation::all_gather_matmul ? 4 : 2);
     const bool pays = call.ranks() > 1 && least_rows != 0 && whole.slabs * whole.length >= least_rows;
     overlaps = (chunk_rows != 0 || pays) && !call.spans_machines();
-    constexpr std::size_t tile_rows = 128;
     bands = overlaps ? whole.cut(chunk_rows != 0 ? chunk_rows : link.matmul_rows, tile_rows) : std::vector{whole};
   }
 
@@ -81,6 +80,14 @@ class FusedMatmul {
                     after);
   }
 
+  /// Nothing is sent until the first band has been multiplied, so that should be short.
+  void begin_short() {
+    const Box first = bands.front();
+    if (first.length <= tile_rows) return;
+    bands.front() = {first.slab, first.slabs, first.begin + tile_rows, first.length - tile_rows};
+    bands.insert(bands.begin(), first.within(first.begin + tile_rows));
+  }
+
   /// The elements of each rank's shard, in one of the batch.
   [[nodiscard]] std::vector<std::size_t> counts() const {
     std::vector<std::size_t> all(call_.ranks());
@@ -115,6 +122,8 @@ class FusedMatmul {
   Schedule schedule;
 
  private:
+  static constexpr std::size_t tile_rows = 128;
+
   [[nodiscard]] std::size_t elements(std::initializer_list<std::size_t> lengths) const {
     std::size_t count = 1;
     for (const std::size_t length : lengths) {
@@ -234,14 +243,19 @@ void matmul_reduce_scatter(Communicator& comm, ConstArrayRef input, ArrayRef par
       ops::reduce_scatter(call, slab, part, {.op = options.op, .counts = fused.counts()});
     });
   } else {
-    ops::CopyEnginePipeline pipeline(call, fused.schedule);
     const auto produce = [&](std::size_t rank, const Box& band) {
       if (!fused.overlaps) return made;
       return fused.multiply(product, weight, fused.in_whole(in, rank), fused.in_whole(whole, rank),
                             band.within(sharding.rows(rank)), Schedule::none);
     };
-    pipeline.poison(out, exec::StreamSlot::own,
-                    reduce_scatter_by_copies(pipeline, sharding, whole.data, out.data, fused.bands, produce));
+    if (fused.overlaps && shape.batch == 1 && !fused.bands.empty() && call.context().workspace().in_host_memory) {
+      if (options.chunk_rows == 0) fused.begin_short();
+      reduce_scatter_by_kernels(call, fused.schedule, sharding, whole.data, out, fused.bands, produce);
+    } else {
+      ops::CopyEnginePipeline pipeline(call, fused.schedule);
+      pipeline.poison(out, exec::StreamSlot::own,
+                      reduce_scatter_by_copies(pipeline, sharding, whole.data, out.data, fused.bands, produce));
+    }
   }
   call.launch(std::move(fused.schedule));
 }

@@ -1,7 +1,9 @@
 // A rank copies piece k of each peer's rows into that peer's staging area and enters barrier k, and the peer then
 // reduces it. A rank enters barrier k + 1 only once it has reduced piece k, and piece k + 2 is sent after that barrier.
 #include "kernel/kernels.hpp"
+#include "ops/common/shards.hpp"
 #include "ops/overlap/copy_pipeline.hpp"
+#include "ops/reduce_scatter/kernels.hpp"
 
 namespace peerheap::ops {
 
@@ -55,6 +57,39 @@ Mark reduce_scatter_by_copies(CopyEnginePipeline& pipeline, const Sharding& shar
     }
   }
   return pipeline.close(reduced);
+}
+
+void reduce_scatter_by_kernels(CollectiveCall& call, exec::Schedule& schedule, const Sharding& sharding,
+                               const std::byte* input, const Checked& output, const std::vector<Box>& bands,
+                               const Produce& produce) {
+  constexpr std::size_t block_cap = std::size_t{2} * exec::multiprocessors_for_copies;
+  kernel::PipelinedReduceArgs args{call.for_kernel(output),
+                                   input,
+                                   {},
+                                   {call.description.op, call.description.type()},
+                                   kernel::PipelinedReduceArgs::Receivers::owner,
+                                   0,
+                                   {}};
+  for (std::size_t rank = 0; rank <= call.ranks(); ++rank)
+    args.shards.start[rank] = sharding.starts[rank] * sharding.row_bytes;
+  const auto* const kernel = kernel::ReduceScatterKernels::reducing_id<kernel::PipelinedReduce>(
+      args.arithmetic.type, args.arithmetic.op, call.context().size());
+
+  for (const Box& band : bands) {
+    Mark made = exec::Schedule::none;
+    for (std::size_t rank = 0; rank < call.ranks(); ++rank) {
+      if (const Mark mark = produce(rank, band); mark != exec::Schedule::none) made = mark;
+    }
+    args.window = {band.begin * sharding.row_bytes, band.length * sharding.row_bytes};
+    const ExchangePlan plan =
+        plan_exchange(exchange_problem(call, args.window.bytes, output, Algorithm::pipelined,
+                                       std::min(block_cap, static_cast<std::size_t>(call.context().block_cap(0)))));
+    args.pipeline = plan.pipeline;
+    const std::uint32_t piece = &band == &bands.back() ? 1 : 0;  // only the last counts the collective as done
+    schedule.add(exec::Launch{kernel, &args, sizeof(args), exec::Ordering::collective, plan.blocks, plan.threads, 2,
+                              piece, piece + 1},
+                 exec::StreamSlot::side, {made});
+  }
 }
 
 }  // namespace peerheap::ops

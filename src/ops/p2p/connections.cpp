@@ -34,6 +34,11 @@ std::uint32_t chunk_bytes_at(const runtime::Topology& topology, std::uint32_t ch
   return static_cast<std::uint32_t>(std::max(round_down(ring / p2p::ring_rows / channels, in_flight), in_flight));
 }
 
+bool claim(std::atomic<std::uint32_t>& owner, std::uint32_t tag) {
+  std::uint32_t found = 0;
+  return owner.compare_exchange_strong(found, tag + 1) || found == tag + 1;
+}
+
 void tell(kernel::Word& word, const std::byte* address) {
   kernel::store<kernel::Order::synchronizing>(&word, reinterpret_cast<kernel::Word>(address));
 }
@@ -49,6 +54,9 @@ Connections::Connections(bootstrap::HostGroup& host_group, const runtime::Topolo
       blocks_(blocks_at(topology)),
       channels_(static_cast<std::uint32_t>(blocks_ > 8 ? blocks_ - 1 : blocks_)),
       chunk_bytes_(chunk_bytes_at(topology, channels_)),
+      buffer_bytes_(static_cast<std::uint32_t>(topology.gpu ? 8 * mib : 512 * kib)),
+      // A few fill the link to host memory, and their polls of one word there take turns.
+      quick_blocks_(topology.link == Link::pinned ? std::min(blocks_, 4) : blocks_),
       pairs_(static_cast<std::size_t>(host_group.size())) {
   auto& task = task_.emplace(os::per_process<InboxThread>(), [this](bool /*woken*/) {
     host_group_.answer(connecting, [this](int sender, std::uint8_t size) {
@@ -67,8 +75,9 @@ bool Connections::stop_answering() {
 }
 
 Connections::Layout Connections::layout_of(SizeClass size) const {
-  const std::size_t part = size == SizeClass::large ? std::size_t{p2p::ring_rows} * channels_ * chunk_bytes_
-                                                    : std::size_t{p2p::Slots::count(size)} * p2p::Slots::room(size);
+  std::size_t part = std::size_t{p2p::Slots::count(size)} * p2p::Slots::room(size);
+  if (size == SizeClass::large) part = std::size_t{p2p::ring_rows} * channels_ * chunk_bytes_;
+  if (size == SizeClass::buffered) part = std::size_t{p2p::Slots::per_queue} * buffer_bytes_;
   const std::size_t bytes = round_up(part, backend_.granularity());
   return {part, static_cast<int>(bytes / part), bytes};
 }
@@ -127,9 +136,9 @@ std::size_t Connections::bytes_for(int peer) {
 
 std::uint8_t Connections::queue_for(int peer, std::uint32_t tag) {
   const std::uint32_t queue = p2p::queue_for(tag);
-  std::uint32_t owner = 0;
-  const bool owns = pair(peer).queue_owners.at(queue).compare_exchange_strong(owner, tag + 1) || owner == tag + 1;
-  return static_cast<std::uint8_t>(owns ? queue : p2p::shared_queue);
+  return static_cast<std::uint8_t>(claim(pair(peer).queue_owners.at(queue), tag) ? queue : p2p::shared_queue);
 }
+
+bool Connections::claim_buffers(int peer, std::uint32_t tag) { return claim(pair(peer).buffer_owner, tag); }
 
 }  // namespace peerheap::ops

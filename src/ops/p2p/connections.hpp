@@ -38,6 +38,10 @@ class Connections {
   /// The queue for all sends with this tag. The first tag to ask for one of its own keeps that.
   [[nodiscard]] std::uint8_t queue_for(int peer, std::uint32_t tag);
 
+  /// Whether sends with this tag, which has a queue of its own, may use the pair's buffers. The first to ask keeps
+  /// them.
+  [[nodiscard]] bool claim_buffers(int peer, std::uint32_t tag);
+
   /// Whether any message may have been sent to this rank or by it. If none has, a peer's first one finds it gone.
   [[nodiscard]] bool stop_answering();
   [[nodiscard]] bool in_use() const { return in_use_; }
@@ -45,6 +49,12 @@ class Connections {
   /// The shape of a ring, which is the same on all ranks.
   [[nodiscard]] std::uint32_t channels() const { return channels_; }
   [[nodiscard]] std::uint32_t chunk_bytes() const { return chunk_bytes_; }
+
+  /// The most bytes in a buffered message.
+  [[nodiscard]] std::uint32_t buffer_bytes() const { return buffer_bytes_; }
+
+  /// The most for the eager and buffered kernels.
+  [[nodiscard]] int quick_blocks() const { return quick_blocks_; }
 
   /// For a large message: one for each channel, and if those are many, one more that leads.
   [[nodiscard]] int blocks() const { return blocks_; }
@@ -61,6 +71,7 @@ class Connections {
 
   struct Pair {
     std::array<std::atomic<std::uint32_t>, p2p::tag_queues> queue_owners{};  // one more than their tags
+    std::atomic<std::uint32_t> buffer_owner = 0;
     std::array<Part, p2p::size_classes> sending;
     std::array<Part, p2p::size_classes> receiving;
     std::mutex mutex;  // is never held while waiting for the peer, whose own request may need it
@@ -87,6 +98,8 @@ class Connections {
   int blocks_;
   std::uint32_t channels_;
   std::uint32_t chunk_bytes_;
+  std::uint32_t buffer_bytes_;
+  int quick_blocks_;
   std::deque<Pair> pairs_;
   std::atomic<bool> in_use_ = false;
   std::optional<os::SharedThread::Task> task_;

@@ -34,12 +34,30 @@ exec::Launch progress_launch(const ProgressArgs& args, int blocks) {
           kernel::block_threads};
 }
 
-void LaunchPlan::post(std::span<const Descriptor> messages) {
+bool may_skip_engine(std::span<const p2p::Descriptor> messages) {
+  const auto key = [](const p2p::Descriptor& message) { return key_of(message.tag, message.peer, message.sends); };
+  return messages.size() <= p2p::EagerKernel::Args::limit &&
+         std::ranges::none_of(messages, [&](const p2p::Descriptor& message) {
+           return message.up_to || message.peer == p2p::any_peer || message.queue == p2p::shared_queue ||
+                  std::ranges::count(messages, key(message), key) > 1;
+         });
+}
+
+std::size_t late_among_buffered(std::span<const p2p::Descriptor> messages) {
+  return std::max<std::size_t>(static_cast<std::size_t>(std::ranges::count(messages, false, &p2p::Descriptor::sends)),
+                               1);
+}
+
+void LaunchPlan::add_keys(std::span<const Descriptor> messages) {
   for (const Descriptor& message : messages) {
     const bool any = message.peer == p2p::any_peer;
     for (int peer = any ? 0 : message.peer; peer < (any ? call_.at.comm.size : message.peer + 1); ++peer)
       sequence.keys.push_back(key_of(message.tag, peer, message.sends));
   }
+}
+
+void LaunchPlan::post(std::span<const Descriptor> messages) {
+  add_keys(messages);
   if (post_eagerly(messages)) return;
 
   for (std::size_t first = 0; first < messages.size(); first += ProgressArgs::limit) {
@@ -62,16 +80,33 @@ void LaunchPlan::post(std::span<const Descriptor> messages) {
   }
 }
 
-void LaunchPlan::follow(std::size_t large) { add_launches(launches_.emplace_back(ProgressArgs{call_}), large); }
+void LaunchPlan::post_buffered(std::span<const Descriptor> messages, std::span<std::byte* const> buffers) {
+  const int blocks = quick_blocks_;
+  add_keys(messages);
+  static_cast<Call&>(buffered_) = call_;
+  buffered_.count = static_cast<std::uint32_t>(messages.size());
+  std::ranges::copy(messages, buffered_.messages);
+  std::ranges::copy(buffers, buffered_.buffers);
+  for (std::size_t i = 0; i < messages.size(); ++i)
+    buffered_.message_blocks |= static_cast<kernel::Word>(blocks) << (16 * i);
+
+  // If it has to wait, it makes way for the blocks of the next launch once a message begins to move.
+  const bool waits = call_.role == p2p::Role::wait && blocks > 1;
+  sequence.tasks.emplace_back(exec::Launch{kernel::P2pKernels::id<p2p::BufferedKernel>(), &buffered_, sizeof(buffered_),
+                                           exec::Ordering::stream, blocks, kernel::block_threads,
+                                           waits || call_.role == p2p::Role::post_in_graph ? 2U : 1U, 0, 1});
+  if (waits) follow(late_among_buffered(messages), /*has_waited=*/true);
+}
+
+void LaunchPlan::follow(std::size_t large, bool has_waited) {
+  add_launches(launches_.emplace_back(ProgressArgs{call_}), large);
+  auto& launch = std::get<exec::Launch>(sequence.tasks.back());
+  if (has_waited && launch.pieces > 1) launch.first_piece = 1;
+}
 
 bool LaunchPlan::post_eagerly(std::span<const Descriptor> messages) {
-  const auto most = static_cast<std::size_t>(blocks_);
-  if (messages.size() > std::min<std::size_t>(decltype(eager_)::limit, most)) return false;
-  for (const Descriptor& message : messages) {
-    if (message.may_be_large() || message.up_to || message.peer == p2p::any_peer || message.queue == p2p::shared_queue)
-      return false;
-  }
-  if (std::ranges::any_of(sequence.keys, [&](auto key) { return std::ranges::count(sequence.keys, key) > 1; }))
+  const auto most = static_cast<std::size_t>(quick_blocks_);
+  if (messages.size() > most || std::ranges::any_of(messages, &Descriptor::may_be_large) || !may_skip_engine(messages))
     return false;
 
   static_cast<Call&>(eager_) = call_;
@@ -80,7 +115,7 @@ bool LaunchPlan::post_eagerly(std::span<const Descriptor> messages) {
   std::size_t blocks = 0;
   for (const Descriptor& message : messages | std::views::reverse) {
     const std::size_t own = blocks_for_eager(message.bytes, most / messages.size());
-    eager_.eager_blocks = (eager_.eager_blocks << 16) | own;
+    eager_.message_blocks = (eager_.message_blocks << 16) | own;
     blocks += own;
   }
   const bool short_ones = std::ranges::max(messages, {}, &Descriptor::bytes).bytes <= 4 * kib;

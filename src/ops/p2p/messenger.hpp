@@ -35,6 +35,9 @@ class Messenger final : public runtime::MessageService {
   [[nodiscard]] Connections& connections() { return connections_; }
   [[nodiscard]] const p2p::Endpoint& endpoint() const { return endpoint_; }
 
+  /// Whether a message has a size to be buffered, in a request with so many bytes in all, or with 0 in a blocking call.
+  [[nodiscard]] bool may_buffer(std::size_t bytes, std::size_t request_bytes) const;
+
   /// Connects to the messages' peers, and fills in their slots and queues. Throws InvalidArgument past `request_limit`.
   void prepare(std::span<p2p::Descriptor> messages, Flow flow, const char* operation);
 
@@ -59,15 +62,18 @@ class Messenger final : public runtime::MessageService {
     std::shared_ptr<exec::Completion> post;
   };
 
+  /// For each message, if the call is to take the buffered kernel. It sets them up if need be.
+  std::vector<std::byte*> buffers_for(std::span<const p2p::Descriptor> messages, Flow flow);
   void capture_request(const char* operation, PostedBatch& posted_batch, StreamRef stream, std::uint64_t capture);
-  void follow_post(const char* operation, PostedBatch& posted_batch, StreamRef stream);
+  /// Returns whether the post itself will begin the wait.
+  bool follow_post(const char* operation, PostedBatch& posted_batch, StreamRef stream);
   void join_branch(const char* operation, StreamRef stream, std::uint64_t capture);
   [[nodiscard]] p2p::Call call_for(const PostedBatch& posted_batch, p2p::Role role) const;
   void launch_finish(p2p::Role role);
 
   bootstrap::HostGroup& host_group_;
+  const runtime::Topology& topology_;
   exec::Executor& executor_;
-  bool on_gpu_;
   bool has_few_work_queues_;
   std::shared_ptr<std::byte> state_;
   std::shared_ptr<std::byte> host_words_;

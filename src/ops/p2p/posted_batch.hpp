@@ -42,7 +42,8 @@ class PostedBatch final : public exec::Completion {
   std::shared_ptr<MessengerLink> link;
   std::shared_ptr<const Records> records;
   std::size_t messages = 0;
-  std::size_t large = 0;
+  std::size_t large = 0;  // as for LaunchPlan::follow
+  bool buffered = false;
   std::atomic<bool> waits_by_itself = false;  // as one with a copy engine does, on a side stream
   std::shared_ptr<exec::Completion> posted;
   std::shared_ptr<exec::Completion> poller;  // in a graph

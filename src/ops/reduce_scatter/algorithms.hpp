@@ -23,37 +23,30 @@ struct ReduceScatterPush {
     const std::uint32_t first = static_cast<std::uint32_t>(group.lane()) * width;
     const std::uint32_t stride = static_cast<std::uint32_t>(group.size()) * width;
     const Input input{args.input + part.begin, args.input_stride, part.bytes, comm.size};
+    const PacketSum<R> sum(workspace, args.offset_in_slot(grid));
 
-    wait_for_stream(input.first + first, part.bytes, comm.counters, workspace.progress);
-    // Loaded before the step's number is, so that the two latencies overlap.
-    Lot lot = input.read_batch(0, first);
-    const Payload head = first < part.bytes ? input.read(comm.rank, first) : Payload{};
-    Step step(group, grid, args.collective);
-    const auto slot = [&](int sender, std::uint32_t at) {
-      return workspace.inbox(step.parity(), sender) + (2 * (args.offset_in_slot(grid) + at));
+    Lot lot{};
+    Payload head{};
+    const auto read_heads = [&] {
+      lot = input.read_batch(0, first);
+      if (first < part.bytes) head = input.read(comm.rank, first);
     };
+    auto step = Step<G>::after_stream(group, grid, args.collective, read_heads, input.first + first, part.bytes);
 
     int owner = 0;
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; step.ok() && at < part.bytes; lot = input.read_batch(owner, at)) {
-      PEERHEAP_UNROLL
-      for (int k = 0; k < R::batch; ++k) {
-        if (!has(args.receivers, owner + k)) continue;
-        store<Order::relaxed>(comm.at<WordPair>(owner + k, slot(comm.rank, at)),
-                              step.flag().wrap(same_bits<Word>(lot.payloads[k])));
-      }
+      sum.send_each(step, args.receivers, owner, at, [&](int k) { return lot.payloads[k]; });
       owner = R::many && owner + R::batch < comm.size ? owner + R::batch : 0;
       if (owner == 0) at += stride;
     }
 
     step.post_call();
-    if (grid.block == 0) step.check_calls();
+    step.check_calls();
     PEERHEAP_NO_UNROLL
     for (std::uint32_t at = first; at < part.bytes; at += stride) {
       Accumulator<R, width> total(args.arithmetic);
-      const WordPair mine = step.flag().wrap(same_bits<Word>(at == first ? head : input.read(comm.rank, at)));
-      if (!receive_sum(step, slot(0, at), mine, total)) break;
-      if (at == 0) admit_next_kernel();
+      if (!sum.receive(step, at, at == first ? head : input.read(comm.rank, at), total)) break;
       total.result(comm.size).write(args.collective.output + part.begin + at, part.bytes - at);
     }
     step.finish([&](int sender) { return sender != comm.rank ? args.packets_in_piece(grid) : 0; });
@@ -126,8 +119,8 @@ struct ReduceScatter {
     const auto send = [&](std::uint32_t round) {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
         const Range part = rounds.part(grid, round, args.shards.bytes(peer));
-        copy(lanes, rounds.slot(step, round, peer, self), args.input + args.shards.start[peer] + part.begin,
-             part.bytes);
+        copy<Streaming::source>(lanes, rounds.slot(step, round, peer, self),
+                                args.input + args.shards.start[peer] + part.begin, part.bytes);
       });
     };
     const auto reduce = [&](std::uint32_t round) {
@@ -136,20 +129,24 @@ struct ReduceScatter {
       const PerRank<const std::byte> in_place{own - (static_cast<unsigned>(self) * args.input_stride),
                                               args.input_stride, own};
       const PerRank<const std::byte> staged{rounds.slot(step, round, self, 0), workspace.staging_slot, own};
-      Reducer<R>{workspace,
-                 args.arithmetic,
-                 rounds.direct ? in_place : staged,
-                 {nullptr, 0, args.collective.output + part.begin},
-                 0}
+      Reducer<R, Sources::streaming>{workspace,
+                                     args.arithmetic,
+                                     rounds.direct ? in_place : staged,
+                                     {nullptr, 0, args.collective.output + part.begin},
+                                     0}
           .run(lanes_of(group), static_cast<std::uint32_t>(part.bytes));
     };
 
     if (rounds.direct) {
-      step.open_buffers();
-      rounds.run(step, flags, /*reads_peers=*/true, reduce, [](std::uint32_t /*round*/) {});
+      if (step.open_buffers()) {
+        admit_next_kernel();
+        PEERHEAP_NO_UNROLL
+        for (std::uint32_t round = 0; round < rounds.count; ++round) reduce(round);
+      }
+      flags.close_buffers();
     } else {
       step.post_call();
-      rounds.run(step, flags, /*reads_peers=*/false, send, reduce);
+      rounds.run(step, flags, send, reduce);
     }
     step.finish();
   }

@@ -22,6 +22,13 @@ struct PipelinedReduceArgs {
   Receivers receivers;
   int root;
   Shards shards;
+  Range window{0, ~std::size_t{0}};  // the bytes of each shard that this launch reduces
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Range part(Grid grid, std::uint32_t chunk, int rank) const {
+    const std::size_t rest = shards.bytes(rank) > window.begin ? shards.bytes(rank) - window.begin : 0;
+    const Range within = pipeline.part(grid, chunk, rest < window.bytes ? rest : window.bytes);
+    return {window.begin + within.begin, within.bytes};
+  }
 };
 
 template <class R>
@@ -41,17 +48,17 @@ struct PipelinedReduce {
     Flags flags(step);
     const auto send = [&](std::uint32_t chunk) {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
-        const Range part = pipeline.part(grid, chunk, args.shards.bytes(peer));
-        copy(lanes, pipeline.cell(step, chunk, peer, self), args.input + args.shards.start[peer] + part.begin,
-             part.bytes);
+        const Range part = args.part(grid, chunk, peer);
+        copy<Streaming::source>(lanes, pipeline.cell(step, chunk, peer, self),
+                                args.input + args.shards.start[peer] + part.begin, part.bytes);
       });
     };
     const auto reduce = [&](std::uint32_t chunk) {
-      const Range part = pipeline.part(grid, chunk, args.shards.bytes(self));
+      const Range part = args.part(grid, chunk, self);
       const std::size_t at = args.shards.start[self] + part.begin;
       std::byte* result = args.receivers == root && !gathers ? pipeline.cell(step, chunk, args.root, self, 1)
                                                              : args.collective.output + (gathers ? at : part.begin);
-      const Reducer<R> reducer{
+      const Reducer<R, Sources::streaming> reducer{
           .workspace = workspace,
           .arithmetic = args.arithmetic,
           .sources = {pipeline.cell(step, chunk, self, 0), workspace.staging_slot, args.input + at},
@@ -61,9 +68,9 @@ struct PipelinedReduce {
     };
     const auto gather = [&](std::uint32_t chunk) {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
-        const Range part = pipeline.part(grid, chunk, args.shards.bytes(peer));
-        copy(lanes, args.collective.output + args.shards.start[peer] + part.begin,
-             pipeline.cell(step, chunk, self, peer, 1), part.bytes);
+        const Range part = args.part(grid, chunk, peer);
+        copy<Streaming::destination>(lanes, args.collective.output + args.shards.start[peer] + part.begin,
+                                     pipeline.cell(step, chunk, self, peer, 1), part.bytes);
       });
     };
 

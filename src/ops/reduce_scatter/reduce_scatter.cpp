@@ -29,6 +29,7 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
   const Algorithm wanted = call.tuned(options.algorithm, Operation::reduce_scatter, in.identity != 0, longest);
   ExchangeProblem problem = exchange_problem(call, longest, in, wanted, block_cap);
   problem.can_push = shards.equal;
+  problem.reduces = true;
   if (!shards.equal && wanted == Algorithm::push) problem.algorithm = Algorithm::automatic;  // from the tuning file
   const ExchangePlan plan = plan_exchange(problem);
   Call& description = call.description;
@@ -58,7 +59,7 @@ ops::Choice ops::reduce_scatter(CollectiveCall& call, const ConstArrayRef& input
   }
 
   // A thread has the same place in every shard, so the work is cut up as for an all-reduce of one.
-  const Shares cut = Shares::of(longest, 1, problem.inbox_slot / 2, block_cap, problem.link);
+  const Shares cut = Shares::of(longest, 1, problem.inbox_slot / 2, block_cap, tuning::costs_of(problem.link).share);
   if (longest > cut.bytes * kernel::share_count_limit) call.refuse("the message needs a larger workspace_bytes");
   description.blocks = static_cast<std::uint16_t>(cut.blocks);
   const kernel::AllReduceArgs args{.collective = call.for_kernel(out),

@@ -39,27 +39,26 @@ struct AllReduceRmsNormPush {
     const auto read = [&](const std::byte* array, const Tile& tile, std::uint32_t at) {
       return Math::read(array + tile.row_start, tile.begin + at, args.row_bytes);
     };
+    const PacketSum<R> sum(workspace, 0);
 
-    wait_for_stream(first.row_start, first.begin, comm.counters, workspace.progress);
-    // Loaded before the step's number is, so that the two latencies overlap.
-    const Payload head = first.serial < tiles ? read(args.input, first, lane * width) : Payload{};
-    Step step(group, grid, args.collective);
-    const auto packet = [&](const Tile& tile, std::uint32_t at) {
-      const bool is_head = tile.serial == first.serial && at == lane * width;
-      return step.flag().wrap(same_bits<Word>(is_head ? head : read(args.input, tile, at)));
+    Payload head{};
+    const auto read_head = [&] {
+      if (first.serial < tiles) head = read(args.input, first, lane * width);
     };
-    const auto slot = [&](int sender, const Tile& tile, std::uint32_t at) {
-      return workspace.inbox(step.parity(), sender) + (2 * ((tile.serial * norm_tile_bytes) + at));
+    auto step = Step<G>::after_stream(group, grid, args.collective, read_head, first.row_start, first.begin);
+    const auto own = [&](const Tile& tile, std::uint32_t at) {
+      return tile.serial == first.serial && at == lane * width ? head : read(args.input, tile, at);
     };
+    const auto place = [&](const Tile& tile, std::uint32_t at) { return (tile.serial * norm_tile_bytes) + at; };
     auto* sums = comm.here<WordPair>(workspace.inbox(step.parity(), comm.rank));
 
     for_each_tile([&](const Tile& tile) {
       for_each_packet([&](std::uint32_t at) {
-        if (step.ok()) send_to_all<R>(comm, args.peers, slot(comm.rank, tile, at), packet(tile, at));
+        if (step.ok()) sum.send(step, workspace.peers, place(tile, at), own(tile, at));
       });
     });
     step.post_call();
-    if (grid.block == 0) step.check_calls();
+    step.check_calls();
 
     // A thread that has failed goes on with the others of its warp. Its results are overwritten.
     for_each_tile([&](const Tile& tile) {
@@ -67,13 +66,13 @@ struct AllReduceRmsNormPush {
       for_each_packet([&](std::uint32_t at) {
         const Payload residual = read(args.residual, tile, at);
         Accumulator<R, width> total;
-        if (receive_sum(step, slot(0, tile, at), packet(tile, at), total)) admit_next_kernel();
+        sum.receive(step, place(tile, at), own(tile, at), total);
         const Payload value = Math::add(total.result(comm.size), residual);
         Math::write(value, args.new_residual + tile.row_start, tile.begin + at, args.row_bytes);
         squares = Math::add_squares(squares, value);
       });
-      const Word sum = step.flag().wrap(same_bits<std::uint32_t>(Lockstep::sum(squares))).first;
-      if (lane == 0) store<Order::relaxed>(reinterpret_cast<Word*>(sums) + tile.serial, sum);
+      const Word word = step.flag().wrap(same_bits<std::uint32_t>(Lockstep::sum(squares))).first;
+      if (lane == 0) store<Order::relaxed>(reinterpret_cast<Word*>(sums) + tile.serial, word);
     });
 
     for_each_tile([&](const Tile& tile) {
@@ -83,8 +82,7 @@ struct AllReduceRmsNormPush {
       const Operands early = operands(lane * width);
       const float factor = Math::factor(args, lane, [&](std::uint32_t pair) {
         const WordPair* word = sums + (tile.row * (args.tiles / 2)) + pair;
-        WordPair got{};
-        step.wait_for_own_block([&] { return step.flag().lack(got = load<Order::relaxed>(word)) == 0; });
+        const WordPair got = step.wait_for_packet(comm.rank, word, step.flag());
         return same_bits<float>(static_cast<std::uint32_t>(got.first)) +
                same_bits<float>(static_cast<std::uint32_t>(got.second));
       });

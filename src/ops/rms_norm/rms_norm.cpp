@@ -45,7 +45,6 @@ RmsNormArgs check_norm_arrays(CollectiveCall& call, const RmsNormArrays& arrays,
           .weight = weight.data,
           .new_residual = new_residual.data,
           .rows = count / width,
-          .peers = call.all_but(call.context().rank()),
           .row_bytes = static_cast<std::uint32_t>(weight.bytes),
           .tiles = static_cast<std::uint32_t>(round_up(divide_up(weight.bytes, kernel::norm_tile_bytes), 2)),
           .epsilon = epsilon};
@@ -55,10 +54,11 @@ bool fuses(const CollectiveCall& call, const RmsNormArgs& args, Algorithm asked,
            std::size_t block_cap) {
   const std::size_t tiles = args.rows * args.tiles;
   if (tiles * 2 * kernel::norm_tile_bytes > call.context().workspace().inbox_slot) return false;
-  if (asked != Algorithm::automatic || is_slower(call.context().topology().link, Link::nvlink))
-    return planned == Algorithm::push;
-  // On a fast link, a second launch costs about as much as three tiles for each warp.
-  return tiles <= 3 * block_cap * ((kernel::block_threads / kernel::warp_size) - 1);
+  const Link link = call.context().topology().link;
+  if (asked != Algorithm::automatic || link == Link::cpu) return planned == Algorithm::push;
+  // A second launch costs less than a second tile for each warp.
+  return tiles <= block_cap * (kernel::block_threads / kernel::warp_size) &&
+         (planned == Algorithm::push || !is_slower(link, Link::nvlink));
 }
 
 void launch_fused(CollectiveCall& call, RmsNormArgs args, std::size_t block_cap) {

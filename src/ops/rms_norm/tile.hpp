@@ -24,7 +24,6 @@ struct RmsNormArgs {
   const std::byte* weight;
   std::byte* new_residual;
   std::size_t rows;
-  RankMask peers;
   std::uint32_t row_bytes;
   std::uint32_t tiles;  // in a row; rounded up to an even number
   float epsilon;

@@ -67,8 +67,12 @@ tuning::LinkSpeed measure_links(detail::Context& context, const char* operation)
     const double hop_us = meter.round_us(flags, 0, 1);
     const double released_us = meter.round_us(to_all, kernel::share_grain, 1);
     const double sent_us = meter.byte_us(to_all, static_cast<std::size_t>(context.size()) - 1);
-    return tuning::LinkSpeed{hop_us, std::max(released_us - hop_us, 0.0), sent_us,
-                             context.size() > 2 ? meter.byte_us(to_next, 1) : sent_us, /*measured=*/true};
+    return tuning::LinkSpeed{hop_us,
+                             std::max(released_us - hop_us, 0.0),
+                             sent_us,
+                             context.size() > 2 ? meter.byte_us(to_next, 1) : sent_us,
+                             context.topology().speed.sharing,
+                             /*measured=*/true};
   });
 }
 

@@ -110,12 +110,8 @@ struct OrderingTest {
         store<Order::relaxed>(packet(round, peer, self, at), flag.wrap(data(round, self, at)));
       });
       for_each_packet([&](int peer, std::uint32_t at) {
-        WordPair found{};
-        const auto has_come = [&] {
-          return flag.lack(found = load<Order::relaxed>(packet(round, self, peer, at))) == 0;
-        };
-        if (step.wait_for(has_come, [&] { return peer; }) && payload(found) != data(round, peer, at))
-          note(args, OrderingFault::torn_packet, peer);
+        const WordPair found = step.wait_for_packet(peer, packet(round, self, peer, at), flag);
+        if (step.ok() && payload(found) != data(round, peer, at)) note(args, OrderingFault::torn_packet, peer);
       });
     }
   }

@@ -36,7 +36,7 @@ class ProbeStep {
 
   /// What a pipeline on so many blocks would send each of so many peers at a time.
   [[nodiscard]] std::uint32_t share(int blocks, std::size_t peers) const {
-    const std::size_t chunk = tuning::costs_of(context_.topology().link).chunk;
+    const std::size_t chunk = tuning::chunk_of_a_block(context_.topology().link, static_cast<unsigned>(blocks));
     return static_cast<std::uint32_t>(
         round_down(std::min(room() / static_cast<unsigned>(blocks), chunk / peers), kernel::share_grain));
   }

@@ -56,6 +56,21 @@ __device__ __forceinline__ void store_relaxed(void* address, uint64_t a, uint64_
   asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(global(address)), "l"(a), "l"(b) : "memory");
 }
 
+// These two do nothing if `wanted` is 0. The compiler would branch round each, and work out its address in the branch.
+__device__ __forceinline__ void load_relaxed_if(uint32_t wanted, const void* address, uint64_t& a, uint64_t& b) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2]; }"
+               : "+l"(a), "+l"(b)
+               : "l"(global(address)), "r"(wanted)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_relaxed_if(uint32_t wanted, void* address, uint64_t a, uint64_t b) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.relaxed.sys.global.v2.b64 [%0], {%1, %2}; }" ::"l"(global(address)),
+      "l"(a), "l"(b), "r"(wanted)
+      : "memory");
+}
+
 __device__ __forceinline__ void store_release(void* address, uint64_t a, uint64_t b) {
   asm volatile("st.release.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(global(address)), "l"(a), "l"(b) : "memory");
 }
@@ -120,10 +135,40 @@ __device__ __forceinline__ uint64_t nanoseconds() {
 // Keeps the compiler from putting off the arithmetic that leads to a value.
 __device__ __forceinline__ void compute_now(uint64_t value) { asm volatile("" ::"l"(value)); }
 
+// The same, and it forgets how the value came about, so that it does not work that out again at each use.
+template <class T>
+__device__ __forceinline__ void keep(T& value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+}
+
+// The assembler moves the wait ahead of all arithmetic, but not ahead of an event for profilers that depends on it.
+// That event has no other effect.
+__device__ __forceinline__ void finish_arithmetic(uint64_t result) {
+  asm volatile("{ .reg .pred p; setp.eq.u64 p, %0, 0; @p pmevent 0; }" ::"l"(result) : "memory");
+}
+
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// The policy is an operand, since of two predicated loads to one register the second would wait for the first.
+__device__ __forceinline__ uint4 load_vector(const void* address, bool evict_first) {
+  uint64_t first;
+  uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  uint4 value;
+  asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(global(address)), "l"(evict_first ? first : normal)
+               : "memory");
+  return value;
 }
 
 __device__ __forceinline__ void admit_next_kernel() {

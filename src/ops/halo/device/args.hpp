@@ -45,10 +45,11 @@ struct Addend {
 
 struct HaloArgs {
   Collective collective;
-  std::byte* shared;          // rank 0's part of the plan's symmetric memory: flags, and the two halves of the inbox
+  std::byte* shared;  // rank 0's part of the plan's symmetric memory: Arrivals, flags, and the two halves of the inbox
   std::uint64_t peer_stride;  // from one rank's part to the next
   std::uint64_t halves[2];
-  Word* rounds;  // how many this plan has finished; one copy for each block
+  RankMask neighbours;  // local ranks
+  Word* rounds;         // how many this plan has finished; one copy for each block
   const FaceTask* faces;
   const SumTask* sums;
   const Addend* addends;

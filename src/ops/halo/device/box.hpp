@@ -52,7 +52,7 @@ struct alignas(16) Box {
   std::uint32_t levels : 23;  // where they start in the plan's list
 };
 
-/// In place of a type that all boxes of a launch can be moved in: each finds its own.
+/// In place of a type that all narrow boxes of a launch can be moved in: each finds its own.
 struct AnyUnit;
 
 /// A box of one array.
@@ -63,15 +63,18 @@ class Cells {
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* first() const { return array_ + box_.origin; }
 
-  /// Calls `function.operator()<Unit>()` with the widest type that this box can be moved in, unless one is `Known`.
+  /// Whether it can be moved in whole items.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_wide() const { return alignment() % item_bytes == 0; }
+
+  /// Calls `function.operator()<Unit>()` with the widest type that this box can be moved in. For one that is not wide,
+  /// that may be `Known`.
   template <class Known = AnyUnit, class Function>
   PEERHEAP_HOST_DEVICE void with_unit(Function function) const {
-    [[maybe_unused]] const auto bits =
-        static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(first())) | box_.unit;
-    if constexpr (!std::is_same_v<Known, AnyUnit>) {
-      function.template operator()<Known>();
-    } else if (bits % 16 == 0) {
+    [[maybe_unused]] const std::uint32_t bits = alignment();
+    if (std::is_same_v<Known, Item> || is_wide()) {
       function.template operator()<Item>();
+    } else if constexpr (!std::is_same_v<Known, AnyUnit>) {
+      function.template operator()<Known>();
     } else if (bits % 8 == 0) {
       function.template operator()<std::uint64_t>();
     } else if (bits % 4 == 0) {
@@ -135,6 +138,10 @@ class Cells {
   }
 
  private:
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t alignment() const {
+    return static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(first())) | box_.unit;
+  }
+
   template <class Unit>
   struct Units {
     static constexpr std::uint32_t count = item_bytes / sizeof(Unit);

@@ -5,7 +5,7 @@
 
 namespace peerheap::kernel {
 
-/// It is no step of the communicator, so that it waits for nobody and other collectives may follow before its end.
+/// It waits for nobody and has no sequence number, so other collectives may follow before its end.
 template <Wire wire, class Unit>
 struct HaloBegin {
   using Args = HaloArgs;
@@ -25,11 +25,10 @@ struct HaloExchange {
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     const Round<wire, Direction::forward, G, Unit> round(group, grid, args);
-    Step step(group, grid, args.collective);
-    step.post_call();
+    NeighbourStep<G> step(group, grid, args.collective);
+    round.greet(step);
     if (args.sends) round.send(step.ok());
-    if (grid.block == 0) step.check_calls();
-    step.admit_next_kernel_early();
+    round.meet(step);
     round.receive(step);
     round.finish(step);
   }

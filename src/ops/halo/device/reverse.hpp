@@ -17,12 +17,11 @@ struct HaloReverse {
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
     const Round<wire, Direction::reverse, G> round(group, grid, args);
-    Step step(group, grid, args.collective);
-    step.post_call();
+    NeighbourStep<G> step(group, grid, args.collective);
+    round.greet(step);
     round.send(step.ok());
     if (step.ok()) round.clear_halos();
-    if (grid.block == 0) step.check_calls();
-    step.admit_next_kernel_early();
+    round.meet(step);
     if (wire == Wire::packets || round.await(step, 0, 1)) {
       PEERHEAP_NO_UNROLL
       for (std::uint32_t index = round.subgroup().index; index < args.sum_count; index += round.subgroup().count) {
@@ -36,8 +35,8 @@ struct HaloReverse {
 
  private:
   template <class Round, Group G>
-  PEERHEAP_HOST_DEVICE static void add(const Round& round, Step<G>& step, const Args& args, const SumTask& task,
-                                       std::uint32_t at) {
+  PEERHEAP_HOST_DEVICE static void add(const Round& round, NeighbourStep<G>& step, const Args& args,
+                                       const SumTask& task, std::uint32_t at) {
     const Cells cells = round.cells(task.array, task.cells);
     const std::uint32_t end = at + task.step < task.end ? at + task.step : task.end;
     Total total{};

@@ -6,14 +6,14 @@
 // release-stores n into the flag of each part that it has written, which the reader acquires. Flags only grow. A plan
 // keeps to one wire, in both directions, and has its own inbox and count of rounds, so plans cannot disturb each other.
 //
-// Why a half can be reused. A round ends with a step of the communicator (step.hpp), which no rank finishes before
-// every peer has begun it, and so has finished round n - 1. A rank sends round n + 1 only after its own round n.
+// Why a half can be reused. A round ends with a NeighbourStep, which no rank finishes before each neighbour has begun
+// it, and so has finished round n - 1. A rank sends round n + 1 only after its own round n.
 // Every packet of a half is rewritten each time, so all that a reader can find instead of round n's is round n - 2's.
 #pragma once
 
 #include "kernel/dense_packets.hpp"
-#include "kernel/step.hpp"
 #include "ops/halo/device/args.hpp"
+#include "ops/halo/device/neighbour_step.hpp"
 
 namespace peerheap::kernel {
 
@@ -66,85 +66,101 @@ PEERHEAP_COLD void fill_cells(ThreadSubgroup subgroup, Cells cells, std::uint32_
                  [&](std::uint32_t at) { cells.write(at, end, Item{{word, word, word, word}}); });
 }
 
+/// A thread's first item in each direction. In a short exchange it has no other, so where that goes is worked out
+/// before the stream's earlier kernels have ended.
+struct Head {
+  std::byte* sent;  // its tile of packets, less the offset of the round's half; null if it has no such item
+  std::byte* received;
+  std::byte* halo;  // null unless the face can be moved in whole items
+  std::uint32_t at;
+  int peer;
+  Item item;
+};
+
 template <Wire wire, Direction direction, Group G, class Unit = AnyUnit>
 class Round {
  public:
   /// Waits for the stream.
   PEERHEAP_HOST_DEVICE Round(const G& group, Grid grid, const HaloArgs& args)
-      : group_(group), grid_(grid), args_(args), host_group_(ThreadSubgroup::of<wire>(group, grid, args.warps)) {
-    first_task_ = own_first_task();  // tables never change, so this need not wait
-    if (wire == Wire::packets && host_group_.index < args.face_count && first_task_.peer != FaceTask::nobody) {
-      // Loaded before the round's number is, so that the two latencies overlap.
-      head_ = sent(first_task_).template read<Unit>(head_at(), first_task_.end, [] { wait_for_stream(); });
+      : group_(group), grid_(grid), args_(args), subgroup_(ThreadSubgroup::of<wire>(group, grid, args.warps)) {
+    const FaceTask task = own_first_task();  // tables never change, so this need not wait
+    const std::uint32_t at = head_at(task);
+    if (wire == Wire::packets && subgroup_.index < args.face_count) {
+      has_more_ = at < task.end || subgroup_.index + subgroup_.count < args.face_count;
+      if (task.peer != FaceTask::nobody && at < task.end) load_head(task, at);
     }
     wait_for_stream();
     number_ = load<Order::relaxed>(&args.rounds[grid.block]) + 1;
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE const ThreadSubgroup& subgroup() const { return host_group_; }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE const ThreadSubgroup& subgroup() const { return subgroup_; }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Cells cells(std::uint32_t array, const Box& box) const {
     return {args_.arrays[array], box, args_.levels};
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::byte* slot(int owner, std::uint64_t offset) const {
-    return part_of(owner) + args_.halves[number_ & 1] + offset;
+    return part_of(owner) + half() + offset;
   }
+
+  PEERHEAP_HOST_DEVICE void greet(const NeighbourStep<G>& step) const {
+    step.greet(args_.neighbours, [&](int rank) { return arrivals(rank); });
+  }
+
+  PEERHEAP_HOST_DEVICE void meet(NeighbourStep<G>& step) const { step.meet(args_.neighbours, arrivals(comm().rank)); }
 
   /// After a failure nothing is sent, since the neighbours may still be reading either half.
   PEERHEAP_HOST_DEVICE void send(bool ok) const {
     if constexpr (wire == Wire::packets) {
-      bool first = true;
-      for_own_faces(first_task_, [&](const FaceTask& task) {
-        const std::uint32_t head = first ? head_at() : task.end;
-        first = false;
-        if (task.peer == FaceTask::nobody || !ok) return;
+      if (head_.sent != nullptr && ok)
+        DensePackets(head_.sent + half(), number_).send(head_.at % DensePackets::tile, head_.item);
+      if (!ok) return;
+      for_faces_beyond_head([&](const FaceTask& task) {
+        if (task.peer == FaceTask::nobody) return;
         const Cells source = sent(task);
-        host_group_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
-          DensePackets(slot(task.peer, task.remote), number_)
-              .send(at, at == head ? head_ : source.read<Unit>(at, task.end));
+        subgroup_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
+          DensePackets(slot(task.peer, task.remote), number_).send(at, source.read<Unit>(at, task.end));
         });
       });
     } else if (group_.all(ok)) {
-      for_own_faces(first_task_, [&](const FaceTask& task) {
+      for_own_faces(own_first_task(), [&](const FaceTask& task) {
         if (task.peer != FaceTask::nobody)
-          sent(task).template copy</*inward=*/false>(host_group_.lanes, slot(task.peer, task.remote), task.begin,
+          sent(task).template copy</*inward=*/false>(subgroup_.lanes, slot(task.peer, task.remote), task.begin,
                                                      task.end);
       });
       group_.sync();
-      for_faces_by_lane(host_group_.index, host_group_.count, [&](const FaceTask& task) {
+      for_faces_by_lane(subgroup_.index, subgroup_.count, [&](const FaceTask& task) {
         store<Order::synchronizing>(flag(task.peer, task.remote_flag), number_);
       });
     }
   }
 
   /// With `Wire::payload`: acquires every `every`-th part of the faces, from `first` on.
-  PEERHEAP_HOST_DEVICE bool await(Step<G>& step, std::uint32_t first, std::uint32_t every) const {
+  PEERHEAP_HOST_DEVICE bool await(NeighbourStep<G>& step, std::uint32_t first, std::uint32_t every) const {
     for_faces_by_lane(first, every, [&](const FaceTask& task) {
-      const Word* word = flag(comm().rank, task.local_flag);
-      step.wait_for([&] { return device::detail::reached(load<Order::synchronizing>(word), number_); },
-                    [&] { return int{task.peer}; });
+      step.template wait_for_counter<Order::synchronizing>(task.peer, flag(comm().rank, task.local_flag), number_);
     });
     return step.sync();
   }
 
   /// With `Wire::packets`: waits for the item that holds byte `at` of a face.
-  PEERHEAP_HOST_DEVICE bool await_item(Step<G>& step, int peer, std::uint64_t local, std::uint32_t at,
+  PEERHEAP_HOST_DEVICE bool await_item(NeighbourStep<G>& step, int peer, std::uint64_t local, std::uint32_t at,
                                        Item& item) const {
     const DensePackets packets(slot(comm().rank, local), number_);
-    return step.wait_for([&] { return packets.poll(at, item); }, [&] { return peer; });
+    return step.wait_in_line([&] { return packets.poll(at, item); }, [&] { return peer; });
   }
 
   /// Fills the halos.
-  PEERHEAP_HOST_DEVICE void receive(Step<G>& step) const {
-    if (wire == Wire::payload && !await(step, host_group_.index, host_group_.count)) return;
-    for_own_faces(own_first_task(), [&](const FaceTask& task) {
+  PEERHEAP_HOST_DEVICE void receive(NeighbourStep<G>& step) const {
+    if (wire == Wire::payload && !await(step, subgroup_.index, subgroup_.count)) return;
+    if (head_.sent != nullptr) receive_head(step);
+    for_faces_beyond_head([&](const FaceTask& task) {
       const Cells halo = cells(task.halo_array, task.halo);
       if (wire == Wire::payload && task.peer != FaceTask::nobody) {
-        halo.copy</*inward=*/true>(host_group_.lanes, slot(comm().rank, task.local), task.begin, task.end);
+        halo.copy</*inward=*/true>(subgroup_.lanes, slot(comm().rank, task.local), task.begin, task.end);
         return;
       }
-      host_group_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
+      subgroup_.share(task.begin, task.end, item_bytes, [&](std::uint32_t at) {
         const bool arrives = wire == Wire::packets && task.peer != FaceTask::nobody;
         halo.write_from<Unit>(at, task.end, [&](Item& item) {
           return arrives ? await_item(step, task.peer, task.local, at, item) : step.ok();
@@ -156,14 +172,14 @@ class Round {
   /// After `send`. With packets each thread clears what it has read itself, and else the block has met since.
   PEERHEAP_HOST_DEVICE void clear_halos() const {
     for_own_faces(own_first_task(), [&](const FaceTask& task) {
-      fill_cells(host_group_, cells(task.halo_array, task.halo), task.begin, task.end, 0);
+      fill_cells(subgroup_, cells(task.halo_array, task.halo), task.begin, task.end, 0);
     });
   }
 
-  PEERHEAP_HOST_DEVICE void finish(Step<G>& step) const {
-    if (step.sync()) admit_next_kernel();
+  PEERHEAP_HOST_DEVICE void finish(NeighbourStep<G>& step) const {
+    const bool fills = step.finish();
     if (group_.lane() == 0) store<Order::relaxed>(&args_.rounds[grid_.block], number_);
-    if (!step.finish()) return;
+    if (!fills) return;
     const ThreadSubgroup block{0, 1, lanes_of(group_)};
     PEERHEAP_NO_UNROLL
     for (std::uint32_t index = 0; index < args_.face_count; ++index) {
@@ -184,29 +200,77 @@ class Round {
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word* flag(int owner, std::uint32_t index) const {
-    return reinterpret_cast<Word*>(part_of(owner)) + index;
+    return reinterpret_cast<Word*>(part_of(owner) + sizeof(Arrivals)) + index;
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word* arrivals(int owner) const {
+    return reinterpret_cast<Arrivals*>(part_of(owner))->from[number_ & 1];
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Cells sent(const FaceTask& task) const {
     return direction == Direction::forward ? cells(task.edge_array, task.edge) : cells(task.halo_array, task.halo);
   }
 
-  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t head_at() const {
-    return first_task_.begin + (static_cast<std::uint32_t>(host_group_.lanes.lane) * item_bytes);
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint64_t half() const { return args_.halves[number_ & 1]; }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t head_at(const FaceTask& task) const {
+    return task.begin + (static_cast<std::uint32_t>(subgroup_.lanes.lane) * item_bytes);
+  }
+
+  /// Waits for the stream. The item is loaded before the round's number is, so that the two latencies overlap.
+  PEERHEAP_HOST_DEVICE void load_head(const FaceTask& task, std::uint32_t at) {
+    const Cells source = sent(task);
+    const Cells halo = cells(task.halo_array, task.halo);
+    const bool is_wide = direction == Direction::forward && (std::is_same_v<Unit, Item> || halo.is_wide());
+    head_ = {part_of(task.peer) + task.remote + DensePackets::start_of(at),
+             part_of(comm().rank) + task.local + DensePackets::start_of(at),
+             is_wide ? halo.first() + halo.offset(at) : nullptr,
+             at,
+             task.peer,
+             {}};
+    has_more_ = at + subgroup_bytes() < task.end || subgroup_.index + subgroup_.count < args_.face_count;
+    head_.item =
+        source.template read<Unit>(at, task.end, [&] { wait_for_stream(head_.sent, head_.received, head_.halo); });
+  }
+
+  PEERHEAP_HOST_DEVICE void receive_head(NeighbourStep<G>& step) const {
+    const auto fetch = [&](Item& item) {
+      const DensePackets packets(head_.received + half(), number_);
+      return step.wait_in_line([&] { return packets.poll(head_.at % DensePackets::tile, item); },
+                               [&] { return head_.peer; });
+    };
+    if (std::is_same_v<Unit, Item> || head_.halo != nullptr) {
+      if (Item item; fetch(item)) item.write(head_.halo);
+      return;
+    }
+    const FaceTask task = own_first_task();
+    cells(task.halo_array, task.halo).template write_from<Unit>(head_.at, task.end, fetch);
+  }
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t subgroup_bytes() const {
+    return static_cast<std::uint32_t>(subgroup_.lanes.size) * item_bytes;
+  }
+
+  template <class Function>
+  PEERHEAP_HOST_DEVICE void for_faces_beyond_head(Function function) const {
+    if (!has_more_) return;
+    FaceTask first = own_first_task();
+    if (head_.sent != nullptr) first.begin += subgroup_bytes();
+    for_own_faces(first, function);
   }
 
   /// A subgroup that has none gets one that it does not use. Every table has room for one.
   [[nodiscard]] PEERHEAP_HOST_DEVICE FaceTask own_first_task() const {
-    return args_.faces[host_group_.index < args_.face_count ? host_group_.index : 0];
+    return args_.faces[subgroup_.index < args_.face_count ? subgroup_.index : 0];
   }
 
   /// Tasks are copies, which no store makes the compiler load again.
   template <class Function>
   PEERHEAP_HOST_DEVICE void for_own_faces(FaceTask task, Function function) const {
     PEERHEAP_NO_UNROLL
-    for (std::uint32_t index = host_group_.index; index < args_.face_count;) {
+    for (std::uint32_t index = subgroup_.index; index < args_.face_count;) {
       function(task);
-      index += host_group_.count;
+      index += subgroup_.count;
       if (index < args_.face_count) task = args_.faces[index];
     }
   }
@@ -214,7 +278,7 @@ class Round {
   /// One lane for each of those that have a neighbour.
   template <class Function>
   PEERHEAP_HOST_DEVICE void for_faces_by_lane(std::uint32_t first, std::uint32_t every, Function function) const {
-    host_group_.share(first, args_.face_count, every, [&](std::uint32_t index) {
+    subgroup_.share(first, args_.face_count, every, [&](std::uint32_t index) {
       if (args_.faces[index].peer != FaceTask::nobody) function(args_.faces[index]);
     });
   }
@@ -222,9 +286,9 @@ class Round {
   const G& group_;
   Grid grid_;
   const HaloArgs& args_;
-  ThreadSubgroup host_group_;
-  FaceTask first_task_;
-  Item head_{};  // with packets: the first item that this thread sends
+  ThreadSubgroup subgroup_;
+  Head head_{};
+  bool has_more_ = wire == Wire::payload;
   Word number_;
 };
 

@@ -19,7 +19,8 @@ struct Endpoint {
   HostWords* host;
   std::uint32_t control_blocks;  // where in a workspace they start, with one for each peer
   std::uint32_t channels;
-  std::uint32_t chunk_bytes;  // at most
+  std::uint32_t chunk_bytes;   // at most
+  std::uint32_t buffer_bytes;  // in each of a pair's two buffers
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE ControlBlock& from(int peer) const {
     return comm.here<ControlBlock>(control_blocks)[peer];
@@ -52,9 +53,10 @@ struct Call {
   Role role = Role::post;
   bool has_poller = false;  // a poller follows this post
   bool on_call = false;     // it stays even while no message is pending
+  bool is_alone = false;    // the launch's other blocks have left
   bool resident = false;    // a poller stays while its peers are late, for as long as the host's heart beats
   Word launch_number = 0;   // a poller's number, among those of its role
-  Word eager_blocks = 0;    // for the eager kernel: 16 bits for each message
+  Word message_blocks = 0;  // for the eager and buffered kernels: 16 bits for each message
 };
 
 template <std::uint32_t n>

@@ -24,17 +24,28 @@ class Deadline {
     const auto wait = MessageWait::of(op->message.sends, op->message.tag, op->peer == any_peer, op->number);
     const Reason reason = spin_wait_.check(at.comm, peer, wait.word);
     if (reason == Reason::none) return;
-    // What has been written is still being read, or its own launches have the deadline.
-    if (reason != Reason::aborted && ring.op() == op && (ring.is_busy() || is_just_complete(ring))) return;
-    if (reason != Reason::aborted && op->message.by_engine && call.by_engine < 0) return;
+    if (reason != Reason::aborted && is_still_copying(at, *op)) return;
+    if (reason != Reason::aborted && op->message.by_engine && call.by_engine < 0)
+      return;  // its launches have the deadline
     give_up(at, *op, peer, reason);
   }
 
  private:
-  /// It stays so, and is no excuse twice, if another rank's failure may have overwritten it.
-  PEERHEAP_HOST_DEVICE bool is_just_complete(const Ring& ring) {
-    if (!ring.is_complete() || excused_ == ring.progress()) return false;
-    excused_ = ring.progress();
+  /// Whether what has been written is still being read: this message, or one that a receive is queued behind, whose
+  /// sender may have buffered both and left. A ring that is complete is no excuse twice, since it stays so if another
+  /// rank's failure may have overwritten it.
+  PEERHEAP_HOST_DEVICE bool is_still_copying(const Endpoint& at, const Op& op) {
+    Word complete = 0;
+    PEERHEAP_NO_UNROLL
+    for (int peer = 0; peer < at.comm.size; ++peer) {
+      if (peer != op.peer && op.peer != any_peer) continue;
+      const Ring ring(at, peer, op.message.sends);
+      if (op.message.sends ? ring.op() != &op : ring.op() == nullptr) continue;
+      if (ring.is_busy()) return true;
+      if (ring.is_complete()) complete += ring.progress();
+    }
+    if (complete == 0 || complete == excused_) return false;
+    excused_ = complete;
     return true;
   }
 

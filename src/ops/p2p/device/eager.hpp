@@ -8,19 +8,23 @@
 #pragma once
 
 #include "ops/p2p/device/progress.hpp"
+#include "ops/p2p/device/tally.hpp"
 
 namespace peerheap::kernel::p2p {
 
 struct EagerKernel {
   using Args = CallWith<4>;
 
-  /// A block's part in one message's 16 bits of the tally: it has arrived, and perhaps failed.
-  static constexpr Word arrival = 1;
-  static constexpr Word setback = 0x100;
-  static constexpr Word setbacks = 0xFF00FF00FF00FF00;
-
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid grid, const Args& args) {
+    args.at.comm.poll_pause_ns != 0 ? move<true>(group, grid, args) : move<false>(group, grid, args);
+  }
+
+ private:
+  /// On pinned memory the loads of one word take turns, each with its own round trip. There one lane loads for its
+  /// block.
+  template <bool takes_turns, Group G>
+  PEERHEAP_HOST_DEVICE static void move(const G& group, Grid grid, const Args& args) {
     int index = 0;
     int part = grid.block;
     PEERHEAP_NO_UNROLL
@@ -30,19 +34,22 @@ struct EagerKernel {
     Word* const own_cursor = &args.at.state->side(message.peer, message.sends).cursors[message.queue];
     ControlBlock& here = args.at.from(message.peer);
     ControlBlock& there = args.at.to(message.peer);
-    Word* const counter = &args.ops->arrivals;
     const SizeClass size = class_of(message.bytes);
 
-    wait_for_stream(message.data, message.slots, message.header().words_at(0).first, own_cursor, &here, &there, counter,
+    wait_for_stream(message.data, message.slots, message.header().words_at(0).first, own_cursor, &here, &there,
                     args.at.comm.counters, Slots::room(size));
     const Item head = message.sends ? Slot::head(lanes, message.data, message.bytes) : Item{};
     const Cursor cursor{load<Order::cpu_only>(own_cursor)};
-    const Word consumed = load<Order::cpu_only>(&here.consumed[message.queue]);
+    const Word consumed = takes_turns ? 0 : load<Order::cpu_only>(&here.consumed[message.queue]);
     const bool usable = !has_failed(args.at.comm) && cursor.waiting() == 0;
     SlotUse place = SlotUse::of_queue(message.queue, cursor.position());
     bool ok = false;
     if (message.sends) {
-      if (usable && (cursor.word & cursor.clean_bit(size)) != 0 && finds_slot(args, message, cursor, consumed)) {
+      const bool has_slot =
+          takes_turns ? group.all(group.lane() != 0 || finds_slot(args, message, cursor,
+                                                                  load<Order::cpu_only>(&here.consumed[message.queue])))
+                      : finds_slot(args, message, cursor, consumed);
+      if (usable && (cursor.word & cursor.clean_bit(size)) != 0 && has_slot) {
         if (lanes.lane == 0) {
           store<Order::cpu_only>(&there.headers[message.queue][cursor.position() % queue_depth],
                                  message.header().in(place).words_at(cursor.position()));
@@ -53,34 +60,34 @@ struct EagerKernel {
       }
       ok = group.all(ok);
     } else {
-      ok = receive(group, lanes, args, message, cursor.position(), place, usable);
+      ok = receive<takes_turns>(group, lanes, args, message, cursor.position(), place, usable);
     }
 
-    Word counts = (ok ? arrival : arrival + setback) << (16 * index);
+    Tally tally{};
     if (group.lane() == 0) {
-      if (grid.blocks > 1) counts += add<Order::cpu_only>(counter, counts);
-      if (is_done(args, counts, index) && message.sends) {
+      tally = Tally::arrive<Order::cpu_only>(args, grid, index, ok);
+      if (tally.is_done(index) && message.sends) {
         store<Order::cpu_only>(own_cursor, cursor.advanced().word);
-      } else if (is_done(args, counts, index)) {
+      } else if (tally.is_done(index)) {
         store<Order::cpu_only>(&there.consumed[message.queue], cursor.position() + 1U);
         if (place.slot >= Slots::reserved)
           store<Order::cpu_only>(&there.acks[static_cast<int>(size)][place.slot], place.use);
         accumulate(own_cursor, Cursor::step);  // a receive with another tag may be counting itself in
       }
-      if (grid.blocks > 1 && (counts & ~setbacks) == args.eager_blocks) store<Order::relaxed>(counter, 0);
       if (args.has_poller && grid.block == 0) accumulate(&args.at.state->posts_with_poller, 1);
     }
-    const bool left_over = group.lane() == 0 && (counts & ~setbacks) == args.eager_blocks && (counts & setbacks) != 0;
-    if (!group.all(!left_over)) hand_on(group, args, counts);
+    if (!group.all(!tally.leaves_work())) run_block(group, {0, 1, 0, 1}, args, args.messages, tally.done());
   }
 
- private:
   PEERHEAP_HOST_DEVICE static int blocks_of(const Args& args, int index) {
-    return static_cast<int>(args.eager_blocks >> (16 * index) & 0xFF);
+    return static_cast<int>(args.message_blocks >> (16 * index) & 0xFF);
   }
 
-  PEERHEAP_HOST_DEVICE static bool is_done(const Args& args, Word counts, int index) {
-    return ((counts ^ args.eager_blocks) >> (16 * index) & 0xFFFF) == 0;
+  template <Group G>
+  PEERHEAP_HOST_DEVICE static WordPair load_for_all(const G& group, const WordPair* header) {
+    const bool loads = group.lane() == 0;
+    const WordPair words = loads ? load<Order::cpu_only>(header) : WordPair{no_offer, no_offer};
+    return {group.first(words.first, group.size()), group.first(words.second, group.size())};
   }
 
   /// A sender that has only just got ahead waits a moment, which takes less than the engine would.
@@ -95,7 +102,7 @@ struct EagerKernel {
   }
 
   /// `place` starts as the queue's own slot, whose packets are polled beside the header, and becomes the header's.
-  template <Group G>
+  template <bool takes_turns, Group G>
   PEERHEAP_HOST_DEVICE static bool receive(const G& group, Lanes lanes, const Args& args, const Descriptor& message,
                                            std::uint32_t position, SlotUse& place, bool usable) {
     constexpr int polls = 5;
@@ -107,13 +114,15 @@ struct EagerKernel {
     bool whole = false;
     PEERHEAP_NO_UNROLL
     for (int round = 0;; ++round) {
+      const WordPair seen = takes_turns ? load_for_all(group, header_at) : WordPair{};
       PEERHEAP_NO_UNROLL
       for (int poll = 0; usable && !whole && poll < polls; ++poll) {
-        const WordPair words = load<Order::cpu_only>(header_at);
+        const WordPair words = takes_turns ? seen : load<Order::cpu_only>(header_at);
         Item item;
         const bool arrived = packets.poll(at < bytes ? at : 0, item);
         if (words.first != expected.first || words.second != expected.second) {
           const MessageHeader header(words);
+          if (!header.is_at(position) && takes_turns) break;
           if (!header.is_at(position)) continue;
           usable =
               header.tag() == message.tag && header.has_data() && !header.place().cleared && agrees(message, header);
@@ -142,26 +151,9 @@ struct EagerKernel {
     int rounds = 16;
 #if defined(__CUDA_ARCH__)
     rounds += static_cast<int>(message.bytes / 2048);
-    if (args.role != Role::post && args.eager_blocks == 1) rounds = 400;
+    if (args.role != Role::post && args.message_blocks == 1) rounds = 400;
 #endif
-    if (round >= rounds) return false;
-    if (args.role != Role::wait && round == 1 && load<Order::cpu_only>(&args.outcomes->awaited) == 0) return false;
-    const ReceiveState& from = args.at.state->with(message.peer).receiving;
-    const auto position = Cursor{load<Order::relaxed>(&from.cursors[shared_queue])}.position();
-    const Word work = load<Order::relaxed>(&from.unread) | load<Order::relaxed>(&args.at.state->remaining);
-    const WordPair shared =
-        load<Order::relaxed>(&args.at.from(message.peer).headers[shared_queue][position % queue_depth]);
-    return work == 0 && !MessageHeader(shared).is_at(position) && !has_failed(args.at.comm);
-  }
-
-  /// Only the first lane has the tally, and needs it.
-  template <Group G>
-  PEERHEAP_HOST_DEVICE static void hand_on(const G& group, const Args& args, Word counts) {
-    std::uint32_t done = 0;
-    PEERHEAP_NO_UNROLL
-    for (int index = 0; index < static_cast<int>(args.count); ++index)
-      done |= is_done(args, counts, index) ? 1U << index : 0;
-    run_block(group, {0, 1, 0, 1}, args, args.messages, done);
+    return round < rounds && (round != 1 || is_awaited(args)) && engine_is_idle(args.at, message.peer);
   }
 };
 

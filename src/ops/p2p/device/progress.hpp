@@ -186,7 +186,7 @@ class Leader {
     const bool streams = (held(at.state->streaming[0]) | held(at.state->streaming[1])) != 0;
     if (streams && grid_.piece + 1 < grid_.pieces && grid_.blocks > 1) {
       admit_next_kernel();  // which is of the same kind
-      if (rests_ % 4 == 0 && departures() != departed_) return false;
+      if (call_.is_alone || (rests_ % 4 == 0 && departures() != departed_)) return false;
     }
 
     const bool has_own_channel = static_cast<std::uint32_t>(grid_.blocks) <= at.channels;
@@ -356,13 +356,15 @@ static_assert(sizeof(Helper) <= sizeof(Leader));
 
 /// Out of line, so that its needs take no registers from the eager kernel.
 template <Group G>
-PEERHEAP_COLD void run_block(G group, Grid grid, const Call& call, const Descriptor* messages, std::uint32_t skipped) {
+PEERHEAP_COLD void run_block(G group, Grid grid, const Call& call, const Descriptor* messages, std::uint32_t skipped,
+                             bool is_alone = false) {
   auto& shared = group.template shared<Shared>();
   Leader* leader = nullptr;
   Helper* helper = nullptr;
   if (group.lane() == 0) {
     shared.job.kind = grid.block == 0 ? Job::Kind::none : Job::Kind::move_chunks;
-    const Call& near = *new (shared.call) Call(call);
+    Call& near = *new (shared.call) Call(call);
+    near.is_alone = is_alone;
     if (grid.block == 0) leader = new (shared.first_lane) Leader(near, messages, skipped, grid, shared.job);
     if (grid.block != 0) helper = new (shared.first_lane) Helper(near, grid);
   }

@@ -45,6 +45,7 @@ class Receiver {
     if (own_.streaming != nullptr) {
       if (const Ring ring(at_, peer_, false); ring.is_complete() && !was_overwritten()) {
         ring.end();
+        if (own_.cleared->header.is_buffered()) release(own_.cleared->queue);
         deliver(*own_.cleared);
         own_.cleared = nullptr;
         return true;
@@ -66,10 +67,7 @@ class Receiver {
       const auto size = static_cast<int>(class_of(op.header.bytes()));
       store<Order::cpu_only>(&at_.to(peer_).acks[size][place.slot], place.use);
     }
-    if (op.queue != shared_queue) {
-      own_.held_queues &= ~(1U << op.queue);
-      consume(op.queue, position(op.queue));
-    }
+    if (op.queue != shared_queue) release(op.queue);
     deliver(op);
   }
 
@@ -113,6 +111,12 @@ class Receiver {
     accumulate(&own_.cursors[queue], Cursor::step);
   }
 
+  /// Consumes a header that has held its queue until its data was read.
+  PEERHEAP_HOST_DEVICE void release(std::uint32_t queue) const {
+    own_.held_queues &= ~(1U << queue);
+    consume(queue, position(queue));
+  }
+
   /// A copy engine runs on after a failure, so a sender that gives up says so first. The reason comes through the
   /// hosts.
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool was_overwritten() const {
@@ -124,12 +128,17 @@ class Receiver {
 
   /// Whoever read the ring for the last message has had a fence since.
   PEERHEAP_HOST_DEVICE void clear_to_send(Op& op, MessageHeader header) const {
+    own_.cleared = &op;
+    if (header.is_buffered()) {
+      std::byte* const buffers = inbox_of(at_, peer_, false, SizeClass::buffered);
+      return Ring(at_, peer_, false)
+          .begin(op, header.bytes(), buffers + (std::size_t{header.id()} * at_.buffer_bytes), /*buffered=*/true);
+    }
     const std::uint32_t count = own_.clearances + 1;
     store<Order::cpu_only>(&at_.to(peer_).clear_to_send, ClearToSend::of(count, header).word);
     if (header.bytes() > eager_limit)
       Ring(at_, peer_, false).begin(op, header.bytes(), inbox_of(at_, peer_, false, SizeClass::large));
     own_.clearances = count;
-    own_.cleared = &op;
   }
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool read_headers() const {
@@ -160,13 +169,14 @@ class Receiver {
     const std::uint32_t at = position(queue);
     const MessageHeader header(load<Order::cpu_only>(place_of(queue, at)));
     if (!header.is_at(at)) return false;
-    if (header.has_data() && header.place().cleared) (void)load<Order::synchronizing>(place_of(queue, at));
+    if (header.has_data() ? header.place().cleared : header.is_buffered())
+      (void)load<Order::synchronizing>(place_of(queue, at));
     if (header.kind() == Kind::late_data) {
       take_late_data(header);
     } else if (Op* op = find_receive(header.tag())) {
       table_of(at_, op->message)[header.tag()].remove(*op);
       match(*op, header, queue);
-      if (queue != shared_queue && header.has_data()) {
+      if (queue != shared_queue && header.kind() != Kind::announcement) {
         own_.held_queues |= 1U << queue;
         return true;
       }

@@ -8,6 +8,8 @@
 // Who writes what. The sender releases `filled` for a chunk's place in the ring, and the receiver `drained`, which lets
 // the place be filled again. Both hold the message's count and the row, so none is stale. The first rows need only the
 // clear-to-send, which the receiver releases after all its reads of the message before.
+//
+// A receiver moves a buffered message in the same way. All its chunks are there from the start, so it uses no flags.
 #pragma once
 
 #include "ops/p2p/device/args.hpp"
@@ -82,8 +84,10 @@ class Ring {
 
   [[nodiscard]] PEERHEAP_HOST_DEVICE Op* op() const { return side_.streaming; }
 
-  PEERHEAP_HOST_DEVICE void begin(Op& op, Word bytes, std::byte* ring) const {
-    const Word count = side_.transfers + 1;
+  PEERHEAP_HOST_DEVICE void begin(Op& op, Word bytes, std::byte* ring, bool buffered = false) const {
+    const Word begun = side_.begun + 1;
+    const Word transfers = side_.transfers + (buffered ? 0 : 1);
+    const Word count = buffered ? begun | (buffered_bit >> row_bits) : transfers;
     const Word streaming = held(state_.streaming[sends_]) | (Word{1} << peer_);
     const Word other_way = held(state_.streaming[!sends_]);
     const bool has_requests = state_.totals.in_background != 0;
@@ -99,7 +103,8 @@ class Ring {
                              {stamp(count, 0), channel + 1 < channels ? stamp(count, 0) : none});
     }
     store<Order::cpu_only>(&state_.streaming[sends_], streaming);
-    side_.transfers = count;
+    side_.transfers = transfers;
+    side_.begun = begun;
     side_.streaming = &op;
     side_.chunks = all.count() * all.channels;  // the last row's count even if they are empty
     if (has_requests) tell_host(streaming | other_way);
@@ -135,7 +140,7 @@ class Ring {
 
   /// Grows while the pair's large messages move.
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word progress() const {
-    return (side_.transfers << 32) + load<Order::relaxed>(&transfer_.moved);
+    return (side_.begun << 32) + load<Order::relaxed>(&transfer_.moved);
   }
 
   /// Whether this end has work that does not need the other. A copy engine's is not known here.
@@ -165,13 +170,17 @@ class Ring {
     const Rows all = Rows::of(at_, view.bytes);
     const Range part = share_of(all.bytes, all.chunk, (std::size_t{row} * all.channels) + view.channel);
     std::byte* const own = view.own + part.begin;
-    std::byte* const ring = view.ring + all.in_ring(row, view.channel);
+    std::byte* const ring = view.ring + (is_buffered(next) ? part.begin : all.in_ring(row, view.channel));
     if (sends_) prefetch_to_l2(own, static_cast<std::uint32_t>(part.bytes));
     const Word after = all.has(row + 1) ? next + 1 : none;
     const bool claimed = device::detail::replace(&transfer_.next_row[view.channel], next, after);
     view.next = claimed ? after : none;
     if (claimed)
-      chunk = {sends_ ? ring : own, sends_ ? own : ring, part.bytes, flag_for(all, view.channel, row), next,
+      chunk = {sends_ ? ring : own,
+               sends_ ? own : ring,
+               part.bytes,
+               is_buffered(next) ? nullptr : flag_for(all, view.channel, row),
+               next,
                &transfer_.moved};
     return claimed;
   }
@@ -192,9 +201,11 @@ class Ring {
  private:
   static constexpr Word none = ChannelView::none;
   static constexpr int row_bits = 24;
+  static constexpr Word buffered_bit = Word{1} << 63;  // in a stamp
 
   /// It is never `none`.
   PEERHEAP_HOST_DEVICE static Word stamp(Word count, std::uint32_t row) { return (count << row_bits) + row + 1; }
+  PEERHEAP_HOST_DEVICE static bool is_buffered(Word stamp) { return (stamp & buffered_bit) != 0; }
   PEERHEAP_HOST_DEVICE static std::uint32_t row_of(Word stamp) { return (stamp - 1) % (Word{1} << row_bits); }
 
   PEERHEAP_HOST_DEVICE static std::byte* address(const Word& word) {
@@ -206,7 +217,7 @@ class Ring {
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool can_move(std::uint32_t channel, Word next) const {
     const std::uint32_t row = row_of(next);
     const ControlBlock& block = at_.from(peer_);
-    if (sends_ && row < ring_rows) return true;
+    if (sends_ ? row < ring_rows : is_buffered(next)) return true;
     // Not a choice of array that is then indexed: under UBSan, GCC 12 indexes a copy of it.
     const Word flag = load<Order::synchronizing>(sends_ ? &block.drained[row % ring_rows][channel]
                                                         : &block.filled[row % ring_rows][channel]);

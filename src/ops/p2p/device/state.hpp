@@ -127,6 +127,7 @@ struct alignas(128) Side {
   Op* streaming;   // the large message that has the ring
   Word chunks;     // that it has
   Word transfers;  // how many have had the ring, which both ends agree on
+  Word begun;      // the same with those that came from a buffer
 };
 
 struct SendState : Side {
@@ -141,10 +142,10 @@ struct SendState : Side {
 };
 
 struct ReceiveState : Side {
-  Line awaiting;              // matched with an announcement
-  Op* cleared;                // the one of those that its sender has been told to send
+  Line awaiting;              // matched with an announcement, or with a buffered message
+  Op* cleared;                // the one of those that its sender has been told to send, or whose buffer is being read
   Line arriving;              // their data is in a slot
-  std::uint32_t held_queues;  // a bit for each whose next header is one of those
+  std::uint32_t held_queues;  // a bit for each whose next header has its data here
   std::uint32_t clearances;
   Word unread;  // how many are in `unexpected`
   Unexpected* store;

@@ -3,7 +3,7 @@
 // A sender appends a header for each message to a queue in the receiver's control block. All messages with one tag take
 // the same queue, which keeps them in order. The first few tags get a queue of their own, and the others share one.
 // An eager message's data goes, as packets, into a slot of the receiver's inbox. A large message, or one that finds no
-// free slot, is only announced, and its data follows later.
+// free slot, is only announced, and its data follows later. buffered.hpp has a third way, for middle sizes.
 //
 // Who writes what. The sender writes headers, slots, the ring and `filled`. The receiver writes the rest of the
 // sender's control block. Headers and packets carry their own flags, so they need no fence.
@@ -20,8 +20,9 @@
 namespace peerheap::kernel::p2p {
 
 /// An inbox has a part for each size of message, which is allocated when a pair first needs it.
-enum class SizeClass : std::uint8_t { tiny, small, medium, large };
-inline constexpr int size_classes = 4;
+/// The part for large ones is a ring. Those among them that are not too large may take a buffer instead.
+enum class SizeClass : std::uint8_t { tiny, small, medium, large, buffered };
+inline constexpr int size_classes = 5;
 inline constexpr int eager_classes = 3;
 
 PEERHEAP_HOST_DEVICE constexpr Word most_bytes(SizeClass size) {
@@ -69,11 +70,11 @@ struct SlotUse {
 };
 
 /// Its two words may arrive apart, so each starts with two bits that tell the queue's laps apart. The first goes on
-/// with the tag, layout and element, and the second with the kind, the id of an announced message, and the size and
-/// slot.
+/// with the tag, layout and element, and the second with the kind, the id of an announced message or the number of a
+/// buffer, and the size and slot.
 class MessageHeader {
  public:
-  enum class Kind : std::uint8_t { with_data, announcement, late_data };
+  enum class Kind : std::uint8_t { with_data, announcement, late_data, buffered };
 
   static constexpr std::uint32_t ids = 1U << 18;
 
@@ -103,7 +104,11 @@ class MessageHeader {
     return static_cast<std::uint8_t>(bits(first_, 0, 7));
   }
   [[nodiscard]] PEERHEAP_HOST_DEVICE Kind kind() const { return static_cast<Kind>(bits(second_, 60, 2)); }
-  [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_data() const { return kind() != Kind::announcement; }
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool is_buffered() const { return kind() == Kind::buffered; }
+
+  /// As packets in a slot.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_data() const { return bits(second_, 60, 1) == 0; }
+
   [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t id() const { return bits(second_, 41, 18); }
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word bytes() const {
     return has_data() ? bits(second_, 0, 18) : second_ % (Word{1} << 41);
