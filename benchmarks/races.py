@@ -10,6 +10,8 @@ KIB, MIB = 1 << 10, 1 << 20
 SMALL, LARGER, LARGEST = [KIB, 16 * KIB], [128 * KIB, MIB], 32 * MIB
 TORCH_BLOCKS = 24
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-to-all")
+SHARDS = [*SMALL, *LARGER, LARGEST]
+DROP_IN_CALLS = ("all-reduce", *COLLECTIVES, "broadcast", "reduce")
 USUAL_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS=8"  # CUDA's default, which MPS lowers
 
 Rows = list[list[object]]
@@ -67,12 +69,34 @@ class Races(Runner):
             for it in self.bench("ordinary", "all-reduce", *options)
         ]
 
+    def pinned(self) -> Rows:
+        """Ordinary arrays on the GPU, and the workspace in host memory."""
+        options = sizes(KIB, *LARGER, 8 * MIB, LARGEST), "--memory=pinned", "--buffers=ordinary", "--no-nccl"
+        every = (self.bench(f"pinned-{name}", name, *options) for name in ("all-reduce", "all-gather"))
+        return [
+            [self.ranks, readable(reduced["bytes"]), how(reduced), reduced["microseconds"], gathered["microseconds"]]
+            for reduced, gathered in zip(*every, strict=True)
+        ]
+
+    def engines(self) -> Rows:
+        rows: Rows = []
+        for result in self.launch("flashinfer"):
+            finished = (it for it in result["peers"] if it["microseconds"])
+            best = min(finished, key=lambda it: it["microseconds"], default=None)
+            size = readable(result["bytes"])
+            call = "all-reduce" if result["operation"] == "all_reduce" else "with RMSNorm"
+            times = against(result["microseconds"], result["best_peer_microseconds"])
+            rows.append([self.ranks, call, result["rows"], size, *times, best and f"{best['peer']}, {best['variant']}"])
+        return rows
+
+    def _on_both_memories(self, name: str) -> Results:
+        return self.bench(name, name, "--max-blocks=256", sizes(*SHARDS), "--buffers=symmetric,ordinary")
+
     def collectives(self) -> Rows:
         """NCCL's best is the faster of its kernels and, where it has them, its collectives by copy engines."""
-        shards = [*SMALL, *LARGER, LARGEST]
-        rows: Rows = [[self.ranks, readable(size)] for size in shards]
+        rows: Rows = [[self.ranks, readable(size)] for size in SHARDS]
         for name in COLLECTIVES:
-            ours = self.bench(name, name, "--max-blocks=256", sizes(*shards), "--buffers=symmetric,ordinary")
+            ours = self._on_both_memories(name)
             theirs = list(ours)
             if name != "reduce-scatter":
                 options = "--max-blocks=256", sizes(MIB, LARGEST)
@@ -82,6 +106,27 @@ class Races(Runner):
                 time, best, gain = against(symmetric["microseconds"], *nccl)
                 row += [time, ordinary["microseconds"], best, gain]
         return rows
+
+    def drop_in(self) -> Rows:
+        """Its speed-up over NCCL for each call, and the most that it takes of the time of peerheap's own API."""
+        every = []
+        for name in DROP_IN_CALLS:
+            ours = self.bench(f"drop-in-{name}", name, "--drop-in", sizes(*SHARDS), "--buffers=ordinary")
+            every.append(zip(ours, self._on_both_memories(name)[::2], strict=True))
+        rows: Rows = []
+        time = "nccl_ordinary_microseconds"
+        for size, *calls in zip(SHARDS, *every, strict=True):
+            gains = [against(ours[time], theirs[time])[2] for ours, theirs in calls]
+            rows.append([self.ranks, readable(size), *gains, max(it[time] / it["microseconds"] for it, _ in calls)])
+        return rows
+
+    def drop_in_start(self) -> Rows:
+        wrapper = self.programs / "peerheap", "nccl", "--"
+        ours = self.run("start-drop-in", *wrapper, *self.torchrun_command("nccl_start.py"))
+        return [
+            [it["what"], it["value"], theirs["value"]]
+            for it, theirs in zip(ours, self.torchrun("start-nccl", "nccl_start.py"), strict=True)
+        ]
 
     def halo(self) -> Rows:
         rows: Rows = []

@@ -19,9 +19,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from races import COLLECTIVES, Races, Rows
+from races import COLLECTIVES, DROP_IN_CALLS, Races, Rows
 
 GPU, NCCL, PYTHON, MPI = "a GPU", "NCCL", "torchrun and the package", "a build with MPI"
+FLASHINFER = "a build with FlashInfer"
 ON_CPU = ("mpi", "process-group")  # the page has all other tables for a GPU
 TORCH_CALLS = ("all-reduce", "with `async_op`", "all-gather", "reduce-scatter", "batch")
 
@@ -47,6 +48,16 @@ def tables(races: list[Races]) -> dict[str, Table]:
             stacked(Races.all_reduce),
         ),
         "ordinary": Table("ranks | size | peerheap | NCCL | speed-up", stacked(Races.ordinary)),
+        "engines": Table(
+            "ranks | call | rows | size | peerheap | best of theirs | speed-up | which",
+            stacked(Races.engines),
+            (GPU, FLASHINFER),
+        ),
+        "pinned": Table(
+            "ranks | size | algorithm, blocks | all-reduce | all-gather",
+            lambda: fewest.pinned() + (middle.pinned() if middle is not fewest else []),
+            (GPU,),
+        ),
         "collectives": Table(
             "ranks | shard" + "".join(f" | {name} | ordinary | NCCL | speed-up" for name in COLLECTIVES),
             stacked(Races.collectives),
@@ -75,6 +86,10 @@ def tables(races: list[Races]) -> dict[str, Table]:
         "torch-training": Table(
             "ranks | step | peerheap | NCCL | speed-up", stacked(Races.torch_training), (GPU, PYTHON)
         ),
+        "drop-in": Table(
+            f"ranks | size | {' | '.join(DROP_IN_CALLS)} | of our own API's time", stacked(Races.drop_in), (GPU, NCCL)
+        ),
+        "drop-in-start": Table("what | drop-in | NCCL", middle.drop_in_start, (GPU, NCCL, PYTHON)),
         "halo": Table("shape" + "".join(f" | {each.ranks} ranks | NCCL | speed-up" for each in races), halos),
         "heat": Table("ranks | peerheap | NCCL | speed-up", middle.heat),
         "messages": Table(
@@ -109,6 +124,7 @@ def look_around(programs: Path) -> dict[str, bool]:
         NCCL: "with NCCL" in info,
         PYTHON: bool(shutil.which("torchrun") and importlib.util.find_spec("peerheap")),
         MPI: bool(shutil.which("mpirun")) and (programs / "bench-mpi-all-reduce").exists(),
+        FLASHINFER: (programs / "bench-flashinfer").exists(),
     }
 
 

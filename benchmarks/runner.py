@@ -33,6 +33,8 @@ class Runner:
         command = self.programs / "peerheap", "launch", "-n", self.ranks, "--", self.programs / f"bench-{name}"
         return self.run(name, *command)
 
+    def torchrun_command(self, script: str) -> list[object]:
+        return ["torchrun", "--standalone", f"--nproc-per-node={self.ranks}", Path(__file__).with_name(script)]
+
     def torchrun(self, name: str, script: str, *options: str, setting: str = "") -> Results:
-        command = "torchrun", "--standalone", f"--nproc-per-node={self.ranks}", Path(__file__).with_name(script)
-        return self.run(name, *command, *options, setting=setting)
+        return self.run(name, *self.torchrun_command(script), *options, setting=setting)

@@ -23,7 +23,7 @@ __device__ bool is_out_of_time() {
   return late;
 }
 
-__global__ void start_clock() { deadline_ns = device::detail::nanoseconds() + 5'000'000'000; }
+__global__ void start_clock(unsigned long long allowed_ns) { deadline_ns = device::detail::nanoseconds() + allowed_ns; }
 
 }  // namespace
 }  // namespace peerheap
@@ -76,10 +76,11 @@ std::vector<Variant> Peers::variants(const Rows& rows) const {
   add.operator()<4>();
   add.operator()<8>();
   if (comm_.size() == 2 && rows.residual != nullptr && rows.width == two_ranks::kHidden) add_two_ranks(all, rows);
+  const unsigned long long allowed_ns = 1'000'000'000 + (1000 * rows.elements());  // for all runs of one variant
   for (Variant& variant : all) {
-    variant.reset = [this, own = variant.reset] {
+    variant.reset = [this, allowed_ns, own = variant.reset] {
       own();
-      start_clock<<<1, 1, 0, processor_.stream().cuda()>>>();
+      start_clock<<<1, 1, 0, processor_.stream().cuda()>>>(allowed_ns);
       comm_.synchronize(processor_.stream());
     };
   }

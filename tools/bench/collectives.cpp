@@ -24,10 +24,13 @@ class CollectiveRace {
     const std::size_t count = bytes / size_of(track_.type);
     const auto sample = [&](std::uint64_t seed) { return make_sample(bytes, seed); };
     std::optional<double> nccl;
+    std::optional<double> nccl_ordinary;
     if (track_.nccl != nullptr) {
       for (const Workload& theirs :
-           track_.nccl->ways_to(operation_, {track_.type, nullptr, nullptr, sample, {}}, count))
+           track_.nccl->ways_to(operation_, {track_.type, nullptr, nullptr, sample, {}}, count)) {
         nccl = std::min(nccl.value_or(1e300), track_.stopwatch.measure(theirs));
+        if (!nccl_ordinary) nccl_ordinary = nccl;
+      }
     }
     for (const Buffers buffers : track_.options.buffers) {
       auto [input, output] = arenas.of(buffers);
@@ -40,7 +43,7 @@ class CollectiveRace {
           if (input == output) ours.reset = [] {};
           const double microseconds = track_.stopwatch.measure(ours);
           rows.push_back({bytes, to_string(buffers), to_string(choice.algorithm), choice.blocks, choice.bytes_sent,
-                          microseconds, nccl});
+                          microseconds, nccl, std::nullopt, nccl_ordinary});
         }
       }
     }

@@ -24,7 +24,7 @@ struct Row {
   double microseconds;
   std::optional<double> nccl_microseconds{};
   std::optional<CaseFigures> figures{};
-  std::optional<double> nccl_ordinary_microseconds{};  // for all-reduce; the other is the best on any memory
+  std::optional<double> nccl_ordinary_microseconds{};  // for collectives; the other is the best on any memory
 };
 
 struct Report {
