@@ -41,12 +41,12 @@ std::unique_ptr<Context> withdraw(std::unique_ptr<Context>& context) noexcept {
     static std::atomic<void*> inherited;
     inherited = context.release();
   }
-  if (context && context->topology().gpu) --os::per_process<Counts>().open_on_gpus;
   return std::move(context);
 }
 
 void leave_without_waiting(std::unique_ptr<Context> context) noexcept {
   if (!context) return;
+  if (context->topology().gpu) --os::per_process<Counts>().open_on_gpus;
   // The kernel that looks for unread messages waits for nobody, unless a work queue is blocked.
   const bool needs_no_peer = context->executor().idle() && !context->messages().has_pending();
   if (needs_no_peer && os::poll_for(os::Duration(100), [&] { return context->has_ended(); })) return;
@@ -168,8 +168,9 @@ void Communicator::close() {
   const bool only_rank_here = context->topology().neighbours.in_process == 1;
   const bool uses_nccl = machines_ > 1 || memory_ == Memory::nccl;
   context.reset();
-  // Other ranks of this process may have kernels that wait, or be capturing: see exec/cuda/deferred_free.hpp.
-  if (gpu_ && (only_rank_here || os::per_process<Counts>().open_on_gpus == 0)) exec::free_deferred(os::Duration(20));
+  // Other ranks of this process may have kernels that wait, or be capturing: see exec/cuda/deferred_free.hpp. A rank
+  // counts as open until it has given back all that it has of CUDA's.
+  if (gpu_ && (--os::per_process<Counts>().open_on_gpus == 0 || only_rank_here)) exec::free_deferred(os::Duration(20));
   if (uses_nccl) nccl::wait_for_background();
   if (failure) failure->raise();
 }
