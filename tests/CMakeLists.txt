@@ -16,6 +16,7 @@ function(add_test_program name)
 endfunction()
 
 add_library(fake-nccl MODULE nccl/fake_nccl.cpp)
+target_include_directories(fake-nccl PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(fake-nccl PRIVATE peerheap-headers peerheap-internal)
 # ThreadSanitizer takes it for a race when the C library frees a loaded module's thread-local storage.
 target_compile_options(fake-nccl PRIVATE -ftls-model=initial-exec)

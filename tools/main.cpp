@@ -50,9 +50,9 @@ Option machines_option(std::vector<int>& machines) {
 void count_ranks(std::optional<int>& ranks, const std::vector<int>& machines) {
   if (machines.empty()) return;
   const int total = std::accumulate(machines.begin(), machines.end(), 0);
-  if (total > rank_limit || ranks.value_or(total) != total)
-    throw UsageError(
-        text("--machines has ", total, " ranks, and must have ", ranks ? text(*ranks) : text("at most ", rank_limit)));
+  if (total > job_rank_limit || ranks.value_or(total) != total)
+    throw UsageError(text("--machines has ", total, " ranks, and must have ",
+                          ranks ? text(*ranks) : text("at most ", job_rank_limit)));
   ranks = total;
 }
 

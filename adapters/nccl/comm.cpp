@@ -1,5 +1,6 @@
 #include "comm.hpp"
 
+#include <charconv>
 #include <unordered_map>
 
 #include "group.hpp"
@@ -32,6 +33,9 @@ Settings Settings::with(const Config* config) const {
   }
   if (const auto setting = variable("NCCL_COMM_BLOCKING"); setting == "0" || setting == "1")
     changed.blocking = setting == "1";
+  const std::string_view cap = variable("NCCL_MAX_CTAS");
+  if (int blocks = 0; std::from_chars(cap.begin(), cap.end(), blocks).ec == std::errc() && blocks > 0)
+    changed.max_blocks = blocks;
   return changed;
 }
 

@@ -56,8 +56,7 @@ void Operation::reduce_scatter(const Reduction& reduction) const {
 }
 
 void Operation::broadcast(int root) const {
-  if (comm.rank() == root && input != output) copy(input, output, count);
-  check(peerheap_broadcast(comm.core(), output, count, type.dtype, root, stream, &options));
+  check(peerheap_broadcast_from(comm.core(), input, output, count, type.dtype, root, stream, &options));
 }
 
 void Operation::all_gather() const {

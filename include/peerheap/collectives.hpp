@@ -46,6 +46,7 @@ void reduce_scatter(Communicator& comm, ConstArrayRef input, ArrayRef output, St
 struct BroadcastOptions {
   Algorithm algorithm = Algorithm::automatic;  ///< in `two_shot`, each rank passes one slice on
   int max_blocks = 0;
+  std::optional<ConstArrayRef> source{};  ///< what the root sends in place of `data`, which then gets a copy too
 };
 
 /// Copies the root's `data` into every other rank's. Peers reach `data` directly.

@@ -120,8 +120,8 @@ class Communicator {
 
   /// Gives the ranks that call this within `timeout` of each other a new communicator, in their old order. The default
   /// is the communicator's own timeout; nobody waits for a dead rank. A rank that comes too late gets Timeout, and
-  /// has left. If another rank is lost meanwhile it throws PeerLost, and may be called again. The ranks must be on one
-  /// machine.
+  /// has left. If another rank is lost meanwhile it throws PeerLost, and may be called again, unless the ranks span
+  /// machines: see docs/machines.md.
   [[nodiscard]] Communicator shrink(std::optional<std::chrono::milliseconds> timeout = {});
 
   /// Waits for this rank's queued operations, and leaves. Not collective. Closing twice is harmless.

@@ -254,6 +254,11 @@ peerheap_status peerheap_reduce(peerheap_comm* comm, const void* input, void* ou
 peerheap_status peerheap_broadcast(peerheap_comm* comm, void* data, size_t count, peerheap_dtype dtype, int root,
                                    peerheap_stream stream, const peerheap_collective_options* options);
 
+/// The same from the root's `input`, into every rank's `output`. The other ranks need no `input`.
+peerheap_status peerheap_broadcast_from(peerheap_comm* comm, const void* input, void* output, size_t count,
+                                        peerheap_dtype dtype, int root, peerheap_stream stream,
+                                        const peerheap_collective_options* options);
+
 /// `count` is that of one rank's shard. In the forms that end in `_v`, `counts` is a host array with one for each rank.
 peerheap_status peerheap_all_gather(peerheap_comm* comm, const void* input, void* output, size_t count,
                                     peerheap_dtype dtype, peerheap_stream stream,

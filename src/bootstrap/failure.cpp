@@ -41,11 +41,14 @@ Failure Failure::current() {
   }
 }
 
-std::string Failure::encode() const { return pack(kind, message.substr(0, 4096), rank, operation, sequence); }
+std::string Failure::encode() const {
+  return pack(kind, message.substr(0, 4096), rank, operation, sequence, awaits_cause);
+}
 
 Failure Failure::decode(std::string_view bytes) {
   Reader in(bytes);
-  return {in.get<Kind>(), in.get<std::string>(), in.get<int>(), in.get<std::string>(), in.get<std::uint64_t>()};
+  return {in.get<Kind>(),        in.get<std::string>(),   in.get<int>(),
+          in.get<std::string>(), in.get<std::uint64_t>(), in.get<bool>()};
 }
 
 void Failure::raise() const {

@@ -17,6 +17,7 @@ struct Failure {
   int rank = -1;
   std::string operation{};
   std::uint64_t sequence = 0;
+  bool awaits_cause = false;  // another machine is lost, and may yet say why
 
   static Failure of(const Error& error);
 

@@ -243,9 +243,10 @@ std::unique_ptr<HostGroup> HostGroup::split(std::optional<int> color, int key) {
 PeerStatus HostGroup::read_peer_status(const Inbox& inbox) const {
   PeerStatus peer_status;
   // A rank that shrink has dropped may not know it, and still write to the new host group.
-  const auto first = std::ranges::find_if(
-      inbox.failures, [this](const auto& entry) { return std::ranges::count(members_, entry.first) != 0; });
-  if (first != inbox.failures.end()) peer_status.failure = first->second;
+  for (const auto& [sender, failure] : inbox.failures) {
+    const bool says_more = !peer_status.failure || (peer_status.failure->awaits_cause && !failure.awaits_cause);
+    if (says_more && std::ranges::count(members_, sender) != 0) peer_status.failure = failure;
+  }
   for (int peer = 0; peer < size(); ++peer) {
     if (contains(inbox.disconnected, member(peer))) peer_status.ended |= only(peer);
     if (contains(inbox.left, member(peer))) {
@@ -304,8 +305,11 @@ void HostGroup::fail_on_error(const std::function<void()>& wait) {
   try {
     wait();
   } catch (const Error& error) {
-    if (!peer_status().failure) fail(Failure::of(error));
-    peer_status().failure.value_or(Failure::of(error)).raise();
+    Failure failure = Failure::of(error);
+    failure.awaits_cause = await_cause_ && failure.kind == Failure::Kind::peer_lost && failure.rank < 0;
+    if (!peer_status().failure) fail(failure);
+    if (await_cause_ && peer_status().failure.value_or(failure).awaits_cause) await_cause_();
+    peer_status().failure.value_or(failure).raise();
   }
 }
 

@@ -23,8 +23,8 @@ struct Part {
 struct PeerStatus {
   RankSet left = 0;  // in good order
   RankSet dead = 0;
-  std::optional<Failure> failure;
-  RankSet ended = 0;     // whose process is gone, whether they left or died
+  std::optional<Failure> failure;  // the first, or the first that does not await its cause
+  RankSet ended = 0;               // whose process is gone, whether they left or died
   RankSet vanished = 0;  // without a goodbye. They are the dead, or with `tolerate_exits` count as having left
 };
 
@@ -101,6 +101,9 @@ class HostGroup final : StatusSource {
   /// still there is dropped, the host group fails everywhere, which ends that rank's waits.
   std::unique_ptr<HostGroup> shrink(os::Duration timeout);
 
+  /// The local ranks here of the members of a group that was made from this one.
+  [[nodiscard]] RankSet ranks_of(const HostGroup& child) const;
+
   /// The two halves of a split's vote. `choose` gives the members in their new order, and none without a colour.
   static std::string ballot(std::optional<int> color, int key);
   static std::vector<int> choose(const std::vector<Part>& ballots, std::optional<int> color);
@@ -134,6 +137,9 @@ class HostGroup final : StatusSource {
 
   /// Runs such a wait. If it throws, the host group fails, and this throws whichever failure came first.
   void fail_on_error(const std::function<void()>& wait);
+
+  /// Lets `fail_on_error` wait for the cause of a failure that awaits one. An empty one takes it back.
+  void on_unnamed_loss(std::function<void()> await_cause) { await_cause_ = std::move(await_cause); }
 
   /// What to tell them if this rank's thread was interrupted halfway through a call.
   [[nodiscard]] Failure interruption(const char* operation) const;
@@ -218,6 +224,7 @@ class HostGroup final : StatusSource {
   std::atomic<os::Clock::time_point> waiting_since_{};
   std::atomic<std::uint64_t> questions_ = 0;
   std::function<bool()> is_idle_;
+  std::function<void()> await_cause_;
   StatusSource* more_to_show_ = nullptr;
   StatusEntry entry_{*this};
 };

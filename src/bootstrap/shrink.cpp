@@ -23,9 +23,9 @@ struct Count {
 std::unique_ptr<HostGroup> HostGroup::shrink(os::Duration timeout) {
   if (left_) {
     throw InvalidArgument(
-        text("shrink: rank ", rank_,
+        text("shrink: rank ", name(),
              " has left this communicator, as one does that is too late for shrink or is interrupted in it"),
-        rank_, "shrink");
+        name(), "shrink");
   }
   // These rounds are numbered apart, since after a failure the ranks may differ in how many others they have had.
   const std::uint64_t first_round = (std::uint64_t{1} << 63) | (++shrinks_ << 16);
@@ -33,13 +33,12 @@ std::unique_ptr<HostGroup> HostGroup::shrink(os::Duration timeout) {
     auto child =
         form_child(first_round, [&] { return count_survivors(first_round, timeout); }, Failure::Kind::peer_lost);
     const PeerStatus now = peer_status();
-    RankSet dropped = first_ranks(size()) & ~now.left & ~now.dead;
-    for (const int survivor : child->parents_names_) dropped &= ~only(survivor);
+    const RankSet dropped = first_ranks(size()) & ~now.left & ~now.dead & ~ranks_of(*child);
     if (dropped != 0 && !now.failure) {
       fail({Failure::Kind::peer_lost,
-            text("rank ", rank_, " called shrink, and went on without ", rank_list(dropped, std::identity()),
-                 " after waiting ", seconds(timeout)),
-            rank_, "shrink"});
+            text("rank ", name(), " called shrink, and went on without ",
+                 rank_list(dropped, [this](int rank) { return name(rank); }), " after waiting ", seconds(timeout)),
+            name(), "shrink"});
     }
     return child;
   } catch (const std::exception&) {
@@ -53,13 +52,20 @@ std::unique_ptr<HostGroup> HostGroup::shrink(os::Duration timeout) {
   }
 }
 
+RankSet HostGroup::ranks_of(const HostGroup& child) const {
+  RankSet ranks = 0;
+  for (int rank = 0; rank < size(); ++rank)
+    ranks |= std::ranges::count(child.members_, member(rank)) != 0 ? only(rank) : 0;
+  return ranks;
+}
+
 // Each round, a rank tells those that it still counts whom it counts, and drops whoever is silent or was dropped by
 // another. It stops when all that it counts have named the same set, so every member of the result has chosen it.
 std::vector<int> HostGroup::count_survivors(std::uint64_t first_round, os::Duration timeout) {
   RankSet counted = first_ranks(size());
   const auto too_late = [&](int peer) {
-    return Timeout(text("rank ", rank_, " came too late for shrink, and rank ", peer, " went on without it"), rank_,
-                   "shrink");
+    return Timeout(text("rank ", name(), " came too late for shrink, and rank ", name(peer), " went on without it"),
+                   name(), "shrink");
   };
   std::uint64_t number = first_round;
   const auto tell = [&](RankSet listeners, Count count) {

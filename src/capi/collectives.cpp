@@ -65,6 +65,16 @@ peerheap_status peerheap_broadcast(peerheap_comm* comm, void* data, size_t count
   });
 }
 
+peerheap_status peerheap_broadcast_from(peerheap_comm* comm, const void* input, void* output, size_t count,
+                                        peerheap_dtype dtype, int root, peerheap_stream stream,
+                                        const peerheap_collective_options* options) {
+  const Call call(__func__);
+  return call.run([&] {
+    broadcast(call.communicator(comm), array_of(output, count, dtype), root, stream_of(stream),
+              with(options, BroadcastOptions{.source = array_of(input, count, dtype)}));
+  });
+}
+
 peerheap_status peerheap_all_gather(peerheap_comm* comm, const void* input, void* output, size_t count,
                                     peerheap_dtype dtype, peerheap_stream stream,
                                     const peerheap_collective_options* options) {

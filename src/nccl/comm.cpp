@@ -17,12 +17,6 @@ constexpr std::size_t slot_bytes = 256;  // for each rank; more goes in several 
 // For a rank's last words to leave, which NCCL sends from a thread after its kernel has ended.
 constexpr os::Duration time_to_flush{30};
 
-Config config_for(Comm::Purpose purpose) {
-  Config config;
-  if (purpose == Comm::Purpose::hosts) config.least_blocks = config.most_blocks = 1;
-  return config;
-}
-
 // NOLINTBEGIN(concurrency-mt-unsafe): NCCL has no other way to be told where to listen
 
 /// While the variable is set, it takes the place of every id. So without an address, a user's is hidden.
@@ -60,6 +54,12 @@ int settled(int result, ncclComm* handle) {
 }
 
 }  // namespace
+
+Config Comm::config_for(Purpose purpose) {
+  Config config;
+  if (purpose == Purpose::hosts) config.least_blocks = config.most_blocks = 1;
+  return config;
+}
 
 Id Comm::make_id() {
   const MeetingAddress none("");
@@ -152,8 +152,8 @@ void Comm::note(int result) {
 
 void Comm::call(const char* what, const WaitPolicy& policy, std::function<int(ncclComm*, CUstream_st*)> function) {
   const auto lost = [&](const std::string& why) {
-    return PeerLost(text("rank ", policy.rank, " was in ", policy.operation, " when NCCL failed (", why,
-                         "); another rank may have died, left or failed"),
+    return PeerLost(text("rank ", policy.rank, " was in ", policy.operation,
+                         " when NCCL failed. Another rank may have died, left or failed; NCCL says ", why),
                     -1, policy.operation);
   };
   WaitPolicy watchful = policy;

@@ -34,6 +34,9 @@ class Comm : public std::enable_shared_from_this<Comm> {
     std::string address{};
   };
 
+  static Config config_for(Purpose purpose);
+
+  /// NCCL listens for the id's ranks on a thread of this process, until they have come. It serves one communicator.
   static Id make_id();
 
   /// Collective, as are all calls that take a WaitPolicy. They throw InvalidArgument for what NCCL refuses; after
@@ -75,6 +78,9 @@ class Comm : public std::enable_shared_from_this<Comm> {
   /// Makes the connections now, which NCCL would else do in the first transfer, with the host waiting for the peer.
   void connect(std::span<const int> peers, const WaitPolicy& policy);
 
+  /// Zeroed host memory that NCCL can reach.
+  [[nodiscard]] std::shared_ptr<std::byte> host_bytes(std::size_t bytes) const;
+
   /// Any other call that waits for peers. It returns NCCL's result, and must own all that it uses.
   void call(const char* what, const WaitPolicy& policy, std::function<int(ncclComm*, CUstream_st*)> function);
 
@@ -92,7 +98,6 @@ class Comm : public std::enable_shared_from_this<Comm> {
   std::optional<int> use(const std::function<int(ncclComm*)>& function);
   void note(int result);
   [[nodiscard]] int group(std::span<const Transfer> transfers, CUstream_st* stream) const;
-  [[nodiscard]] std::shared_ptr<std::byte> host_bytes(std::size_t bytes) const;
   void end_waits();
 
   ncclComm* handle_;

@@ -228,22 +228,25 @@ std::optional<Communicator> Communicator::split(std::optional<int> color, int ke
 Communicator Communicator::shrink(std::optional<std::chrono::milliseconds> timeout) {
   const ops::ProfilerRange range("shrink");
   Context& context = detail::context_of(*this);
-  if (machines_ > 1) {
-    throw InvalidArgument(
-        "shrink: the ranks span machines, and have no way left to agree on who remains; join anew, with "
-        "from_all_gather or by restarting the job",
-        -1, "shrink");
-  }
+  const os::Duration wait_limit = runtime::resolve_timeout(timeout.value_or(context.timeout()));
   return context.with_host_group([&](HostGroup& host_group) {
-    auto survivors = host_group.shrink(runtime::resolve_timeout(timeout.value_or(host_group.timeout())));
+    if (machines_ > 1 && context.cluster()->survivor_ring().is_used()) {
+      throw InvalidArgument(
+          "shrink: a communicator that spans machines can be shrunk only once; shrink the new one, or join anew", -1,
+          "shrink");
+    }
+    // Another machine may call a timeout later than this one, and then wait as long for a rank of its own.
+    const auto deadline = os::Clock::now() + (2 * wait_limit);
+    auto survivors = host_group.shrink(wait_limit);
     context.watchdog().count_as_thrown();
+    auto hosts = machines_ > 1 ? runtime::join_other_survivors(context, host_group, *survivors, deadline) : nullptr;
     auto windows = context.heap().all_windows();
     // NCCL owns the mappings of its windows, and threads have the same addresses as a rank that they drop.
     const bool can_move = memory_ != Memory::nccl && context.topology().neighbours.in_process == 1;
     heap::relocate(windows, host_group, *survivors, can_move ? &context.backend() : nullptr, context.executor(),
                    &runtime::any_request_on);
-    auto child =
-        std::make_unique<Context>(runtime::BootstrapResult{std::move(survivors), context.topology()}, "shrink");
+    auto child = std::make_unique<Context>(
+        runtime::BootstrapResult{std::move(survivors), context.topology(), std::move(hosts)}, "shrink");
     child->heap().inherit(std::move(windows));
     return Communicator(std::move(child));
   });

@@ -104,6 +104,7 @@ class Context final : public runtime::OpenRank {
     return with_margin;
   }
 
+  [[nodiscard]] os::Duration timeout() const { return host_group_->timeout(); }
   void set_timeout(os::Duration timeout);
 
   /// Fails the communicator on all ranks, which ends its waits. Nothing happens if it has failed already.

@@ -111,11 +111,14 @@ Failure explain(const Fault& fault, const bootstrap::HostGroup& host_group, boot
                    host_group.name(std::countr_zero(dead)), " died while rank ", self, " was in ", where);
   }
   if (fault.reason == Reason::inter_node_failure || fault.reason == Reason::inter_node_loss) {
-    return failure(Failure::Kind::peer_lost, peer, "rank ", self, " lost rank ", peer, " in ", where,
-                   ". That rank is on another machine, ",
-                   fault.reason == Reason::inter_node_failure ? "which has failed; its own error says why"
-                                                              : "and has died, left or failed, or cannot be reached",
-                   network_error ? "; NCCL says " + *network_error : "");
+    Failure loss =
+        failure(Failure::Kind::peer_lost, peer, "rank ", self, " lost rank ", peer, " in ", where,
+                ". That rank is on another machine, ",
+                fault.reason == Reason::inter_node_failure ? "which has failed; its own error says why"
+                                                           : "and has died, left or failed, or cannot be reached",
+                network_error ? "; NCCL says " + *network_error : "");
+    loss.awaits_cause = true;
+    return loss;
   }
   if (fault.reason == Reason::timeout || fault.reason == Reason::inter_node_timeout) {
     return failure(

@@ -194,4 +194,27 @@ std::optional<BootstrapResult> split_by_color(detail::Context& parent, HostGroup
   return BootstrapResult{std::move(child), parent.topology(), std::move(hosts)};
 }
 
+std::shared_ptr<Comm> join_other_survivors(detail::Context& parent, const HostGroup& before, HostGroup& survivors,
+                                           os::Clock::time_point deadline) {
+  const auto [local_ranks, id] =
+      parent.cluster()->survivor_ring().agree(survivors, before.ranks_of(survivors), deadline);
+  const RankMap& old = before.rank_map();
+  std::vector<int> machines;
+  int own = 0;
+  for (int rank = 0; rank < old.size(); ++rank) {
+    if (rank == old.rank()) own = static_cast<int>(machines.size());
+    if (bootstrap::contains(local_ranks[static_cast<std::size_t>(old.machine_of(rank))], old.local_rank_of(rank)))
+      machines.push_back(old.machine_of(rank));
+  }
+  RankMap rank_map(machines, own);
+  std::shared_ptr<Comm> hosts;
+  if (rank_map.machines() == 1) return hosts;
+  survivors.fail_on_error([&, meeting = id] {
+    hosts = Comm::join({meeting}, own, rank_map.size(), parent.topology().ordinal(), Comm::Purpose::hosts,
+                       nccl::WaitPolicy::of(survivors, "shrink"));
+  });
+  survivors.belong_to(std::move(rank_map));
+  return hosts;
+}
+
 }  // namespace peerheap::runtime

@@ -30,6 +30,11 @@ BootstrapResult join_processes(const bootstrap::Job& job, const AllGather& all_g
 std::optional<BootstrapResult> split_by_color(detail::Context& parent, bootstrap::HostGroup& host_group,
                                               std::optional<int> color, int key);
 
+/// The second half of Communicator::shrink where the ranks span machines. `survivors` are those of this machine, and
+/// get their numbers among all. Gives their communicator for the hosts, or null if no other machine is left.
+std::shared_ptr<nccl::Comm> join_other_survivors(detail::Context& parent, const bootstrap::HostGroup& before,
+                                                 bootstrap::HostGroup& survivors, os::Clock::time_point deadline);
+
 /// What tells this rank's machine from others that look the same.
 std::string host_id_of(const CommunicatorOptions& options);
 

@@ -22,6 +22,8 @@ constexpr os::Duration time_to_answer{50};
 // Under MPS, a kernel that outlives its process faults all other clients. No event tells when a graph's have ended.
 constexpr os::Duration time_to_end{20};
 
+constexpr os::Duration time_to_hear = FailureNotices::time_limit + os::Duration(500);
+
 struct WatchThread : os::SharedThread {
   WatchThread() : SharedThread("peerheap-watch", period, 4 * period) {}
 };
@@ -52,10 +54,12 @@ Watchdog::Watchdog(bootstrap::HostGroup& host_group, device::detail::Status& sta
       on_warning_(topology.options.on_warning) {
   auto& task = task_.emplace(os::per_process<WatchThread>(), [this](bool woken) { watch(woken); });
   host_group_.on_peer_status([&task] { task.wake(); });
+  if (nccl_.cluster != nullptr) host_group_.on_unnamed_loss([this] { settle(); });
 }
 
 Watchdog::~Watchdog() {  // NOLINT(bugprone-exception-escape): only if the host is out of memory
   host_group_.on_peer_status(nullptr);
+  host_group_.on_unnamed_loss(nullptr);
   task_.reset();
   abort_kernels();
   os::poll_until([this] { return handlers_running_ == 0; });
@@ -196,6 +200,7 @@ std::optional<Failure> Watchdog::update(const PeerStatus& peer_status, bool on_s
   auto failure = failure_ = diagnose(latest);
   if (!failure) return std::nullopt;
   if (!latest.failure) host_group_.fail(*failure);
+  if (nccl_.cluster != nullptr) nccl_.cluster->notices().announce(*failure, latest.dead != 0);
   settled_ = true;
   const auto report = [handler = on_error_, failure] { hand_to(handler, *failure); };
   ++handlers_running_;
@@ -205,15 +210,34 @@ std::optional<Failure> Watchdog::update(const PeerStatus& peer_status, bool on_s
   return failure;
 }
 
+/// All ranks of this machine listen, since the partner of one may be the dead rank. The first to hear tells the others.
+std::optional<Failure> Watchdog::with_far_cause(Failure loss) {
+  FailureNotices& notices = nccl_.cluster->notices();
+  notices.listen(loss.rank);
+  const auto cause = notices.heard();
+  if (!cause) return os::Clock::now() < alarmed_at_ + time_to_hear ? std::nullopt : std::optional(std::move(loss));
+  loss.message =
+      text(cause->message, ". That is on another machine, so ", loss.message.substr(0, loss.message.find(". ")));
+  loss.rank = cause->rank;
+  loss.awaits_cause = false;
+  host_group_.fail(loss);
+  return loss;
+}
+
 std::optional<Failure> Watchdog::diagnose(const PeerStatus& peer_status) {
   const bool posted = fault_posted();
   // A peer's word comes first, since it may be why that peer is gone. But each rank shows its own side of a mismatch.
   const bool saw_mismatch =
       posted && (status_.fault.reason == Reason::mismatch || status_.fault.reason == Reason::inter_node_mismatch);
-  if (peer_status.failure && !saw_mismatch) return peer_status.failure;
+  if (peer_status.failure && !saw_mismatch)
+    return peer_status.failure->awaits_cause ? with_far_cause(*peer_status.failure) : peer_status.failure;
   if (posted) {
     Failure failure = explain(status_.fault, host_group_, peer_status.dead, hint_,
                               nccl_.cluster != nullptr ? nccl_.cluster->error() : std::nullopt);
+    if (failure.awaits_cause) {
+      host_group_.fail(failure);
+      return std::nullopt;
+    }
     if (status_.fault.reason != Reason::timeout || peer_status.dead != 0 ||
         Call::unpack(status_.fault.mine).is_from_any())
       return failure;

@@ -78,6 +78,9 @@ class Watchdog {
   std::optional<bootstrap::Failure> update(const bootstrap::PeerStatus& peer_status, bool on_shared_thread = false);
   std::optional<bootstrap::Failure> diagnose(const bootstrap::PeerStatus& peer_status);
 
+  /// The loss of another machine, with the reason that it gives. Gives nothing while that may yet come.
+  std::optional<bootstrap::Failure> with_far_cause(bootstrap::Failure loss);
+
   /// A handler of the user's may take any time, which the shared thread does not have.
   void call_on_new_thread(std::function<void()> handler);
 

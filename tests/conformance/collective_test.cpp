@@ -73,11 +73,14 @@ class Collectives {
     EXPECT_TRUE(way.in_place || same_values(type, expected, outputs_[false].take()));
   }
 
-  void spread(std::size_t count, int root, const Way& way) {
+  void spread(std::size_t count, int root, const Way& way, bool from_source = false) {
     const auto trace = start("broadcast", count, way);
     const Bytes expected = values(DataType::byte, count, 0);
-    std::byte* data = outputs_[way.symmetric].place(rank_.me == root ? expected : untouched(count), way.offset);
-    rank_.run([&] { broadcast(rank_.comm, {data, count}, root, rank_.stream, {.algorithm = way.algorithm}); });
+    BroadcastOptions options{.algorithm = way.algorithm};
+    if (from_source) options.source = ConstArrayRef(rank_.me == root ? inputs_[false].place(expected) : nullptr, count);
+    std::byte* data =
+        outputs_[way.symmetric].place(rank_.me == root && !from_source ? expected : untouched(count), way.offset);
+    rank_.run([&] { broadcast(rank_.comm, {data, count}, root, rank_.stream, options); });
     EXPECT_TRUE(same_values(DataType::byte, expected, outputs_[way.symmetric].take()));
   }
 
@@ -228,6 +231,7 @@ TEST_P(Anywhere, BroadcastsFromAndReducesToAnyRoot) {
         for (const std::size_t count : odd_counts(rank)) {
           root = (root + 1) % rank.size;
           checker.spread(count, root, way);
+          if (!way.in_place) checker.spread(count, root, way, /*from_source=*/true);
           checker.reduce_to(count, root, way);
           if (algorithm == Algorithm::pipelined)
             checker.reduce_to(count, root, {Algorithm::ring, way.symmetric, way.in_place, way.offset}, DataType::int32);

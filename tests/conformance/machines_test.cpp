@@ -43,7 +43,6 @@ TEST_P(Machines, ReachMemoryOnlyOnTheirOwn) {
     expect_error<InvalidArgument>([&] { (void)marks.device_view(); }, {"span machines"});
     expect_error<InvalidArgument>([&] { (void)marks.peer_table(); }, {"span machines"});
     expect_error<InvalidArgument>([&] { (void)rank.comm.device_view(); }, {"span machines"});
-    expect_error<InvalidArgument>([&] { (void)rank.comm.shrink(); }, {"span machines"});
     expect_error<InvalidArgument>([&] { recv(rank.comm, own, far, 0, rank.stream, {.up_to = true}); },
                                   {"another machine"});
     const auto splits = rank.ordinary<std::int64_t>(static_cast<std::size_t>(rank.size));
@@ -93,6 +92,22 @@ TEST_P(Machines, SplitIntoOneAndAcross) {
     EXPECT_EQ(std::pair(pair->machines(), pair->rank()), std::pair(2, rank.me == 0 ? 1 : 0));
     EXPECT_EQ(sum_on(*pair), 1 | (1 << far_from(rank, 0)));
   });
+}
+
+TEST_P(Machines, ShrinkToAllWhoCallItButOnlyOnce) {
+  on_ranks([](Rank& rank) {
+    Communicator same = rank.comm.shrink();
+    EXPECT_EQ(std::tuple(same.rank(), same.size(), same.machines()),
+              std::tuple(rank.me, rank.size, rank.comm.machines()));
+    expect_error<InvalidArgument>([&] { (void)rank.comm.shrink(); }, {"only once"});
+    const auto x = rank.ordinary<int>(1);
+    rank.fill(x, 1);
+    all_reduce(same, x, x, rank.stream);
+    same.synchronize(rank.stream);
+    EXPECT_EQ(rank.read(x)[0], rank.size);
+  });
+  if (GetParam().on_gpu || ranks_here() == 1) return;
+  EXPECT_TRUE(os::poll_for(10s, [] { return find_in_nccl<int()>("fakeNcclIds")() == 0; })) << "a listener is left";
 }
 
 TEST_P(Machines, FailAnAllocationOnAllAndGoOn) {

@@ -3,7 +3,7 @@
 // Where NCCL leaves room, it takes the strict side. A send waits for its receive. A group runs in rounds of one send
 // and one receive for each peer. A peer that is gone, or a size that differs, shows as an asynchronous error or as
 // nothing, and the call stays stuck, like a kernel, until it is revoked. A window has two addresses, and ranks lie 4
-// GiB apart.
+// GiB apart. An id serves once, and only while the process that made it lives.
 //
 // FAKE_NCCL_VERSION sets its version, and FAKE_NCCL_NO_MAPPINGS makes windows register without them. With
 // FAKE_NCCL_DIRECTORY its ranks meet there, and so across network namespaces.
@@ -20,6 +20,7 @@
 #include "memory/backend.hpp"
 #include "memory/heap/offset_allocator.hpp"
 #include "nccl/abi.hpp"
+#include "nccl/fake_root.hpp"
 
 namespace {
 
@@ -63,6 +64,7 @@ struct Process {
   std::atomic<int> comms = 0;
   std::atomic<int> windows = 0;
   std::atomic<int> meetings = 0;
+  std::atomic<int> ids = 0;
   std::atomic<std::size_t> bytes_sent = 0;
   std::atomic<int> start_ms = 0;
   std::atomic<bool> all_fail = false;
@@ -73,6 +75,10 @@ Process& process() { return os::per_process<Process>(); }
 void take_time_to_start() { std::this_thread::sleep_for(os::Duration(process().start_ms)); }
 
 thread_local std::vector<Operation> group;
+
+std::string directory() { return os::env("FAKE_NCCL_DIRECTORY").value_or(os::env("PEERHEAP_SOCKET_DIR").value_or("")); }
+
+os::SocketAddress root_of(const nccl::Id& id) { return {directory(), text("fake-nccl-", id.bytes.data())}; }
 
 }  // namespace
 
@@ -85,19 +91,36 @@ struct ncclWindow_vidmem : nccl::WindowOf228 {
 };
 
 struct ncclComm {
-  explicit ncclComm(std::unique_ptr<bootstrap::HostGroup> ranks)
-      : host_group(std::move(ranks)),
-        pipes(memory::make_window(*host_group, meeting, *memory::make_host_backend(), size() * sizeof(Pipe))),
-        flat(static_cast<std::byte*>(
-            mmap(nullptr, size() * rank_stride, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
-    places.release(0, rank_stride);
-    ++process().comms;
-  }
+  ncclComm() { ++process().comms; }
   ncclComm(const ncclComm&) = delete;
   ncclComm& operator=(const ncclComm&) = delete;
   ~ncclComm() {
-    munmap(flat, size() * rank_stride);
+    revoked = true;
+    if (starting.joinable()) starting.join();
+    if (flat != nullptr) munmap(flat, size() * rank_stride);
     --process().comms;
+  }
+
+  void open(std::unique_ptr<bootstrap::HostGroup> ranks) {
+    host_group = std::move(ranks);
+    pipes = memory::make_window(*host_group, meeting, *memory::make_host_backend(), size() * sizeof(Pipe));
+    flat = static_cast<std::byte*>(
+        mmap(nullptr, size() * rank_stride, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    places.release(0, rank_stride);
+  }
+
+  int join(const nccl::Id& id, int rank, int ranks) {
+    constexpr std::chrono::minutes long_time(5);
+    take_time_to_start();
+    const bool is_address = std::strchr(id.bytes.data(), '#') != nullptr;
+    if (!is_address && !test::check_in(root_of(id), rank, ranks, revoked)) return Result::remote_error;
+    return set_up([&] {
+      bootstrap::Job job{text("NCCL ", id.bytes.data()), rank, ranks};
+      job.socket_directory = directory();
+      open(
+          std::make_unique<bootstrap::HostGroup>(bootstrap::connect_ranks(job, "", long_time), rank, ranks, long_time));
+      return Result::success;
+    });
   }
 
   [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(host_group->size()); }
@@ -147,16 +170,18 @@ struct ncclComm {
 
   std::unique_ptr<bootstrap::HostGroup> host_group;
   memory::Window pipes;
-  std::byte* flat;
+  std::byte* flat = nullptr;
   heap::OffsetAllocator places;
   std::atomic<bool> revoked = false;
   std::atomic<int> error = Result::success;
+  std::thread starting;
 };
 
 extern "C" {
 
 void ncclWorksOnHostMemory() {}
 int fakeNcclComms() { return process().comms; }
+int fakeNcclIds() { return process().ids; }
 int fakeNcclWindows() { return process().windows; }
 std::size_t fakeNcclBytesSent() { return process().bytes_sent; }
 void fakeNcclStartsIn(int milliseconds) { process().start_ms = milliseconds; }
@@ -178,21 +203,26 @@ int ncclGetUniqueId(nccl::Id* id) {
   *id = {};
   (address ? text(*address, '#', ++process().meetings) : os::random_token())
       .copy(id->bytes.data(), id->bytes.size() - 1);
+  if (address) return Result::success;
+  ++process().ids;
+  std::thread([listener = os::Socket::listen(root_of(*id)).value()]() mutable {
+    test::serve_ranks(std::exchange(listener, {}));
+    --process().ids;
+  }).detach();
   return Result::success;
 }
 
-int ncclCommInitRankConfig(ncclComm** comm, int size, nccl::Id id, int rank, nccl::Config* /*config*/) {
-  constexpr std::chrono::minutes long_time(5);
-  take_time_to_start();
-  try {
-    bootstrap::Job job{text("NCCL ", id.bytes.data()), rank, size};
-    job.socket_directory = os::env("FAKE_NCCL_DIRECTORY").value_or(job.socket_directory);
-    const auto transport = bootstrap::connect_ranks(job, "", long_time);
-    *comm = new ncclComm(std::make_unique<bootstrap::HostGroup>(transport, rank, size, long_time));
-    return Result::success;
-  } catch (const Error&) {
-    return Result::remote_error;
+int ncclCommInitRankConfig(ncclComm** result, int size, nccl::Id id, int rank, nccl::Config* config) {
+  auto comm = std::make_unique<ncclComm>();
+  if (config->blocking != 0) {
+    const int outcome = comm->join(id, rank, size);
+    if (outcome == Result::success) *result = comm.release();
+    return outcome;
   }
+  comm->error = Result::in_progress;
+  comm->starting = std::thread([=, it = comm.get()] { it->error = it->join(id, rank, size); });
+  *result = comm.release();
+  return Result::in_progress;
 }
 
 int ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child, nccl::Config* /*config*/) {
@@ -200,7 +230,9 @@ int ncclCommSplit(ncclComm* comm, int color, int key, ncclComm** child, nccl::Co
   take_time_to_start();
   return comm->set_up([&] {
     auto host_group = comm->host_group->split(color == nccl::no_color ? std::nullopt : std::optional(color), key);
-    *child = host_group ? new ncclComm(std::move(host_group)) : nullptr;
+    auto made = host_group ? std::make_unique<ncclComm>() : nullptr;
+    if (made) made->open(std::move(host_group));
+    *child = made.release();
     return Result::success;
   });
 }

@@ -113,6 +113,29 @@ def test_ranks_meet_by_an_id_and_one_line_says_where(clients):
         assert re.fullmatch(rf"NCCL INFO peerheap: rank {rank} of 3 runs on peerheap .* this machine\n6.0", lines)
 
 
+@pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
+def test_vllms_wrapper_finds_the_library_and_calls_it(clients):
+    program = """
+        import torch
+        from vllm.distributed.device_communicators import pynccl_wrapper as vllm
+
+        library, kind = vllm.NCCLLibrary(), vllm.ncclDataTypeEnum.from_torch(torch.bfloat16)
+        if rank == 0:
+            publish("id", bytes(library.ncclGetUniqueId().internal))
+        comm = library.ncclCommInitRank(size, library.unique_id_from_bytes(await_file("id")), rank)
+        x, total, both, theirs = (torch.full((count,), rank + 1.0, dtype=torch.bfloat16) for count in (1, 1, 2, 1))
+        library.ncclAllReduce(x.data_ptr(), total.data_ptr(), 1, kind, vllm.ncclRedOpTypeEnum.ncclSum, comm, None)
+        library.ncclAllGather(x.data_ptr(), both.data_ptr(), 1, kind, comm, None)
+        library.ncclGroupStart()
+        library.ncclSend(x.data_ptr(), 1, kind, 1 - rank, comm, None)
+        library.ncclRecv(theirs.data_ptr(), 1, kind, 1 - rank, comm, None)
+        library.ncclGroupEnd()
+        library.ncclCommDestroy(comm)
+        print(torch.cat([total, both, theirs]).tolist())
+    """
+    assert [said.splitlines()[-1] for said in clients(2, program)] == ["[3.0, 1.0, 2.0, 2.0]", "[3.0, 1.0, 2.0, 1.0]"]
+
+
 def test_the_survivors_of_a_death_name_it_shrink_and_grow_again(clients):
     program = """
         if rank < 3:

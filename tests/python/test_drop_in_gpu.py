@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from programs import run
+from real_nccl import real_nccl
 
 pytestmark = pytest.mark.gpu
 PEERHEAP = sys.executable, "-m", "peerheap"
@@ -23,12 +24,12 @@ torch.cuda.set_device(device)
 """
 
 
-def on_ranks(size, program, **settings):
+def on_ranks(size, program, *options, way="runs on peerheap", **settings):
     environment = {"NCCL_DEBUG": "INFO"} | settings
-    launcher = *PEERHEAP, "launch", "--keep-going", "-n", str(size), "--"
+    launcher = *PEERHEAP, "launch", "--keep-going", "-n", str(size), *options, "--"
     words = [f"{name}={value}" for name, value in environment.items()]
     status, output = run("env", *words, *launcher, *PEERHEAP, "nccl", "--", sys.executable, "-c", program)
-    assert set(re.findall(rf"rank (\d) of {size} runs on peerheap", output)) == set(map(str, range(size))), output
+    assert set(re.findall(rf"rank (\d) of {size} {way}", output)) == set(map(str, range(size))), output
     return status, output
 
 
@@ -112,7 +113,11 @@ def test_pytorchs_survivors_raise_and_name_a_rank_that_is_killed():
     assert sorted(re.findall(r"survivor (\d): .*rank 1 ", output)) == ["0", "2"], output
 
 
-def test_cupy(tmp_path):
+@pytest.mark.parametrize("machines", ["2", "1,1"])
+def test_cupy_on_one_machine_and_passed_on_across_two(tmp_path, machines):
+    way = "runs on peerheap" if machines == "2" else "goes to NVIDIA's NCCL"
+    if machines != "2":
+        real_nccl(2)
     program = f"""
         import os, pathlib, pickle, time
         import cupy
@@ -139,5 +144,5 @@ def test_cupy(tmp_path):
         comm.check_async_error()
         comm.destroy()
     """
-    status, output = on_ranks(2, textwrap.dedent(program))
+    status, output = on_ranks(2, textwrap.dedent(program), f"--machines={machines}", way=way)
     assert status == 0, output

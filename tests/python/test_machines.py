@@ -157,25 +157,6 @@ def test_two_torchruns_of_one_and_two_ranks_find_each_other(fake_nccl, tmp_path,
     assert lines == [f"rank {rank} of machine {min(rank, 1)} has 111" for rank in (0, 0, 1, 1, 2, 2)]
 
 
-def test_a_death_reaches_its_own_machine_and_the_other(fake_nccl):
-    program = """
-        comm = peerheap.init("cpu", timeout=100, on_error=lambda error: None)
-        x = np.ones(1000, "float32")
-        comm.all_reduce(x)
-        if comm.rank == 3:
-            time.sleep(0.2)
-            os.kill(os.getpid(), signal.SIGKILL)
-        try:
-            comm.all_reduce(x)
-        except peerheap.PeerLost as error:
-            say("survivor", comm.rank, np.isnan(x).all(), error)
-    """
-    status, output = launch(4, program, "--machines=2,2", "--keep-going", **fake_nccl)
-    assert status == 128 + 9
-    said = dict(line.removeprefix("survivor ").split(" True ") for line in output.splitlines() if "survivor" in line)
-    assert "rank 3 died" in said["2"] and all("lost rank 3 in all_reduce" in said[rank] for rank in "01"), output
-
-
 @pytest.mark.parametrize(
     ("settings", "phrase"),
     [

@@ -33,14 +33,12 @@ class CollectiveRace {
       }
     }
     for (const Buffers buffers : track_.options.buffers) {
-      auto [input, output] = arenas.of(buffers);
-      if (operation_ == Operation::broadcast && me_ == root) input = output;
+      const auto [input, output] = arenas.of(buffers);
       for (const Algorithm algorithm : track_.options.algorithms) {
         for (const int max_blocks : track_.options.max_blocks) {
           ops::Choice choice{};
           Workload ours{track_.type, input, output, sample, {}, track_.tolerance(algorithm)};
           ours.call = [&] { choice = run(ours, count, algorithm, max_blocks); };
-          if (input == output) ours.reset = [] {};
           const double microseconds = track_.stopwatch.measure(ours);
           rows.push_back({bytes, to_string(buffers), to_string(choice.algorithm), choice.blocks, choice.bytes_sent,
                           microseconds, nccl, std::nullopt, nccl_ordinary});
@@ -64,7 +62,8 @@ class CollectiveRace {
       case Operation::all_to_all:
         return ops::all_to_all(call, whole(arrays.input), whole(arrays.output),
                                {.algorithm = algorithm, .max_blocks = max_blocks});
-      case Operation::broadcast: return ops::broadcast(call, shard(arrays.output), root, {algorithm, max_blocks});
+      case Operation::broadcast:
+        return ops::broadcast(call, shard(arrays.output), root, {algorithm, max_blocks, shard(arrays.input)});
       default:
         return ops::reduce(call, shard(arrays.input), shard(arrays.output), root,
                            {.order = order_of(algorithm), .algorithm = algorithm, .max_blocks = max_blocks});

@@ -64,7 +64,8 @@ struct Prepared {
                 .link = context.topology().link,
                 .speed = context.topology().speed,
                 .algorithm = call.tuned(options.algorithm, Operation::all_reduce, direct(in) && direct(out), in.bytes),
-                .may_reorder = may_reorder(options, input.type())});
+                .may_reorder = may_reorder(options, input.type()),
+                .to_root = !for_all});
   const auto* pieces = std::get_if<ops::Pieces>(&chosen.cut);
   if (pieces != nullptr && in.bytes > pieces->share * kernel::share_count_limit)
     call.refuse("the message needs a larger workspace_bytes");
@@ -94,10 +95,14 @@ void launch_pipeline(const CollectiveCall& call, DataType type, ReduceOp op, con
     return;
   }
   using Receivers = kernel::PipelinedReduceArgs::Receivers;
-  kernel::PipelinedReduceArgs args{
-      call.for_kernel(out), in.data, pipeline, {op, type}, root ? Receivers::root : Receivers::all,
-      root.value_or(0),     {}};
-  for (std::size_t rank = 1; rank <= call.ranks(); ++rank) args.shards.start[rank] = std::min(rank * slice, in.bytes);
+  const bool root_owns_all = root && call.ranks() <= 2;
+  const Receivers to_root = root_owns_all ? Receivers::owner : Receivers::root;
+  kernel::PipelinedReduceArgs args{call.for_kernel(out), in.data, pipeline, {op, type}, root ? to_root : Receivers::all,
+                                   root.value_or(0),     {}};
+  for (int rank = 0; rank < call.context().size(); ++rank) {
+    const bool owns_a_slice = (rank == root) == root_owns_all;
+    args.shards.start[rank + 1] = std::min(args.shards.start[rank] + (owns_a_slice ? slice : 0), in.bytes);
+  }
   launch(call, *schedule, type, args);
 }
 

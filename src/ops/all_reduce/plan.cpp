@@ -115,14 +115,17 @@ kernel::KernelId ring_kernel(DataType type, ReduceOp op, int /*ranks*/) {
   return AllReduceKernels::reducing_id<kernel::AllReduceRing>(type, op, 2);
 }
 
+/// The root of a reduce receives the message once: it reduces all of it if it has one peer, and else none.
 AllReduceSchedule in_a_pipeline(const AllReduceProblem& problem, Algorithm algorithm) {
   const bool ring = algorithm == Algorithm::ring && problem.ranks > 1;
-  const std::size_t slice = slice_of(problem.bytes, problem.ranks);
-  const std::size_t sent = 2 * (problem.bytes - (problem.bytes / problem.ranks));
+  const bool to_root = problem.to_root && !ring && problem.ranks > 1;
+  const std::size_t slice = slice_of(problem.bytes, problem.ranks - (to_root ? 1 : 0));
+  const std::size_t sent = to_root ? problem.bytes : 2 * (problem.bytes - (problem.bytes / problem.ranks));
+  const int stages = to_root && problem.ranks == 2 ? 2 : 3;
   const PipelinePlan plan = PipelinePlan::of(problem, slice,
-                                             {.stages = ring ? (2 * static_cast<int>(problem.ranks)) - 1 : 3,
+                                             {.stages = ring ? (2 * static_cast<int>(problem.ranks)) - 1 : stages,
                                               .sent = sent,
-                                              .moved = 2 * (problem.bytes + sent),
+                                              .moved = (static_cast<unsigned>(stages - 1) * problem.bytes) + (2 * sent),
                                               .to_next_only = ring});
   return {{ring ? Algorithm::ring : Algorithm::pipelined, plan.blocks, true, 1, sent},
           Slices{slice, plan.pipeline},

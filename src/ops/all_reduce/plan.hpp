@@ -41,6 +41,7 @@ struct AllReduceProblem {
   tuning::LinkSpeed speed;
   Algorithm algorithm;
   bool may_reorder = false;  // then a ring is taken in place of `algorithm` if it is cheaper
+  bool to_root = false;      // only one rank gets the result
 
   bool operator==(const AllReduceProblem&) const = default;
 };

@@ -81,7 +81,8 @@ struct BroadcastPipeline {
   Choice run(CollectiveCall& call, const Exchanger& exchanger, std::size_t bytes, int root) const {
     call.description.algorithm = Algorithm::pipelined;
     call.description.blocks = static_cast<std::uint16_t>(plan.blocks);
-    const kernel::PipelinedBroadcast::Args args{exchanger.ends().collective, bytes, slice, plan.pipeline, root};
+    const kernel::PipelinedBroadcast::Args args{
+        exchanger.ends().collective, exchanger.ends().input, bytes, slice, plan.pipeline, root};
     call.submit({ExchangeKernels::id<kernel::PipelinedBroadcast>(), &args, sizeof(args), exec::Ordering::collective,
                  plan.blocks, kernel::block_threads});
     return {Algorithm::pipelined, plan.blocks, plan.bytes_sent};
@@ -153,13 +154,18 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
   const std::size_t block_cap = call.check_options(Operation::broadcast, options.algorithm, options.max_blocks);
   call.check_root(root);
   const Checked array = call.check_array("data", data);
-  Exchanger exchanger(call, data, array, array);
-  if (call.spans_machines()) return internode::broadcast(call, array, root, options.max_blocks);
-  if (call.context().rank() == root) exchanger.keep_output_on_failure();
+  const bool is_root = call.self() == static_cast<std::size_t>(root);
+  const Checked source =
+      is_root && options.source ? call.check_sized("source", *options.source, data.count(), data.type()) : array;
+  call.check_apart_or_at("source", source, "data", array, 0);
+  const bool in_place = source.data == array.data;
+  Exchanger exchanger(call, data, source, array);
+  if (call.spans_machines()) return internode::broadcast(call, source, array, root, options.max_blocks);
+  if (is_root && in_place) exchanger.keep_output_on_failure();
   const kernel::RankMask from_root = kernel::RankMask{1} << root;
 
   const ExchangeProblem problem = exchange_problem(call, array.bytes, array, options.algorithm, block_cap);
-  if (options.algorithm == Algorithm::pipelined)
+  if (options.algorithm == Algorithm::pipelined && call.ranks() > 1)
     return BroadcastPipeline::of(problem).run(call, exchanger, array.bytes, root);
 
   const bool must_forward = options.algorithm == Algorithm::two_shot;
@@ -170,13 +176,15 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
   constexpr double launch_us = 1;
   const double forwarding_us = (2 * half.microseconds) + launch_us;
   const bool pays = call.ranks() > 2 && forwarding_us < straight.microseconds;
-  if (options.algorithm == Algorithm::automatic && may_choose_pipelines(problem.link, problem.direct)) {
+  if (options.algorithm == Algorithm::automatic && call.ranks() > 1 &&
+      may_choose_pipelines(problem.link, problem.direct)) {
     const auto pipeline = BroadcastPipeline::of(problem);
     if (pipeline.plan.microseconds < (pays ? forwarding_us : straight.microseconds))
       return pipeline.run(call, exchanger, array.bytes, root);
   }
   if (!must_forward && (options.algorithm != Algorithm::automatic || !pays)) {
-    return exchanger.run(EvenPattern{array.bytes, array.bytes, from_root, call.all_but(root), Cell::first, Cell::first},
+    const kernel::RankMask receivers = in_place ? call.all_but(root) : call.everyone();
+    return exchanger.run(EvenPattern{array.bytes, array.bytes, from_root, receivers, Cell::first, Cell::first},
                          straight);
   }
 
@@ -187,6 +195,10 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
                 1);
   exchanger.run(EvenPattern{slice, array.bytes, call.everyone(), call.all_but(root), Cell::senders, Cell::senders},
                 half);
+  if (!in_place) {
+    schedule.add(exec::Copy{array.data, source.data, array.bytes});
+    add_poison(call, schedule, array, exec::StreamSlot::own, exec::Schedule::none);
+  }
   call.launch(std::move(schedule));
   return {Algorithm::two_shot, half.blocks, 2 * half.bytes_sent};
 }

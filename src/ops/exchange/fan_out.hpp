@@ -4,48 +4,10 @@
 #pragma once
 
 #include "kernel/rounds.hpp"
-#include "kernel/subgroups.hpp"
+#include "kernel/spread.hpp"
 #include "ops/exchange/pattern.hpp"
 
 namespace peerheap::kernel {
-
-/// Copies whole vectors to `destination(i)` for each i below `count`, skipping null ones, and loads each vector once.
-/// Returns how many bytes that was: none if an address is unaligned, or on the CPU, where memcpy is faster.
-template <class Destination>
-PEERHEAP_HOST_DEVICE std::uint32_t spread([[maybe_unused]] Lanes lanes, [[maybe_unused]] const std::byte* source,
-                                          [[maybe_unused]] std::uint32_t bytes, [[maybe_unused]] int count,
-                                          [[maybe_unused]] Destination destination) {
-#if defined(__CUDA_ARCH__)
-  using Vector = Chunk<16>;
-  constexpr std::uint32_t in_flight = 8;
-  bool aligned = Vector::is_aligned(source);
-  PEERHEAP_NO_UNROLL
-  for (int i = lanes.lane % warp_size; i < count; i += warp_size) aligned &= Vector::is_aligned(destination(i));
-  if (!__all_sync(~0U, aligned)) return 0;
-
-  const std::uint32_t whole = bytes / 16 * 16;
-  const std::uint32_t step = lanes.size * 16;
-  PEERHEAP_NO_UNROLL
-  for (std::uint32_t at = lanes.lane * 16; at < whole; at += in_flight * step) {
-    Vector held[in_flight];
-    PEERHEAP_UNROLL
-    for (std::uint32_t k = 0; k < in_flight; ++k)
-      held[k] = at + (k * step) < whole ? Vector::read(source + at + (k * step)) : Vector{};
-    PEERHEAP_NO_UNROLL
-    for (int i = 0; i < count; ++i) {
-      std::byte* to = destination(i);
-      if (to == nullptr) continue;
-      PEERHEAP_UNROLL
-      for (std::uint32_t k = 0; k < in_flight; ++k) {
-        if (at + (k * step) < whole) held[k].write(to + at + (k * step));
-      }
-    }
-  }
-  return whole;
-#else
-  return 0;
-#endif
-}
 
 template <class Pattern>
 struct FanOut {
@@ -88,12 +50,8 @@ struct FanOut {
                                                       : rounds.slot(step, round, self, self);
         return has(args.targets, rank) && to != from ? to : nullptr;
       };
-      const std::uint32_t done = spread(lanes_of(group), from, static_cast<std::uint32_t>(part.bytes),
-                                        workspace.comm.size, [&](int i) { return place_for(workspace.other(i)); });
-      if (done == part.bytes) return;
-      for_each_rank(group, workspace, workspace.comm.size, [&](Lanes lanes, int rank) {
-        if (std::byte* to = place_for(rank)) copy(lanes, to + done, from + done, part.bytes - done);
-      });
+      spread(lanes_of(group), from, part.bytes, workspace.comm.size,
+             [&](int i) { return place_for(workspace.other(i)); });
     };
     const auto fetch = [&](std::uint32_t round) {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {

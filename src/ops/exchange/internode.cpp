@@ -54,10 +54,11 @@ Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& out
   return steps.finish(output);
 }
 
-Choice broadcast(CollectiveCall& call, const Checked& data, int root, int max_blocks) {
+Choice broadcast(CollectiveCall& call, const Checked& source, const Checked& data, int root, int max_blocks) {
   Hierarchical steps(call, max_blocks);
-  gather_parts(steps, data.data, all_of_root(call, data, root));
-  return steps.finish(call.self() == static_cast<std::size_t>(root) ? Checked{nullptr, 0} : data);
+  gather_parts(steps, source.data, all_of_root(call, data, root));
+  const bool keeps_data = call.self() == static_cast<std::size_t>(root) && source.data == data.data;
+  return steps.finish(keeps_data ? Checked{nullptr, 0} : data);
 }
 
 Choice all_to_all(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks) {

@@ -10,7 +10,7 @@ void gather_parts(Hierarchical& steps, std::byte* input, const Parts& parts);
 
 Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& output, const ShardSizes& shards,
                   int max_blocks);
-Choice broadcast(CollectiveCall& call, const Checked& data, int root, int max_blocks);
+Choice broadcast(CollectiveCall& call, const Checked& source, const Checked& data, int root, int max_blocks);
 Choice all_to_all(CollectiveCall& call, const Checked& input, const Checked& output, int max_blocks);
 
 }  // namespace peerheap::ops::internode

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernel/pipeline.hpp"
-#include "kernel/subgroups.hpp"
+#include "kernel/spread.hpp"
 #include "ops/exchange/pattern.hpp"
 
 namespace peerheap::kernel {
@@ -54,6 +54,7 @@ struct PipelinedExchange {
 struct PipelinedBroadcast {
   struct Args {
     Collective collective;
+    const std::byte* source;  // the root's
     std::size_t bytes;
     std::size_t slice;  // the last ones may be short or empty
     Pipeline pipeline;
@@ -81,16 +82,19 @@ struct PipelinedBroadcast {
       if (self != args.root) return;
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
         const Range part = part_of(peer, chunk);
-        copy<Streaming::source>(lanes, pipeline.cell(step, chunk, peer, self), data + part.begin, part.bytes);
+        std::byte* const cell = pipeline.cell(step, chunk, peer, self);
+        spread(lanes, args.source + part.begin, part.bytes, args.source != data ? 2 : 1,
+               [&](int i) { return i == 0 ? cell : data + part.begin; });
       });
     };
-    // The root needs no copy, so its threads make this rank's own.
+    // This rank's own copy takes the root's place.
     const auto pass_on = [&](std::uint32_t chunk) {
       const Range part = part_of(self, chunk);
-      for_each_other(group, workspace, [&](Lanes lanes, int peer) {
-        copy(lanes, peer == args.root ? data + part.begin : pipeline.cell(step, chunk, peer, self, 1),
-             pipeline.cell(step, chunk, self, args.root), part.bytes);
-      });
+      spread(lanes_of(group), pipeline.cell(step, chunk, self, args.root), part.bytes, workspace.comm.size - 1,
+             [&](int i) {
+               const int peer = workspace.other(i);
+               return peer == args.root ? data + part.begin : pipeline.cell(step, chunk, peer, self, 1);
+             });
     };
     const auto gather = [&](std::uint32_t chunk) {
       for_each_other(group, workspace, [&](Lanes lanes, int peer) {
@@ -101,6 +105,7 @@ struct PipelinedBroadcast {
     };
 
     step.post_call();
+    step.sync();  // whole warps must enter `spread`
     pipeline.run(step, flags, stages(workspace.comm.size), scatter, [&](std::uint32_t turn) {
       if (self == args.root) return;
       if (pipeline.is_busy(turn, 1)) pass_on(turn - 1);

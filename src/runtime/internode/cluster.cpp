@@ -64,12 +64,11 @@ Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::HostGroup& host_g
       scratch_bytes_(std::max(topology.options.workspace_bytes, least_scratch * static_cast<unsigned>(hosts_->size()))),
       room_{nullptr, 2 * mib} {
   const std::vector<int> inter_node = peers_to_connect(host_group.rank_map());
-  std::array<std::shared_ptr<nccl::Comm>, 2> comms;
+  std::vector<std::shared_ptr<nccl::Comm>> comms;
   host_group.fail_on_error([&] {
-    for (auto& comm : comms) {
-      comm = hosts_->split(0, host_group.rank_map().rank(), nccl::Comm::Purpose::network,
-                           nccl::WaitPolicy::of(host_group, operation));
-    }
+    using Purpose = nccl::Comm::Purpose;
+    for (const auto purpose : {Purpose::network, Purpose::network, Purpose::hosts})
+      comms.push_back(hosts_->split(0, hosts_->rank(), purpose, nccl::WaitPolicy::of(host_group, operation)));
   });
   agree_across(*hosts_, host_group, operation, [&] {
     host_group.together(operation, [&] {
@@ -82,6 +81,8 @@ Cluster::Cluster(std::shared_ptr<nccl::Comm> hosts, bootstrap::HostGroup& host_g
     return "";
   });
   for (const auto* channel : {collectives_.get(), messages_.get()}) channel->connect(inter_node, host_group, operation);
+  notices_ = std::make_unique<FailureNotices>(comms[2], host_group, operation);
+  survivor_ring_ = std::make_unique<SurvivorRing>(*hosts_, host_group, operation);
 }
 
 void Cluster::with_message_room(std::size_t bytes, std::optional<std::uint64_t> capture,

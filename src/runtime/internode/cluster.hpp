@@ -3,8 +3,10 @@
 #include <map>
 #include <mutex>
 
+#include "runtime/internode/failure_notices.hpp"
 #include "runtime/internode/net_channel.hpp"
 #include "runtime/internode/roll_call.hpp"
+#include "runtime/internode/survivor_ring.hpp"
 #include "runtime/topology.hpp"
 
 namespace peerheap::runtime {
@@ -16,8 +18,8 @@ namespace peerheap::runtime {
 std::vector<bootstrap::Part> agree_across(nccl::Comm& hosts, bootstrap::HostGroup& host_group, const char* operation,
                                           const std::function<std::string()>& step);
 
-/// What a communicator that spans machines has beyond its own machine's part. It takes three of NCCL's communicators,
-/// since each runs one thing at a time: for the hosts, for collectives, and for messages.
+/// What a communicator that spans machines has beyond its own machine's part. It takes four of NCCL's communicators,
+/// since each runs one thing at a time: for the hosts, for collectives, for messages, and for notices of failures.
 class Cluster {
  public:
   /// Collective.
@@ -26,6 +28,9 @@ class Cluster {
 
   [[nodiscard]] const NetChannel& collectives() const { return *collectives_; }
   [[nodiscard]] const NetChannel& messages() const { return *messages_; }
+
+  [[nodiscard]] FailureNotices& notices() const { return *notices_; }
+  [[nodiscard]] SurvivorRing& survivor_ring() const { return *survivor_ring_; }
 
   /// These two are for one collective at a time.
   [[nodiscard]] const RollCall& roll_call() const { return *roll_call_; }
@@ -54,6 +59,8 @@ class Cluster {
   std::unique_ptr<NetChannel> collectives_;
   std::unique_ptr<NetChannel> messages_;
   std::unique_ptr<RollCall> roll_call_;
+  std::unique_ptr<FailureNotices> notices_;
+  std::unique_ptr<SurvivorRing> survivor_ring_;
   std::size_t scratch_bytes_;
   std::shared_ptr<std::byte> scratch_;
 
