@@ -145,6 +145,28 @@ class Races(Runner):
             rows.append([case["shape"], readable(result["bytes"]), how(result), *times])
         return sorted(rows, key=lambda row: row[0] != "two-way")
 
+    def experts(self) -> Rows:
+        """Each peer is beside our own time of the same run."""
+        composed = {it["tokens"]: it["microseconds"] for it in self.torchrun("composed-experts", "experts.py")}
+        rows: Rows = []
+        results = self.bench("experts", "experts", "--tokens=1,16,128,4096", "--max-blocks=256")
+        for tokens, result in zip((1, 16, 128, 4096), results, strict=True):
+            ours, copies, both = result["microseconds"], result["case"]["copy_microseconds"], composed.get(tokens)
+            theirs = against(both["fused"], both["composed"])[1:] if both else [None, None]
+            rows.append([self.ranks, tokens, ours, copies, ours / copies, *theirs])
+        return rows
+
+    def expert_engines(self) -> Rows:
+        return [
+            [
+                self.ranks,
+                it["tokens"],
+                *against(it["microseconds"], it["peer_microseconds"]),
+                it["peer_alone_microseconds"],
+            ]
+            for it in self.launch("flashinfer-experts")
+        ]
+
     def heat(self) -> Rows:
         return [[self.ranks, *against(it["microseconds"], it["nccl_microseconds"])] for it in self.launch("heat")]
 

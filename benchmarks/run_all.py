@@ -65,6 +65,16 @@ def tables(races: list[Races]) -> dict[str, Table]:
         "rms-norm": Table(
             "ranks | rows | fused | unfused | best baseline | speed-up", stacked(Races.rms_norm), (GPU, PYTHON)
         ),
+        "experts": Table(
+            "ranks | tokens | peerheap | two copies | of their time | composed | speed-up",
+            stacked(Races.experts),
+            (GPU, PYTHON),
+        ),
+        "expert-engines": Table(
+            "ranks | tokens | peerheap | FlashInfer, the same job | speed-up | FlashInfer's two calls alone",
+            stacked(Races.expert_engines),
+            (GPU, FLASHINFER),
+        ),
         "overlap": Table(
             "memory | operation | rows | fused | unfused | PyTorch | Triton | collective | matmul | hidden",
             middle.overlap,

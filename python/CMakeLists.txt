@@ -8,6 +8,7 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/collectives.cpp
   binding/devices.cpp
   binding/dtype.cpp
+  binding/experts.cpp
   binding/failures.cpp
   binding/geometry.cpp
   binding/halo.cpp

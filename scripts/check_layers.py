@@ -23,6 +23,7 @@ FEATURES: dict[str, tuple[str, ...]] = {
     "one_sided": (),
     "local": (),
     "p2p": ("one_sided",),
+    "experts": (),
     "halo": (),
     "overlap": ("exchange", "reduce_scatter", "p2p"),
     "multi_gpu": (),

@@ -66,6 +66,8 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "HaloExchange<(Wire)1": (FLAGS,),
     "HaloReverse<(Wire)0": PACKETS,
     "HaloReverse<(Wire)1": (FLAGS,),
+    "Dispatch<": (FLAGS,),
+    "Combine<": (FLAGS,),
     "EagerKernel>": PACKETS,
     "BufferedKernel>": ("atom.acq_rel.sys.global.add", *CALLS),
     "ProgressKernel>": (ACQUIRE,),

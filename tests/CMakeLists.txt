@@ -29,6 +29,8 @@ add_test_program(conformance-test
   conformance/collective_fault_test.cpp
   conformance/collective_test.cpp
   conformance/communicator_test.cpp
+  conformance/expert_fault_test.cpp
+  conformance/expert_test.cpp
   conformance/fault_test.cpp
   conformance/halo_fault_test.cpp
   conformance/halo_neighbour_test.cpp

@@ -1,5 +1,6 @@
 add_library(peerheap-support STATIC
   support/cpu_processor.cpp
+  support/expert_reference.cpp
   support/fixture.cpp
   support/halo_reference.cpp
   support/nccl.cpp
@@ -15,6 +16,7 @@ target_link_libraries(peerheap-support PUBLIC peerheap-headers)
 add_library(peerheap-commands OBJECT
   bench/bench.cpp
   bench/collectives.cpp
+  bench/experts.cpp
   bench/halo.cpp
   bench/measure.cpp
   bench/messages.cpp

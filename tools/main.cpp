@@ -107,6 +107,17 @@ std::vector<Option> bench_options(BenchOptions& options) {
       {"--sizes", "SIZE,...",
        "Bytes a rank, a shard or a face, such as 8,1K,32M; without it, halo adds the shapes of apex's test",
        list_into(options.sizes, parse_size)},
+      {"--tokens", "N,...", "For experts, in place of sizes: a rank's tokens; 1,16,128 by default",
+       list_into(options.expert_shape.tokens,
+                 [](std::string_view word) { return static_cast<std::size_t>(parse_number(word, 1, 1 << 20)); })},
+      {"--experts", "N", "For experts: how many; 256 by default",
+       [&options](auto word) { options.expert_shape.experts = parse_number(word, 1, expert_limit); }},
+      {"--top-k", "N", "For experts: how many a token names; 8 by default",
+       [&options](auto word) { options.expert_shape.top_k = parse_number(word, 1, top_k_limit); }},
+      {"--hidden", "N", "For experts: a token's width; 7168 by default",
+       [&options](auto word) {
+         options.expert_shape.hidden = static_cast<std::size_t>(parse_number(word, 1, 1 << 20));
+       }},
       {"--memory", memories.names(), "Of the heap; cuda by default if there is a GPU",
        [&options, memories](auto word) { options.memory = memories(word); }},
       {"--dtype", types.names(), "bfloat16 by default on a GPU and for halo, else float32",
@@ -134,7 +145,7 @@ std::vector<std::string> own_command(const char* name, Words words) {
 
 int run_bench(Words words) {
   const std::string operations =
-      "all-reduce, all-gather, reduce-scatter, all-to-all, broadcast, reduce, put, halo or send-recv";
+      "all-reduce, all-gather, reduce-scatter, all-to-all, broadcast, reduce, put, halo, send-recv or experts";
   const std::string summary =
       "Times an operation, and checks its results. Every combination of the lists is measured.\nOPERATION is " +
       operations + '.';
@@ -146,7 +157,7 @@ int run_bench(Words words) {
   const bool halo = options.operation == "halo";
   const bool messages = options.operation == "send-recv";
   if (!halo && !messages && options.operation != "all-reduce" && options.operation != "put" &&
-      !collective_named(options.operation))
+      options.operation != "experts" && !collective_named(options.operation))
     throw UsageError("name one operation: " + operations);
   if (options.sizes.empty()) {
     options.sizes = {kib, 16 * kib, 128 * kib, mib, (halo ? 8 : 32) * mib};

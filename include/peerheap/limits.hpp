@@ -25,4 +25,12 @@ inline constexpr std::size_t eager_limit = std::size_t{128} << 10;
 inline constexpr int halo_axis_limit = 5;
 inline constexpr int halo_field_limit = 16;
 
+/// The most experts of a plan, the most for one token, and the most `max_tokens * top_k`.
+inline constexpr int expert_limit = 1024;
+inline constexpr int top_k_limit = 32;
+inline constexpr std::size_t choice_limit = std::size_t{1} << 20;
+
+/// How many values of a token share a scale, when dispatch delivers FP8.
+inline constexpr std::size_t fp8_group = 128;
+
 }  // namespace peerheap

@@ -4,6 +4,10 @@
 // is written, or the communicator's failure if there has been one. Arrays are row-major, of float16, bfloat16 or
 // float32, and products are accumulated in fp32. Nothing that is written may overlap another array.
 //
+// The left operand and the weights may be float8_e4m3fn instead, with scales in float32. The weights must then be
+// `columns_by_depth`, their depth and columns multiples of 16, and the arrays aligned to 16 bytes. Either each operand
+// has one scale, or each row and each column has. A product is multiplied by its two scales before it is rounded.
+//
 // A GPU uses cuBLASLt, which a communicator's first call loads, with 32 MiB for its workspace. The CPU uses a plain
 // loop and overlaps nothing.
 #pragma once
@@ -39,18 +43,23 @@ struct MatmulProduct {
   ArrayRef output;
   std::size_t columns = 0;
   WeightLayout layout = WeightLayout::depth_by_columns;
+  ConstArrayRef weight_scale{};  ///< for FP8: one, or one for each column
 };
 
-/// Options must be the same on all ranks.
+/// Options must be the same on all ranks, but for a scale of `matmul_reduce_scatter`.
 struct AllGatherMatmulOptions {
   /// The most rows of one rank in one matmul. With 0 the library chooses by the kind of link, and does not cut up a
   /// call that is too small to gain from it.
   std::size_t chunk_rows = 0;
+
+  /// For FP8: one for all ranks' rows, or [batch, rows]. Gather those first if each rank has only its own.
+  ConstArrayRef input_scale{};
 };
 
 struct MatmulReduceScatterOptions {
   ReduceOp op = ReduceOp::sum;
   std::size_t chunk_rows = 0;
+  ConstArrayRef input_scale{};  ///< for FP8: one, or [batch, rows]
 };
 
 /// Gathers the ranks' `shard` into `gathered`, and multiplies that by each weight into [batch, rows, columns].

@@ -342,6 +342,63 @@ peerheap_status peerheap_request_source(const peerheap_request* request, size_t 
 /// Its messages go on.
 void peerheap_request_destroy(peerheap_request* request);
 
+// Dispatch and combine: experts.hpp
+
+typedef struct peerheap_experts peerheap_experts;
+
+typedef int peerheap_expert_layout;
+enum { PEERHEAP_PACKED = 0, PEERHEAP_PADDED = 1 };
+
+typedef struct peerheap_expert_options {
+  int num_experts;
+  int top_k;
+  size_t hidden;
+  size_t max_tokens;
+  peerheap_dtype dtype;
+  peerheap_expert_layout layout;
+  size_t capacity;
+  size_t alignment;  ///< by default 1
+  bool fp8;
+  int max_blocks;
+} peerheap_expert_options;
+
+typedef struct peerheap_experts_info {
+  int first_expert;
+  int local_experts;
+  size_t capacity;
+  size_t rows;
+  size_t route_size;
+  size_t workspace_bytes;
+} peerheap_experts_info;
+
+/// Collective; blocks the host.
+peerheap_status peerheap_experts_create(peerheap_comm* comm, const peerheap_expert_options* options,
+                                        peerheap_experts** experts);
+peerheap_status peerheap_experts_get_info(const peerheap_experts* experts, peerheap_experts_info* info);
+void peerheap_experts_destroy(peerheap_experts* experts);
+
+/// Which part of a call to make.
+typedef int peerheap_half;
+enum { PEERHEAP_WHOLE = 0, PEERHEAP_BEGIN = 1, PEERHEAP_END = 2 };
+
+/// The arrays have the sizes that the plan's options and info give.
+typedef struct peerheap_routed {
+  void* tokens;
+  int32_t* offsets;
+  int32_t* counts;
+  int32_t* route;
+  float* scales;  ///< only with `fp8`
+} peerheap_routed;
+
+peerheap_status peerheap_experts_dispatch(peerheap_experts* experts, const void* input, const int32_t* expert_ids,
+                                          size_t tokens, const peerheap_routed* routed, peerheap_half half,
+                                          peerheap_stream stream);
+
+/// Without `weights`, all are 1.
+peerheap_status peerheap_experts_combine(peerheap_experts* experts, const int32_t* route, const void* expert_output,
+                                         const float* weights, void* output, size_t tokens, peerheap_half half,
+                                         peerheap_stream stream);
+
 // Halo exchange: halo.hpp
 
 typedef struct peerheap_halo peerheap_halo;

@@ -9,6 +9,7 @@
 #include "peerheap/communicator.hpp"
 #include "peerheap/data_type.hpp"
 #include "peerheap/errors.hpp"
+#include "peerheap/experts.hpp"
 #include "peerheap/halo.hpp"
 #include "peerheap/limits.hpp"
 #include "peerheap/local.hpp"

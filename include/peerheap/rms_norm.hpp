@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "peerheap/all_reduce.hpp"
 
 namespace peerheap {
@@ -13,6 +15,10 @@ struct RmsNormArrays {
   ConstArrayRef weight;
   ArrayRef output;
   ArrayRef residual_output;
+
+  /// If given, it also gets `output / fp8_scale` in float8_e4m3fn, where what is too large becomes 448 with its sign.
+  std::optional<ArrayRef> fp8_output{};
+  ConstArrayRef fp8_scale{};  ///< one float32, which is read when the call runs
 };
 
 struct RmsNormOptions {

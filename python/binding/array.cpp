@@ -118,6 +118,16 @@ std::span<std::byte> Array::extent() const {
   return {data() + (lowest * item), static_cast<std::size_t>((highest - lowest + 1) * item)};
 }
 
+void Array::check_row_major() const {
+  if (geometry().layout() != 0)
+    refuse(operation_, name_, " has strides ", tuple_text(geometry().strides()), ", and must be row-major");
+}
+
+void Array::check_shape(const std::vector<std::int64_t>& wanted) const {
+  if (!std::ranges::equal(geometry().shape(), wanted))
+    refuse(operation_, name_, " has shape ", tuple_text(geometry().shape()), ", and must have ", tuple_text(wanted));
+}
+
 void Array::check_basic() const {
   if (!is_basic_type(data_type_for(tensor_->dtype)))
     refuse(operation_, name_, " has dtype ", name_of(tensor_->dtype), ", and must have ", basic_type_names());

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "dlpack.hpp"
 #include "geometry.hpp"
@@ -50,6 +51,8 @@ class Array {
 
   void check_reducible() const;
   void check_basic() const;
+  void check_row_major() const;
+  void check_shape(const std::vector<std::int64_t>& wanted) const;
 
   void check_like(const Array& other) const;
 

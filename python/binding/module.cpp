@@ -40,6 +40,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_progress(rank);
   bind_layers(rank);
   bind_symmetric(rank);
+  bind_experts(module, rank);
   bind_halo(module, rank);
   bind_kernel_handle(module, rank);
 }

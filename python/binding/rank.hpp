@@ -86,6 +86,7 @@ void bind_progress(RankClass& rank);
 void bind_layers(RankClass& rank);
 void bind_symmetric(RankClass& rank);
 void bind_messages(nanobind::module_& module, RankClass& rank);
+void bind_experts(nanobind::module_& module, RankClass& rank);
 void bind_halo(nanobind::module_& module, RankClass& rank);
 void bind_kernel_handle(nanobind::module_& module, RankClass& rank);
 

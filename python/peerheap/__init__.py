@@ -7,6 +7,7 @@ from peerheap import _core
 from peerheap._buffer import Buffer
 from peerheap._communicator import Communicator
 from peerheap._errors import Error, InvalidArgument, Mismatch, OutOfMemory, PeerLost, Timeout
+from peerheap._experts import Experts, Routed
 from peerheap._halo import Halo
 from peerheap._join import init, init_threads
 from peerheap._messages import Recv, Request, Send
@@ -18,6 +19,7 @@ __all__ = [
     "Buffer",
     "Communicator",
     "Error",
+    "Experts",
     "Halo",
     "InvalidArgument",
     "Mismatch",
@@ -25,6 +27,7 @@ __all__ = [
     "PeerLost",
     "Recv",
     "Request",
+    "Routed",
     "Send",
     "Timeout",
     "enable_peer_access",

@@ -2,7 +2,9 @@
 
 import functools
 import sys
-from typing import Any, Protocol
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, cast
 
 from peerheap._errors import refusal, wrong_type
 
@@ -107,3 +109,33 @@ def like(model: object, buffer: Any) -> Any:
     if _is_of("numpy", "ndarray", type(model)):
         return sys.modules["numpy"].asarray(buffer)  # older releases make what comes through DLPack read-only
     return buffer
+
+
+def allocator(operation: str, model: Any, stream: object) -> Callable[[tuple[int, ...], str], Any]:
+    """Makes arrays of a shape and dtype in the model's framework, on its device, for use on `stream`."""
+    if _is_of("torch", "Tensor", type(model)):
+        torch = sys.modules["torch"]
+        is_its_stream = isinstance(stream, torch.Stream)
+
+        def new(shape: tuple[int, ...], dtype: str) -> Any:
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=model.device)
+    elif _is_of("cupy", "ndarray", type(model)):
+        new, is_its_stream = sys.modules["cupy"].empty, isinstance(stream, sys.modules["cupy"].cuda.Stream)
+    elif _is_of("numpy", "ndarray", type(model)):
+        new, is_its_stream = sys.modules["numpy"].empty, False
+    else:
+        raise wrong_type(operation, "its first array", model, "of PyTorch, CuPy or NumPy, unless you pass out")
+    if not is_its_stream:
+        return new
+
+    def new_on_stream(shape: tuple[int, ...], dtype: str) -> Any:
+        with cast(AbstractContextManager[object], stream):  # a caching allocator reuses memory within a stream
+            return new(shape, dtype)
+
+    return new_on_stream
+
+
+def check_no_gradient(operation: str, instead: str, **arrays: object) -> None:
+    for name, array in arrays.items():
+        if getattr(array, "requires_grad", False) and "torch" in sys.modules and sys.modules["torch"].is_grad_enabled():
+            raise refusal(operation, f"autograd would miss what happens to {name}; use {instead}, or detach it")

@@ -14,6 +14,7 @@ from peerheap._arrays import Array
 from peerheap._buffer import Buffer
 from peerheap._collectives import Collectives
 from peerheap._errors import Error, refusal, wrong_type
+from peerheap._experts import ExpertLayout, Experts
 from peerheap._halo import Boundary, Halo
 from peerheap._layers import Layers
 from peerheap._messages import Recv, Request, Send, in_flight, post
@@ -34,7 +35,7 @@ def seconds(timeout: Seconds | None) -> float | None:
     return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
 
-def _dtype_name(dtype: Any) -> str:
+def _dtype_name(operation: str, dtype: Any) -> str:
     if isinstance(dtype, str):
         return dtype
     if type(dtype).__module__ == "torch":
@@ -43,7 +44,7 @@ def _dtype_name(dtype: Any) -> str:
     if numpy is not None and dtype is not None:
         with contextlib.suppress(TypeError, ValueError):
             return str(numpy.dtype(dtype))
-    raise wrong_type("empty", "dtype", dtype, "a name, or a dtype of PyTorch, NumPy or CuPy")
+    raise wrong_type(operation, "dtype", dtype, "a name, or a dtype of PyTorch, NumPy or CuPy")
 
 
 class Communicator(Collectives, Progress, Layers):
@@ -114,7 +115,7 @@ class Communicator(Collectives, Progress, Layers):
         `dtype` is a name such as "bfloat16", or a dtype of PyTorch, NumPy or CuPy.
         """
         lengths = list(shape) if isinstance(shape, Sequence) else [shape]
-        return Buffer._of(self._core.empty(lengths, _dtype_name(dtype)))
+        return Buffer._of(self._core.empty(lengths, _dtype_name("empty", dtype)))
 
     def peer(self, x: _A, rank: int) -> _A:
         """`rank`'s copy of the symmetric `x`, which may be any view of a buffer. Local.
@@ -234,6 +235,37 @@ class Communicator(Collectives, Progress, Layers):
             corners: Also fills the cells in the padding of several axes, which a 9-point stencil or 3x3 kernel reads.
         """
         return Halo._plan(self, field, grid, width, periodic, boundary, corners, algorithm, max_blocks)
+
+    def experts(
+        self,
+        num_experts: int,
+        top_k: int,
+        hidden: int,
+        max_tokens: int,
+        dtype: Any = "bfloat16",
+        *,
+        layout: ExpertLayout = "packed",
+        capacity: int = 0,
+        alignment: int = 1,
+        fp8: bool = False,
+        max_blocks: int = 0,
+    ) -> Experts:
+        """Plans dispatch and combine for a mixture of experts, of which rank r owns the r-th share.
+
+        Collective; blocks the host; fails on all ranks or none.
+
+        Args:
+            max_tokens: The most that one rank passes to one call.
+            layout: Whether each expert's rows follow those of the one before, or have `capacity` rows of their own.
+            capacity: The rows that a rank can receive, or one padded expert. More fail the communicator. With 0 there
+                is room for any routing, except that a padded expert has room for each token once.
+            alignment: Rows of zeros fill each expert's rows up to a multiple of this.
+            fp8: Dispatch delivers float8_e4m3fn, with a scale for each 128 values.
+        """
+        name, fp8 = _dtype_name("experts", dtype), bool(fp8)
+        sizes = num_experts, top_k, hidden, max_tokens
+        core = self._core.experts(*sizes, name, layout, capacity, alignment, fp8, max_blocks)
+        return Experts._of(self, core, hidden, name, layout, fp8)
 
     def synchronize(self, stream: object = None) -> None:
         """Waits for all work in `stream`, then raises the communicator's failure if there is one.

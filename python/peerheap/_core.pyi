@@ -187,6 +187,8 @@ class Rank:
         axis: object | None,
         sizes: object | None,
         chunk_rows: object | None,
+        x_scale: object | None,
+        weight_scales: Sequence[object],
         stream: int | None,
     ) -> None: ...
     def matmul_reduce_scatter(
@@ -199,6 +201,8 @@ class Rank:
         axis: object | None,
         sizes: object | None,
         chunk_rows: object | None,
+        x_scale: object | None,
+        weight_scale: object | None,
         stream: int | None,
     ) -> None: ...
     def all_reduce_rms_norm(
@@ -209,6 +213,8 @@ class Rank:
         eps: object | None,
         out: object | None,
         residual_out: object | None,
+        fp8_out: object | None,
+        fp8_scale: object | None,
         algorithm: object | None,
         max_blocks: object | None,
         stream: int | None,
@@ -217,6 +223,19 @@ class Rank:
     def signal_pad(
         self, action: int, pad: int, pad_bytes: int, peer: int, channel: int, timeout_ms: int, stream: int | None
     ) -> None: ...
+    def experts(
+        self,
+        num_experts: object | None,
+        top_k: object | None,
+        hidden: object | None,
+        max_tokens: object | None,
+        dtype: str,
+        layout: object | None,
+        capacity: object | None,
+        alignment: object | None,
+        fp8: bool,
+        max_blocks: object | None,
+    ) -> ExpertPlan: ...
     def halo(
         self,
         fields: Sequence[object],
@@ -280,6 +299,43 @@ class Request:
     def over(self) -> bool: ...
 
 def keep_for_ever(object: object) -> None: ...
+
+class ExpertPlan:
+    def dispatch(
+        self,
+        rank: Rank,
+        half: int,
+        x: object | None,
+        expert_ids: object | None,
+        weights: object | None,
+        tokens: object | None,
+        offsets: object | None,
+        counts: object | None,
+        route: object | None,
+        scales: object | None,
+        stream: int | None,
+    ) -> None: ...
+    def combine(
+        self,
+        rank: Rank,
+        half: int,
+        route: object | None,
+        expert_out: object | None,
+        weights: object | None,
+        out: object | None,
+        parts: object | None,
+        stream: int | None,
+    ) -> None: ...
+    @property
+    def first_expert(self) -> int: ...
+    @property
+    def local_experts(self) -> int: ...
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def route_size(self) -> int: ...
+    @property
+    def workspace_bytes(self) -> int: ...
 
 class HaloPlan:
     def exchange(self, rank: Rank, fields: Sequence[object], stream: int | None) -> None: ...

@@ -1,13 +1,12 @@
 """A plan for exchanging halos."""
 
 import itertools
-import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from peerheap import _streams
-from peerheap._arrays import Array
+from peerheap._arrays import Array, check_no_gradient
 from peerheap._core import HaloPlan, Rank
 from peerheap._errors import InvalidArgument, refusal, wrong_type
 
@@ -101,14 +100,7 @@ class Halo:
     def _arguments(self, operation: str, field: Fields, stream: object) -> tuple[Rank, list[Any], int | None]:
         fields = _listed(field)
         for each in fields:
-            if (
-                getattr(each, "requires_grad", False)
-                and "torch" in sys.modules
-                and sys.modules["torch"].is_grad_enabled()
-            ):
-                raise refusal(
-                    operation, "autograd would miss the halos of field; use peerheap.torch.halo_exchange, or detach it"
-                )
+            check_no_gradient(operation, "peerheap.torch.halo_exchange", field=each)
         return self._comm._core, fields, _streams.choose(operation, self._comm._gpu, stream, *fields)
 
     def exchange(self, field: Fields, *, stream: object = None) -> None:

@@ -43,6 +43,8 @@ inline constexpr auto table_of<Operation> = std::to_array<OperationInfo>({
     {Operation::all_gather_with_progress, "all_gather_with_progress", OperationKind::collective},
     {Operation::all_gather_matmul, "all_gather_matmul", OperationKind::collective},
     {Operation::matmul_reduce_scatter, "matmul_reduce_scatter", OperationKind::collective},
+    {Operation::experts_dispatch, "experts.dispatch", OperationKind::collective},
+    {Operation::experts_combine, "experts.combine", OperationKind::collective},
 });
 
 /// A word from a peer may hold any value, which then counts as `none`.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "peerheap/communicator.hpp"
+#include "peerheap/experts.hpp"
 #include "peerheap/halo.hpp"
 #include "peerheap/peerheap.h"
 #include "peerheap/request.hpp"
@@ -22,6 +23,11 @@ struct peerheap_buffer {
 
 struct peerheap_request {
   peerheap::Request request;
+};
+
+struct peerheap_experts {
+  peerheap::Experts plan;
+  peerheap::ExpertOptions options;
 };
 
 struct peerheap_halo {

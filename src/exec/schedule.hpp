@@ -4,9 +4,11 @@
 // do: on the CPU, with one CUDA work queue, or when loading a kernel makes the host wait for the GPU.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <utility>
 #include <vector>
 
 #include "exec/task.hpp"
@@ -51,7 +53,9 @@ class Schedule {
       launch->args = arguments_.emplace_back(args, args + launch->args_bytes).data();
     }
     Entry entry{std::move(task), stream_slot, {}};
-    for (const Mark mark : after) {
+    std::vector<Mark> marks = std::exchange(pending_.at(static_cast<std::size_t>(stream_slot)), {});
+    marks.insert(marks.end(), after);
+    for (const Mark mark : marks) {
       if (mark == none || entries_[mark].stream_slot == stream_slot) continue;
       entries_[mark].awaited = true;
       entry.after.push_back(mark);
@@ -59,6 +63,12 @@ class Schedule {
     entries_.push_back(std::move(entry));
     return entries_.size() - 1;
   }
+
+  /// Makes the next task of a stream slot wait for `mark`, whoever adds it.
+  void wait(StreamSlot stream_slot, Mark mark) { pending_.at(static_cast<std::size_t>(stream_slot)).push_back(mark); }
+
+  /// The task that was added last.
+  [[nodiscard]] Mark last() const { return entries_.empty() ? none : entries_.size() - 1; }
 
   /// Once a barrier has failed, nothing orders one rank's copies against another's reads. The CPU asks before each copy
   /// and leaves it out. A GPU cannot, so its kernels discard what they may have read.
@@ -74,6 +84,7 @@ class Schedule {
   Join join_;
   std::function<bool()> failed_;
   std::vector<Entry> entries_;
+  std::array<std::vector<Mark>, stream_slot_count> pending_;
   std::vector<std::vector<std::byte>> arguments_;
 };
 

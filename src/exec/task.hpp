@@ -67,6 +67,16 @@ struct Matmul {
   std::size_t input_pitch = 0;  // rows from one of the batch to the next
   std::size_t output_pitch = 0;
   int multiprocessors = 0;  // how many to aim for; 0 is all
+
+  /// With these the operands are float8_e4m3fn, and `type` is the output's.
+  struct Scales {
+    const float* input = nullptr;
+    const float* weight = nullptr;
+    bool per_row = false;  // and per column. The rows' have the output's pitch
+  };
+  Scales scales{};
+
+  [[nodiscard]] DataType operand_type() const { return scales.input != nullptr ? DataType::float8_e4m3fn : type; }
 };
 
 /// A call of another library's, which enqueues on the stream that it is given. On the CPU it gets none, and runs to its

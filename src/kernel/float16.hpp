@@ -38,6 +38,16 @@ PEERHEAP_HOST_DEVICE float widen(Float16 value) {
 #endif
 }
 
+/// For the types of models.
+template <class T>
+PEERHEAP_HOST_DEVICE float to_float(T value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    return widen(value);
+  }
+}
+
 /// Drops the low `shift` bits, rounding to nearest even.
 PEERHEAP_HOST_DEVICE std::uint32_t round_off(std::uint32_t bits, int shift) {
   return (bits + ((1U << (shift - 1)) - 1) + ((bits >> shift) & 1)) >> shift;

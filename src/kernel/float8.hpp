@@ -43,4 +43,13 @@ PEERHEAP_HOST_DEVICE T to_float8(float value) {
   return {static_cast<std::uint8_t>(((bits >> 24) & 0x80) | code)};
 }
 
+/// The e4m3 of two values over `scale`, in the low bytes. Newer GPUs have an instruction that gives the same bits.
+PEERHEAP_HOST_DEVICE std::uint32_t quantize_pair(float low, float high, float scale) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  return device::detail::ptx::narrow_e4m3(low / scale, high / scale);
+#else
+  return to_float8<Float8E4M3>(low / scale).bits | (std::uint32_t{to_float8<Float8E4M3>(high / scale).bits} << 8);
+#endif
+}
+
 }  // namespace peerheap::kernel

@@ -38,7 +38,7 @@ inline constexpr int block_limit = 256;
 
 inline constexpr Word no_offer = ~Word{0};
 
-inline constexpr std::size_t shared_limit = 4096;
+inline constexpr std::size_t shared_limit = std::size_t{36} * 1024;
 
 struct Grid {
   int block;

@@ -17,6 +17,12 @@ constexpr std::size_t slot_bytes = 256;  // for each rank; more goes in several 
 // For a rank's last words to leave, which NCCL sends from a thread after its kernel has ended.
 constexpr os::Duration time_to_flush{30};
 
+Config config_for(Comm::Purpose purpose) {
+  Config config;
+  if (purpose == Comm::Purpose::hosts) config.least_blocks = config.most_blocks = 1;
+  return config;
+}
+
 // NOLINTBEGIN(concurrency-mt-unsafe): NCCL has no other way to be told where to listen
 
 /// While the variable is set, it takes the place of every id. So without an address, a user's is hidden.
@@ -55,10 +61,20 @@ int settled(int result, ncclComm* handle) {
 
 }  // namespace
 
-Config Comm::config_for(Purpose purpose) {
-  Config config;
-  if (purpose == Purpose::hosts) config.least_blocks = config.most_blocks = 1;
-  return config;
+int Comm::start_joining(const Id& id, int rank, int size, ncclComm** handle) {
+  // The first caller hides NCCL_COMM_ID, and the last brings it back.
+  static std::mutex mutex;
+  static std::weak_ptr<MeetingAddress> hidden;
+  std::unique_lock lock(mutex);
+  auto none = hidden.lock();
+  if (!none) hidden = none = std::make_shared<MeetingAddress>("");
+  lock.unlock();
+  Config config = config_for(Purpose::hosts);
+  config.blocking = 0;
+  const int result = library().ncclCommInitRankConfig(handle, size, id, rank, &config);
+  lock.lock();
+  none.reset();
+  return result == success ? in_progress : result;  // it may report success while the work goes on
 }
 
 Id Comm::make_id() {

@@ -34,7 +34,8 @@ class Comm : public std::enable_shared_from_this<Comm> {
     std::string address{};
   };
 
-  static Config config_for(Purpose purpose);
+  /// For PendingComm. It does not wait, unless NCCL_COMM_BLOCKING says so. Gives `in_progress`, or NCCL's error.
+  static int start_joining(const Id& id, int rank, int size, ncclComm** handle);
 
   /// NCCL listens for the id's ranks on a thread of this process, until they have come. It serves one communicator.
   static Id make_id();

@@ -4,12 +4,8 @@ namespace peerheap::nccl {
 
 PendingComm::PendingComm(const Id& id, int rank, int size, std::optional<int> gpu) {
   run_in_background(gpu, [=, state = state_] {
-    Config config = Comm::config_for(Comm::Purpose::hosts);
-    config.blocking = 0;
     ncclComm* handle = nullptr;
-    int result = library().ncclCommInitRankConfig(&handle, size, id, rank, &config);
-    // The call itself may report success while the work goes on.
-    if (result == success) result = in_progress;
+    int result = Comm::start_joining(id, rank, size, &handle);
     os::poll_until([&] {
       return result != in_progress || state->dropped || library().ncclCommGetAsyncError(handle, &result) != success;
     });

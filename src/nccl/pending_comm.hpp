@@ -19,7 +19,6 @@ class PendingComm {
   [[nodiscard]] std::shared_ptr<Comm> made() const { return state_->ended ? state_->comm : nullptr; }
 
   /// NCCL gives up after about a minute if the id has been used, or the process that made it is gone.
-  [[nodiscard]] bool has_failed() const { return state_->ended && !state_->comm; }
   [[nodiscard]] bool has_ended() const { return state_->ended; }
 
  private:

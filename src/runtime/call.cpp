@@ -69,6 +69,9 @@ std::string Call::describe(int peer) const {
     case Operation::signal_pad: return text("the signal pad's ", pad_action_name(input), "(channel ", channel, ')');
     case Operation::halo_exchange:
     case Operation::halo_reverse: return text(to_string(operation), "(plan ", input, ')');
+    case Operation::experts_dispatch:
+    case Operation::experts_combine:
+      return text(to_string(operation), "(plan ", output, channel != 0 ? ", with weights)" : ")");
     case Operation::wait_value: return text("wait_value(until ", channel != 0 ? "equal to " : "at least ", input, ')');
     default: break;
   }

@@ -104,6 +104,16 @@ Failure explain(const Fault& fault, const bootstrap::HostGroup& host_group, boot
     case Reason::overflow:
       return failure(Failure::Kind::invalid_argument, self, "in ", where, ", rank ", self, " would receive ",
                      fault.theirs.word[0], " rows, and its output has room for ", fault.theirs.word[1]);
+    case Reason::bad_expert:
+      return failure(Failure::Kind::invalid_argument, self, "in ", where, ", token ", fault.theirs.word[0], " of rank ",
+                     self, " names expert ", static_cast<std::int64_t>(fault.theirs.word[1]),
+                     ", which is neither one of the plan's nor -1");
+    case Reason::bad_route: {
+      const auto other = static_cast<int>(fault.theirs.word[0]);
+      return failure(Failure::Kind::invalid_argument, self, "in ", where, ", rank ", self,
+                     other == self ? " was given a route that is not from a dispatch of so many tokens by this plan"
+                                   : text(" and rank ", other, " were given the routes of different dispatches"));
+    }
     default: break;
   }
   if (dead != 0) {

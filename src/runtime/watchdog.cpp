@@ -215,7 +215,10 @@ std::optional<Failure> Watchdog::with_far_cause(Failure loss) {
   FailureNotices& notices = nccl_.cluster->notices();
   notices.listen(loss.rank);
   const auto cause = notices.heard();
-  if (!cause) return os::Clock::now() < alarmed_at_ + time_to_hear ? std::nullopt : std::optional(std::move(loss));
+  // That machine may know no more than that it has lost this one.
+  const bool is_news =
+      cause && cause->rank >= 0 && !(cause->awaits_cause && host_group_.rank_map().is_local(cause->rank));
+  if (!is_news) return os::Clock::now() < alarmed_at_ + time_to_hear ? std::nullopt : std::optional(std::move(loss));
   loss.message =
       text(cause->message, ". That is on another machine, so ", loss.message.substr(0, loss.message.find(". ")));
   loss.rank = cause->rank;

@@ -69,6 +69,7 @@ struct PipelineTraffic {
   std::size_t sent;
   std::size_t moved;
   bool to_next_only = false;
+  bool has_root = false;       // so half as many cells are in use
   std::size_t cell_bytes = 0;  // of a rank's staging area that it goes round in
 };
 

@@ -40,6 +40,40 @@ struct RankInC {
   peerheap_stream stream;
 };
 
+TEST_P(ThreeRanks, DispatchesAndCombinesInC) {
+  on_ranks([](Rank& rank) {
+    RankInC c(rank);
+    const peerheap_expert_options layer{3, 2, 1, 2, PEERHEAP_FLOAT32, PEERHEAP_PACKED, 0, 0, false, 0};
+    peerheap_experts* experts = nullptr;
+    peerheap_experts_info info{};
+    ASSERT_TRUE(succeeds(peerheap_experts_create(c.comm, &layer, &experts)));
+    ASSERT_TRUE(succeeds(peerheap_experts_get_info(experts, &info)));
+    EXPECT_EQ(std::tuple(info.first_expert, info.local_experts, info.rows), std::tuple(rank.me, 1, 12));
+
+    const auto x = c.array<float>({static_cast<float>(rank.me + 1)});
+    const auto ids = c.array({0, rank.next});
+    const auto weights = c.array<float>({10, 100});
+    const auto y = c.array<float>({0});
+    const auto tokens = rank.ordinary<float>(info.rows);
+    const auto counts = c.array({0, 0});
+    const peerheap_routed routed{tokens.data(), counts.data(), &counts[1], rank.ordinary<int>(info.route_size).data(),
+                                 nullptr};
+    c.run(
+        [&] { return peerheap_experts_dispatch(experts, x.data(), ids.data(), 1, &routed, PEERHEAP_WHOLE, c.stream); });
+    const auto expected = rank.me == 0 ? std::vector<float>{1, 2, 3, 3} : std::vector{static_cast<float>(rank.me)};
+    EXPECT_THAT(rank.read(counts), testing::Each(expected.size()));
+    EXPECT_EQ(rank.read(tokens.first(expected.size())), expected);
+    const auto combine = [&](peerheap_half half) {
+      return peerheap_experts_combine(experts, routed.route, tokens.data(), weights.data(), y.data(), 1, half,
+                                      c.stream);
+    };
+    expect_failure(combine(3), PEERHEAP_INVALID_ARGUMENT, "half");
+    c.run([&] { return combine(PEERHEAP_BEGIN), combine(PEERHEAP_END); });
+    EXPECT_THAT(rank.read(y), ElementsAre(110 * (rank.me + 1)));
+    peerheap_experts_destroy(experts);
+  });
+}
+
 TEST_P(ThreeRanks, ReducesAndBroadcastsInC) {
   on_ranks([](Rank& rank) {
     RankInC c(rank);

@@ -4,6 +4,7 @@
 
 #include "conformance/find_in_nccl.hpp"
 #include "conformance/harness.hpp"
+#include "ops/all_reduce/all_reduce.hpp"
 #include "ops/all_reduce/plan.hpp"
 #include "runtime/context.hpp"
 
@@ -173,8 +174,33 @@ TEST_P(Machines, SendASmallSumToEveryRankAndGetTheBitsOfALargeOne) {
     const auto sent = rank.ordinary<std::int64_t>(1);
     rank.fill(sent, static_cast<std::int64_t>(plan_all_reduce(rank.comm, small, small).bytes_sent));
     rank.run([&] { all_reduce(rank.comm, sent, sent, rank.stream); });
-    EXPECT_EQ(rank.read(sent)[0],
-              static_cast<std::size_t>(rank.size * (rank.comm.machines() - 1)) * small.size_bytes());
+    // Where machines are equal in size, each rail has a share.
+    const bool by_rails = detail::context_of(rank.comm).rank_map().has_equal_machines();
+    const int copies = (by_rails ? rank.comm.machines() : rank.size) * (rank.comm.machines() - 1);
+    EXPECT_EQ(rank.read(sent)[0], static_cast<std::size_t>(copies) * small.size_bytes());
+  });
+}
+
+TEST_P(Machines, ReduceOnePieceWhileAnotherCrossesTheNetwork) {
+  options.workspace_bytes = mib;
+  on_ranks([](Rank& rank) {
+    const Sample sample = Sample::make(DataType::bfloat16, ReduceOp::average, 1'500'001, rank.comm, 5);
+    Arena arena(rank, sample.input.size(), false);
+    const ArrayRef x(arena.place(sample.input), sample.input.size() / 2, DataType::bfloat16);
+    rank.run([&] { all_reduce(rank.comm, x, x, rank.stream, {.op = ReduceOp::average}); });
+    EXPECT_TRUE(same_values(DataType::bfloat16, sample.expected, arena.take()));
+
+    exec::Schedule schedule;
+    ops::CollectiveCall call(Operation::all_reduce, rank.comm, rank.stream);
+    call.recording = &schedule;
+    ops::all_reduce(call, x, x, {});
+    // What the stream does next after the first piece's local stage need not wait for its crossing.
+    const auto& entries = schedule.entries();
+    const auto is_own = [](const auto& entry) { return entry.stream_slot == exec::StreamSlot::own; };
+    const auto crossing = std::ranges::find_if_not(entries, is_own);
+    ASSERT_NE(crossing, entries.end());
+    EXPECT_THAT(crossing->after, testing::SizeIs(1));
+    EXPECT_THAT(std::find_if(crossing, entries.end(), is_own)->after, testing::IsEmpty());
   });
 }
 

@@ -213,6 +213,9 @@ int ncclGetUniqueId(nccl::Id* id) {
 }
 
 int ncclCommInitRankConfig(ncclComm** result, int size, nccl::Id id, int rank, nccl::Config* config) {
+  // With that variable set, NCCL's rank 0 would listen at the id's address again.
+  if (rank == 0 && os::env("NCCL_COMM_ID") && std::strchr(id.bytes.data(), '#') == nullptr)
+    return Result::invalid_usage;
   auto comm = std::make_unique<ncclComm>();
   if (config->blocking != 0) {
     const int outcome = comm->join(id, rank, size);

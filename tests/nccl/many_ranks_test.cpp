@@ -117,6 +117,7 @@ Costs costs_on(int machines) {
         note(costs.small_sum);
         check_all_reduce(comm, 64 * kib);
         note(costs.large_sum);
+        check_all_reduce(comm, 2001);  // which goes by rails
         check_shards_and_roots(comm);
         check_neighbours(comm, meeting);
       });
@@ -136,7 +137,7 @@ TEST(ManyRanks, CostARankNoMoreThanInProportionToTheMachines) {
   for (const std::size_t machines : {16U, 128U}) {
     const Costs costs = costs_on(static_cast<int>(machines));
     const std::size_t others = machines - 1;
-    EXPECT_EQ(costs.start.connections, 2 * others);  // for collectives and for messages
+    EXPECT_EQ(costs.start.connections, 3 * others);  // for collectives, messages and notices of failures
     EXPECT_EQ(costs.small_sum.connections + costs.large_sum.connections, 0);
     EXPECT_EQ(std::pair(costs.small_sum.crossings, costs.small_sum.messages), std::pair(std::size_t{1}, others));
     EXPECT_EQ(std::pair(costs.large_sum.crossings, costs.large_sum.messages), std::pair(std::size_t{3}, 5 * others));

@@ -180,7 +180,7 @@ def test_a_field_that_does_not_fit_is_refused_before_anything_is_written():
         (halo.exchange, [u, frozen], "field 1 is read-only"),
         (halo.reverse, [u, v], "field 1 has dtype uint8, and must have float16"),
         (halo.end, [u, v], "has not begun"),
-        (halo.exchange, [u.clone().requires_grad_(), v], "autograd would miss the halos"),
+        (halo.exchange, [u.clone().requires_grad_(), v], "use peerheap.torch.halo_exchange"),
         (lambda field: pt.halo_exchange(halo, field), u[1:], "field has shape (3, 6), and its plan has (4, 6)"),
         (lambda fields: (comm.close(), halo.exchange(fields)), [u, v], "the communicator is closed"),
     ]:

@@ -69,7 +69,8 @@ def test_every_survivor_names_the_dead_rank_and_goes_on(run, machines, dead, cal
     assert sorted(said) == survivors
     for new, rank in enumerate(survivors):
         assert said[rank].startswith(f"{dead} {new} {len(survivors)} {len(machines)} {sum(10**it for it in survivors)}")
-        assert f"rank {dead} died" in said[rank]
+        # With no neighbour to hear the reason for it, a rank may know only whom it has lost.
+        assert f"rank {dead} died" in said[rank] or (rank == 0 and machines[0] == 1)
 
 
 @pytest.mark.parametrize(("machines", "dead"), [((2, 2), (0, 1)), ((1, 2, 1), (1, 2))], ids=["of two", "of three"])
@@ -90,6 +91,7 @@ def test_survivors_go_on_without_a_whole_machine(run, machines, dead):
 
 def test_a_second_death_is_survived_too(run):
     program = """
+        os.environ["NCCL_COMM_ID"] = "127.0.0.1:1"  # which NCCL would put in the place of every id
         for dead in (1, 2):
             die_if(me == dead)
             try:

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 MODULES = ["peerheap", "peerheap.torch", "peerheap.pipeline", "peerheap.triton", "peerheap.compat.apex"]
-MADE_BY_THE_LIBRARY = {"Buffer", "Communicator", "FutureTensor", "Halo", "Request"}
+MADE_BY_THE_LIBRARY = {"Buffer", "Communicator", "Experts", "FutureTensor", "Halo", "Request", "Routed"}
 PAGES = sorted(
     str(page.relative_to(ROOT)) for pattern in ("*.md", "models/*.md", "docs/**/*.md") for page in ROOT.glob(pattern)
 )

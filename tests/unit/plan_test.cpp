@@ -63,6 +63,13 @@ TEST(AllReducePlan, CoversTheMessageWithinTheWorkspaceAndTheCap) {
   }
 }
 
+TEST(AllReducePlan, HasAShareForEachRankOfTheLargestJob) {
+  AllReduceProblem asked = problem(mib, 8, Link::pcie, /*direct=*/false);
+  asked.ranks = job_rank_limit;
+  asked.algorithm = Algorithm::pipelined;
+  EXPECT_GT(std::get<Slices>(schedule_all_reduce(asked).cut).pipeline.share, 0);
+}
+
 TEST(AllReducePlan, PushesSmallMessagesAndSendsLessOnSlowerLinks) {
   const auto choice = [](std::size_t bytes, Link link) { return schedule_all_reduce(problem(bytes, 8, link)).plan; };
   EXPECT_EQ(choice(16 * kib, Link::nvlink).algorithm, Algorithm::push);

@@ -59,6 +59,8 @@ int bench(const BenchOptions& options, const std::vector<std::string>& own_comma
       (options.max_blocks.size() > 1 || options.algorithms != std::vector{Algorithm::automatic})) {
     throw InvalidArgument(options.operation + " has no choice of --algorithm, and takes one value of --max-blocks");
   }
+  if (options.operation == "experts" && options.algorithms != std::vector{Algorithm::automatic})
+    throw InvalidArgument("experts has no choice of --algorithm");
   if (const bootstrap::Job job = bootstrap::job_from_environment(); !job.launcher.empty()) {
     if (job.layout == bootstrap::Layout::several_machines)
       throw InvalidArgument("bench runs on one machine; --machines makes that look like several");

@@ -14,6 +14,14 @@ enum class Buffers : std::uint8_t { ordinary, symmetric };
 
 inline const char* to_string(Buffers buffers) { return buffers == Buffers::ordinary ? "ordinary" : "symmetric"; }
 
+/// DeepSeek-V3's by default.
+struct ExpertShape {
+  std::vector<std::size_t> tokens{1, 16, 128};
+  int experts = 256;
+  int top_k = 8;
+  std::size_t hidden = 7168;
+};
+
 /// Every combination of the lists is measured.
 struct BenchOptions {
   std::string operation;
@@ -21,6 +29,7 @@ struct BenchOptions {
   std::vector<int> machines;
   std::vector<std::size_t> sizes;
   bool apex_shapes = false;
+  ExpertShape expert_shape;
   std::vector<Buffers> buffers{Buffers::symmetric};
   std::vector<Algorithm> algorithms{Algorithm::automatic};
   std::vector<int> max_blocks{0};

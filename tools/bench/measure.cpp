@@ -55,9 +55,12 @@ class Bench {
         throw InvalidArgument(text(bytes, " bytes are not a whole number of ", to_string(type_)));
     }
     const bool can_race = topology.gpu || (options_.drop_in && options_.operation != "halo");
-    if (options_.operation != "put" && can_race && !options_.no_nccl) open_nccl(topology.block_budget);
+    const bool experts = options_.operation == "experts";
+    if (options_.operation != "put" && !experts && can_race && !options_.no_nccl) open_nccl(topology.block_budget);
     const Track track{options_, type_, comm_, processor_, stopwatch_, nccl_.get()};
-    if (has_own_cases()) {
+    if (experts) {
+      report_.rows = race_experts(track);
+    } else if (has_own_cases()) {
       report_.rows = options_.operation == "halo" ? race_halos(track) : race_messages(track);
     } else if (collective_) {
       report_.rows = race_collective(track, *collective_, arenas());
@@ -69,7 +72,9 @@ class Bench {
   }
 
  private:
-  [[nodiscard]] bool has_own_cases() const { return options_.operation == "halo" || options_.operation == "send-recv"; }
+  [[nodiscard]] bool has_own_cases() const {
+    return options_.operation == "halo" || options_.operation == "send-recv" || options_.operation == "experts";
+  }
 
   /// None unless it is needed, since ranks without working links refuse it.
   [[nodiscard]] Buffer<std::byte> symmetric_room() const {

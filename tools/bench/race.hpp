@@ -57,6 +57,9 @@ std::vector<Row> race_collective(const Track& track, Operation operation, const 
 /// Ranks form a ring, so each has two faces: contiguous ones of the given sizes, and those of apex's test.
 std::vector<Row> race_halos(const Track& track);
 
+/// Dispatch and combine together, with random routing. The plain copy is two of all rows.
+std::vector<Row> race_experts(const Track& track);
+
 /// Ranks form pairs, which exchange messages or send them one way. One that is left over exchanges with itself.
 std::vector<Row> race_messages(const Track& track);
 

@@ -6,6 +6,7 @@
 #include "base/algorithms.hpp"
 #include "base/data_types.hpp"
 #include "base/text.hpp"
+#include "support/expert_reference.hpp"
 #include "support/halo_reference.hpp"
 
 namespace peerheap::support {
@@ -44,6 +45,7 @@ class Maker {
       case Kind::gather_matmul:
       case Kind::matmul_scatter: return matmul();
       case Kind::halo: return halo();
+      case Kind::experts: return experts();
       case Kind::put_and_get: return put_and_get();
       case Kind::stream_word: return stream_word();
       case Kind::messages: return messages();
@@ -255,6 +257,47 @@ class Maker {
       if (!halves) return plan->exchange(field, stream);
       plan->begin(field, stream);
       plan->end(field, stream);
+    };
+  }
+
+  /// The experts return their rows as they are.
+  Enqueue experts() {
+    if (size_ > rank_limit) return [](StreamRef /*stream*/) {};
+    type_ = is_model_type(type_) ? type_ : DataType::bfloat16;
+    const ExpertOptions options{.num_experts = 1 + rng_.below(3 * size_),
+                                .top_k = 1 + rng_.below(3),
+                                .hidden = 1 + (count_ % (2400 / ranks_)),
+                                .max_tokens = 5,
+                                .type = type_};
+    std::vector<ExpertReference::Ids> ids(ranks_);
+    for (auto& of_rank : ids) {
+      const std::size_t tokens = rng_.below(options.max_tokens + 1);
+      of_rank = ExpertReference::any_ids(options, tokens, rng_.seed());
+    }
+    const ExpertReference reference(options, ids, op_.seed);
+    const auto plan = std::make_shared<Experts>(comm_, options);
+
+    // One array holds the ids, the weights and all that dispatch says of its rows.
+    const std::size_t choices = reference.ids(me_).size();
+    const auto local = static_cast<std::size_t>(plan->local_experts());
+    Bytes numbers = bytes_of(reference.ids(me_));
+    std::ranges::copy(bytes_of(reference.weights(me_)), std::back_inserter(numbers));
+    numbers.resize(numbers.size() + (((2 * local) + plan->route_size()) * sizeof(std::int32_t)));
+    const auto all =
+        span_of<std::int32_t>(fixture_.lay(DataType::int32, false, 0, numbers, {}, AfterFailure::anything));
+    const auto rest = all.subspan(2 * choices);
+    const Routed routed{output(reference.dispatched(*plan, std::byte{0x5A}).tokens, op_.symmetric), rest.first(local),
+                        rest.subspan(local, local), rest.subspan(2 * local)};
+    const DispatchArrays there{input(reference.tokens(me_)), all.first(choices), routed};
+    const CombineArrays back{routed.route, routed.tokens,
+                             ConstArrayRef(all.data() + choices, choices, DataType::float32),
+                             output(reference.combined(me_))};
+    return [plan, there, back, halves = op_.in_place](StreamRef stream) {
+      if (!halves) return plan->dispatch(there, stream), plan->combine(back, stream);
+      plan->begin(there, stream);
+      plan->end(there, stream);
+      plan->begin(back, stream);
+      plan->end(back, stream);
     };
   }
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from peerheap._communicator import Communicator, by_name
 from peerheap._errors import refusal, wrong_type
-from peerheap.torch._registry import check_not_transformed, check_types, look_up, operator
+from peerheap.torch._registry import check_first_order, check_not_transformed, check_types, look_up, operator
 from peerheap.torch._shards import LinearOp, check_op, check_sizes, even_sizes, length_of
 
 
@@ -16,20 +16,21 @@ def _dense(weight: Tensor) -> Tensor:
     return weight if weight.mT.is_contiguous() else weight.contiguous()
 
 
-def _new(x: Tensor, axis: int, length: int, width: int) -> Tensor:
+def new_with(x: Tensor, axis: int, length: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Like `x`, but for one axis and the last."""
     shape = list(x.shape)
     shape[axis], shape[-1] = length, width
-    return x.new_empty(shape)
+    return x.new_empty(shape, dtype=dtype)
 
 
 def _like_gathered(x: Tensor, weights: list[Tensor], axis: int, sizes: list[int], *rest: object) -> list[Tensor]:
-    return [_new(x, axis, sum(sizes), array.shape[-1]) for array in (x, *weights)]
+    return [new_with(x, axis, sum(sizes), array.shape[-1]) for array in (x, *weights)]
 
 
 def _like_scattered(
     x: Tensor, weight: Tensor, op: str, axis: int, sizes: list[int], chunk_rows: int, comm: str
 ) -> Tensor:
-    return _new(x, axis, sizes[look_up("matmul_reduce_scatter", by_name, comm).rank], weight.shape[-1])
+    return new_with(x, axis, sizes[look_up("matmul_reduce_scatter", by_name, comm).rank], weight.shape[-1])
 
 
 @operator(_like_gathered)
@@ -55,7 +56,7 @@ def _matmul_reduce_scatter(
 ) -> Tensor:
     how: Any = op
     out = _like_scattered(x, weight, op, axis, sizes, chunk_rows, comm)
-    partial = _new(x, axis, x.shape[axis], weight.shape[-1])
+    partial = new_with(x, axis, x.shape[axis], weight.shape[-1])
     return look_up("matmul_reduce_scatter", by_name, comm).matmul_reduce_scatter(
         x.contiguous(), _dense(weight), out, partial, how, axis=axis, sizes=sizes, chunk_rows=chunk_rows
     )
@@ -67,11 +68,6 @@ def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
     return left.mT @ right if weight.is_contiguous() else (right.mT @ left).mT
 
 
-def _check_first_order(operation: str) -> None:
-    if torch.is_grad_enabled():
-        raise refusal(operation, "it has no second derivative, so backward cannot take create_graph")
-
-
 def _keep_gathered(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, weights, *ctx.split = inputs
     ctx.wanted = [array.requires_grad for array in (x, *weights)]
@@ -81,7 +77,7 @@ def _keep_gathered(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 
 
 def _gathered_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[object, ...]:
-    _check_first_order("all_gather_matmul")
+    check_first_order("all_gather_matmul")
     gathered, *weights = ctx.saved_tensors
     used = [(grad, weight) for grad, weight in zip(grads[1:], weights, strict=True) if grad is not None]
     of_x = None
@@ -102,7 +98,7 @@ def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _scattered_backward(ctx: Any, grad: Tensor) -> tuple[object, ...]:
-    _check_first_order("matmul_reduce_scatter")
+    check_first_order("matmul_reduce_scatter")
     x, weight = ctx.saved_tensors
     if ctx.op == "average":
         grad = grad / len(ctx.split[1])

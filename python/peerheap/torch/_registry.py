@@ -60,3 +60,8 @@ def check_not_transformed(operation: str) -> None:
 def is_watched(x: Tensor) -> bool:
     """Whether autograd, a tracer or a subclass has to see an operator on `x`. Dispatch costs several launches' time."""
     return type(x) is not Tensor or x.requires_grad or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+
+
+def check_first_order(operation: str) -> None:
+    if torch.is_grad_enabled():
+        raise refusal(operation, "it has no second derivative, so backward cannot take create_graph")

@@ -26,6 +26,28 @@ def _all_reduce_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float
     return _normalised(look_up("all_reduce_rms_norm", by_name, comm), x, residual, weight, eps)
 
 
+def _fp8_and_residual(x: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape)
+
+
+@operator(_fp8_and_residual)
+def _all_reduce_rms_norm_fp8(
+    x: Tensor, residual: Tensor, weight: Tensor, scale: Tensor, eps: float, comm: str
+) -> tuple[Tensor, Tensor]:
+    fp8, new = _fp8_and_residual(x)
+    look_up("all_reduce_rms_norm_fp8", by_name, comm).all_reduce_rms_norm(
+        x.contiguous(),
+        residual.contiguous(),
+        weight.contiguous(),
+        eps,
+        out=x.new_empty(x.shape),
+        residual_out=new,
+        fp8_out=fp8,
+        fp8_scale=scale,
+    )
+    return fp8, new
+
+
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *_, weight, ctx.eps, ctx.comm = inputs
     ctx.save_for_backward(output[1], weight)
@@ -53,3 +75,12 @@ def all_reduce_rms_norm(
         result: tuple[Tensor, Tensor] = _all_reduce_rms_norm(x, residual, weight, eps, comm._name)
         return result
     return _normalised(comm, x, residual, weight, eps)
+
+
+def all_reduce_rms_norm_fp8(
+    comm: Communicator, x: Tensor, residual: Tensor, weight: Tensor, scale: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """The same, with the RMSNorm over `scale` in float8_e4m3fn. `scale` is one float32. It has no derivative."""
+    check_types("all_reduce_rms_norm_fp8", comm, x=x, residual=residual, weight=weight, scale=scale)
+    result: tuple[Tensor, Tensor] = _all_reduce_rms_norm_fp8(x, residual, weight, scale, eps, comm._name)
+    return result

@@ -23,6 +23,9 @@ namespace {
 
 constexpr std::size_t blas_workspace_bytes = 32 * mib;  // what NVIDIA advises from Hopper on
 
+// Row scales that are not aligned as cuBLASLt needs them are copied behind the workspace, so many at a time.
+constexpr std::size_t most_scaled_rows = 256 * kib;
+
 // clang-format off
 #define PEERHEAP_BLAS_CALLS(X) \
   X(cublasLtCreate) X(cublasLtGetStatusString) X(cublasLtMatmul) X(cublasLtMatmulAlgoGetHeuristic) \
@@ -100,21 +103,41 @@ struct BlasPlan {
     };
     describe(CUBLASLT_MATMUL_DESC_TRANSA, job.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     describe(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, job.multiprocessors);
-    job.transposed ? lay_out(weight, job, job.depth, job.columns, 0) : lay_out(weight, job, job.columns, job.depth, 0);
-    lay_out(input, job, job.depth, job.rows, job.input_pitch);
-    lay_out(output, job, job.columns, job.rows, job.output_pitch);
+    if (job.scales.per_row) {
+#if CUBLAS_VERSION >= 120900
+      describe(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+      describe(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+#else
+      throw Error("a scale for each row needs a build with CUDA 12.9 or later");
+#endif
+    }
+    set_scales(job);
+    const DataType operands = job.operand_type();
+    job.transposed ? lay_out(weight, job, operands, job.depth, job.columns, 0)
+                   : lay_out(weight, job, operands, job.columns, job.depth, 0);
+    lay_out(input, job, operands, job.depth, job.rows, job.input_pitch);
+    lay_out(output, job, job.type, job.columns, job.rows, job.output_pitch);
     choose_algorithm(handle, job);
   }
 
+  void set_scales(const Matmul& job) {
+    if (job.scales.input == nullptr) return;
+    for (const auto& [attribute, scale] : {std::pair(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, job.scales.weight),
+                                           std::pair(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, job.scales.input)})
+      check_blas(blas().cublasLtMatmulDescSetAttribute(&description, attribute, static_cast<const void*>(&scale),
+                                                       sizeof(scale)));
+  }
+
  private:
-  static void lay_out(cublasLtMatrixLayoutOpaque_t& layout, const Matmul& job, std::size_t width, std::size_t rows,
-                      std::size_t pitch) {
+  static void lay_out(cublasLtMatrixLayoutOpaque_t& layout, const Matmul& job, DataType element, std::size_t width,
+                      std::size_t rows, std::size_t pitch) {
     const cudaDataType type = [&] {
-      switch (job.type) {
+      switch (element) {
+        case DataType::float8_e4m3fn: return CUDA_R_8F_E4M3;
         case DataType::float16: return CUDA_R_16F;
         case DataType::bfloat16: return CUDA_R_16BF;
         case DataType::float32: return CUDA_R_32F;
-        default: throw InvalidArgument(text("there is no matmul of ", to_string(job.type)));
+        default: throw InvalidArgument(text("there is no matmul of ", to_string(element)));
       }
     }();
     check_blas(blas().cublasLtMatrixLayoutInit_internal(&layout, sizeof(layout), type, width, rows,
@@ -145,7 +168,7 @@ struct BlasPlan {
                                                      &preference, 1, &best, &found));
     if (found == 0) {
       throw Error(text("cuBLASLt has no kernel for ", job.batch, " of [", job.rows, ", ", job.depth, "] x [", job.depth,
-                       ", ", job.columns, "] in ", to_string(job.type)));
+                       ", ", job.columns, "] in ", to_string(job.operand_type())));
     }
     algorithm = best.algo;
   }
@@ -156,12 +179,14 @@ struct BlasPlan {
 struct Blas::State {
   cublasLtHandle_t handle;
   std::shared_ptr<std::byte> workspace;
-  std::map<std::array<std::size_t, 12>, BlasPlan> plans{};
+  std::map<std::array<std::size_t, 14>, BlasPlan> plans{};
 
   BlasPlan& plan(const Matmul& job) {
     constexpr std::size_t most_plans = 4096;  // for programs whose row counts never repeat
     if (plans.size() == most_plans) plans.clear();
-    const std::array<std::size_t, 12> key{static_cast<std::size_t>(job.type),
+    const std::array<std::size_t, 14> key{static_cast<std::size_t>(job.type),
+                                          static_cast<std::size_t>(job.operand_type()),
+                                          job.scales.per_row ? 1U : 0U,
                                           job.rows,
                                           job.depth,
                                           job.columns,
@@ -175,6 +200,29 @@ struct Blas::State {
                                           alignment_of(job.output)};
     return plans.try_emplace(key, handle, job).first->second;
   }
+
+  /// Calls `run(part, scales)` for each call of cuBLASLt's, whose row scales are first to be copied from `scales`
+  /// unless that is null. It takes no batch with scales.
+  template <class Run>
+  void for_each_part(const Matmul& job, Run run) {
+    if (job.scales.input == nullptr) return run(job, nullptr);
+    for (std::size_t slab = 0; slab < job.batch; ++slab) {
+      for (std::size_t done = 0; done < job.rows; done += most_scaled_rows) {
+        const std::size_t row = (slab * job.output_pitch) + done;
+        Matmul part = job;
+        part.batch = 1;
+        part.rows = std::min(most_scaled_rows, job.rows - done);
+        part.input = static_cast<const std::byte*>(job.input) + (((slab * job.input_pitch) + done) * job.depth);
+        part.output = static_cast<std::byte*>(job.output) + (row * job.columns * size_of(job.type));
+        part.scales.input += job.scales.per_row ? row : 0;
+        const float* scales = job.scales.per_row && alignment_of(part.scales.input) < 16 ? part.scales.input : nullptr;
+        if (scales != nullptr) part.scales.input = spare_scales();
+        run(part, scales);
+      }
+    }
+  }
+
+  [[nodiscard]] float* spare_scales() const { return reinterpret_cast<float*>(workspace.get() + blas_workspace_bytes); }
 };
 
 bool has_blas() {
@@ -187,12 +235,16 @@ bool has_blas() {
 
 Blas::Blas(Executor& executor) {
   const CaptureExemption exemption;
-  state_ = std::make_unique<State>(State{current_handle(), executor.allocate_private(blas_workspace_bytes)});
+  state_ = std::make_unique<State>(
+      State{current_handle(), executor.allocate_private(blas_workspace_bytes + (most_scaled_rows * sizeof(float)))});
 }
 
 void Blas::prepare(const Matmul& matmul, SpareStream& spare_stream) {
   const CaptureExemption exemption;
-  if (state_->plan(matmul).loaded) return;
+  bool loaded = true;
+  state_->for_each_part(matmul,
+                        [&](const Matmul& part, const float* /*scales*/) { loaded &= state_->plan(part).loaded; });
+  if (loaded) return;
   // cuBLASLt loads a kernel at its first launch, whatever CUDA_MODULE_LOADING says, and that waits for all running
   // kernels. A graph that is thrown away gets it over with before this call has any.
   spare_stream.run([&](cudaStream_t stream) {
@@ -204,16 +256,22 @@ void Blas::prepare(const Matmul& matmul, SpareStream& spare_stream) {
     const std::unique_ptr<CUstream_st, decltype(discard)> capture(stream);
     enqueue(matmul, stream);
   });
-  state_->plan(matmul).loaded = true;
+  state_->for_each_part(matmul, [&](const Matmul& part, const float* /*scales*/) { state_->plan(part).loaded = true; });
 }
 
 void Blas::enqueue(const Matmul& matmul, cudaStream_t stream) {
-  BlasPlan& plan = state_->plan(matmul);
-  const float one = 1;
-  const float zero = 0;
-  check_blas(blas().cublasLtMatmul(state_->handle, &plan.description, &one, matmul.weight, &plan.weight, matmul.input,
-                                   &plan.input, &zero, matmul.output, &plan.output, matmul.output, &plan.output,
-                                   &plan.algorithm, state_->workspace.get(), blas_workspace_bytes, stream));
+  state_->for_each_part(matmul, [&](const Matmul& part, const float* scales) {
+    if (scales != nullptr)
+      check(cudaMemcpyAsync(state_->spare_scales(), scales, part.rows * sizeof(float), cudaMemcpyDefault, stream),
+            "cannot copy a matmul's scales");
+    BlasPlan& plan = state_->plan(part);
+    plan.set_scales(part);
+    const float one = 1;
+    const float zero = 0;
+    check_blas(blas().cublasLtMatmul(state_->handle, &plan.description, &one, part.weight, &plan.weight, part.input,
+                                     &plan.input, &zero, part.output, &plan.output, part.output, &plan.output,
+                                     &plan.algorithm, state_->workspace.get(), blas_workspace_bytes, stream));
+  });
 }
 
 #else

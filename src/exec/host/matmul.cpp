@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/data_types.hpp"
-#include "kernel/float16.hpp"
+#include "kernel/float8.hpp"
 
 namespace peerheap::exec {
 namespace {
@@ -33,7 +33,7 @@ void set_element(void* array, std::size_t index, float wide) {
 }
 
 /// Takes a few columns of the weight at a time, widened, so that a row's sums stay in vector registers.
-template <class T>
+template <class Operand, class T>
 void multiply(const Matmul& job) {
   constexpr std::size_t panel_columns = 32;
   using Row = std::array<float, panel_columns>;
@@ -42,18 +42,22 @@ void multiply(const Matmul& job) {
     const std::size_t columns = std::min(panel_columns, job.columns - first);
     for (std::size_t k = 0; k < job.depth; ++k) {
       for (std::size_t j = 0; j < columns; ++j)
-        panel[k][j] =
-            element<T>(job.weight, job.transposed ? ((first + j) * job.depth) + k : (k * job.columns) + first + j);
+        panel[k][j] = element<Operand>(job.weight,
+                                       job.transposed ? ((first + j) * job.depth) + k : (k * job.columns) + first + j);
     }
     for (std::size_t i = 0; i < job.batch * job.rows; ++i) {
       const std::size_t input = ((i / job.rows * job.input_pitch) + (i % job.rows)) * job.depth;
-      const std::size_t output = ((i / job.rows * job.output_pitch) + (i % job.rows)) * job.columns;
+      const std::size_t row = (i / job.rows * job.output_pitch) + (i % job.rows);
       Row sums{};
       for (std::size_t k = 0; k < job.depth; ++k) {
-        const float factor = element<T>(job.input, input + k);
+        const float factor = element<Operand>(job.input, input + k);
         for (std::size_t j = 0; j < panel_columns; ++j) sums[j] += factor * panel[k][j];
       }
-      for (std::size_t j = 0; j < columns; ++j) set_element<T>(job.output, output + first + j, sums[j]);
+      const auto [of_rows, of_columns, per_row] = job.scales;
+      for (std::size_t j = 0; j < columns; ++j) {
+        if (of_rows != nullptr) sums[j] *= of_rows[per_row ? row : 0] * of_columns[per_row ? first + j : 0];
+        set_element<T>(job.output, (row * job.columns) + first + j, sums[j]);
+      }
     }
   }
 }
@@ -62,7 +66,8 @@ void multiply(const Matmul& job) {
 
 void multiply_on_cpu(const Matmul& matmul) {
   visit_basic(matmul.type, [&]<class T>() {
-    if constexpr (is_model_type(data_type_of<T>)) multiply<T>(matmul);
+    if constexpr (is_model_type(data_type_of<T>))
+      matmul.operand_type() == matmul.type ? multiply<T, T>(matmul) : multiply<Float8E4M3, T>(matmul);
   });
 }
 

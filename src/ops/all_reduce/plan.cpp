@@ -126,7 +126,8 @@ AllReduceSchedule in_a_pipeline(const AllReduceProblem& problem, Algorithm algor
                                              {.stages = ring ? (2 * static_cast<int>(problem.ranks)) - 1 : stages,
                                               .sent = sent,
                                               .moved = (static_cast<unsigned>(stages - 1) * problem.bytes) + (2 * sent),
-                                              .to_next_only = ring});
+                                              .to_next_only = ring,
+                                              .has_root = to_root});
   return {{ring ? Algorithm::ring : Algorithm::pipelined, plan.blocks, true, 1, sent},
           Slices{slice, plan.pipeline},
           kernel::block_threads,
@@ -147,6 +148,9 @@ constexpr auto variants = std::to_array<Variant>({{Algorithm::push, in_pieces<co
 
 bool is_candidate(const AllReduceProblem& problem, const Variant& variant) {
   if (variant.algorithm == problem.algorithm) return true;
+  // A root that reduces all of it saves bytes on the link. With no link, sharing the work is faster.
+  if (variant.schedule == in_a_pipeline && problem.to_root && problem.ranks == 2 && problem.link == Link::same_gpu)
+    return false;
   // The ring avoids a collapse of PCIe between GPUs, which symmetric buffers suffer too.
   const bool direct = problem.direct && (variant.algorithm != Algorithm::ring || problem.link == Link::pinned);
   if (variant.schedule == in_a_pipeline && !may_choose_pipelines(problem.link, direct)) return false;

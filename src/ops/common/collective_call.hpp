@@ -29,14 +29,18 @@ class CollectiveCall : public Invocation {
  public:
   /// Ranks must agree on `layout` too: see Call::layout.
   CollectiveCall(Operation operation, const Communicator& comm, StreamRef stream, std::uint32_t layout = 0)
-      : Invocation(to_string(operation), comm, stream),
+      : CollectiveCall(operation, detail::context_of(comm), stream, layout) {}
+
+  CollectiveCall(Operation operation, detail::Context& context, StreamRef stream, std::uint32_t layout = 0)
+      : Invocation(to_string(operation), context, stream),
         description{.operation = operation, .layout = layout & Call::layout_mask},
         range_(to_string(operation)) {}
 
   /// A part of `whole` within this machine, for `schedule`. Its arrays are the library's, its ranks are local ranks,
   /// and its steps go by the description and the number of `whole`.
-  CollectiveCall(const CollectiveCall& whole, exec::Schedule& schedule)
-      : Invocation(whole), recording(&schedule), whole_(&whole), range_(whole.name()) {
+  /// With `ends_whole`, its last step counts the whole as done.
+  CollectiveCall(const CollectiveCall& whole, exec::Schedule& schedule, bool ends_whole = false)
+      : Invocation(whole), recording(&schedule), whole_(&whole), ends_whole_(ends_whole), range_(whole.name()) {
     arrays_are_ours_ = true;
   }
 
@@ -100,17 +104,17 @@ class CollectiveCall : public Invocation {
   }
 
   void submit(exec::Launch kernel) const {
-    if (whole_ != nullptr && !ends_whole) ++kernel.pieces;  // so none of them is the last
+    if (whole_ != nullptr && !ends_whole_) ++kernel.pieces;  // so none of them is the last
     recording != nullptr ? (void)recording->add(kernel) : launch(kernel);
   }
 
   Call description;
   std::uint8_t element = 0;             // from a binding that knows what the bytes are: an index into `element_types`
   exec::Schedule* recording = nullptr;  // takes the launches instead of the stream
-  bool ends_whole = false;              // for a part whose last step counts the whole as done
 
  private:
   const CollectiveCall* whole_ = nullptr;
+  bool ends_whole_ = false;
   ProfilerRange range_;
 };
 

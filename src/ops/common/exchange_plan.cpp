@@ -38,13 +38,15 @@ ExchangePlan plan_one_shot(const ExchangeProblem& problem) {
   const std::size_t payload = (problem.ranks - 1) * problem.longest;
   const std::size_t staging = problem.same_for_all ? problem.longest : 2 * payload;
   const double staged_hops = problem.reduces ? 2 : 3;
+  const std::size_t senders = problem.one_sender ? 1 : problem.ranks;
   const tuning::Traffic traffic{
       .launches = rounds.count,
       .hops = problem.direct ? 2.5 : staged_hops,
       .fences = (problem.direct && problem.link == Link::pinned ? 1 : 0) + (problem.direct && problem.reduces ? 0 : 1),
-      .sent = payload,
+      // The speed of a link that ranks share is for when all send.
+      .sent = problem.one_sender ? payload / static_cast<unsigned>(problem.speed.sharing) : payload,
       .read_back = problem.direct || problem.same_for_all ? 0 : payload,
-      .moved = (2 * problem.ranks * problem.longest) + (problem.direct ? 0 : staging),
+      .moved = (2 * senders * problem.longest) + (problem.direct || problem.one_sender ? 0 : staging),
       .blocks = static_cast<int>(blocks)};
   return {.algorithm = Algorithm::one_shot,
           .blocks = traffic.blocks,

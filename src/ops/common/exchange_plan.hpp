@@ -22,6 +22,7 @@ struct ExchangeProblem {
   tuning::LinkSpeed speed;
   Algorithm algorithm;        // one that all-gather has
   bool same_for_all = false;  // then `one_shot` stages it once, and the receivers fetch it
+  bool one_sender = false;
   bool reduces = false;
   bool can_push = true;
 };

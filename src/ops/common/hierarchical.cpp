@@ -8,20 +8,31 @@ namespace peerheap::ops::internode {
 
 using exec::StreamSlot;
 
-Hierarchical::Hierarchical(CollectiveCall& whole, int block_limit, std::span<const std::byte> payload)
+Hierarchical::Hierarchical(CollectiveCall& whole, int block_limit, Opening opening, std::span<const std::byte> payload)
     : call(whole),
       rank_map(whole.context().rank_map()),
       schedule(whole.recording != nullptr ? *whole.recording : own_schedule_),
       max_blocks(block_limit),
       cluster_(*whole.context().cluster()),
-      has_payload_(!payload.empty()),
       bytes_sent_(payload.size() * static_cast<unsigned>(rank_map.machines() - 1)) {
   // Which buffer an array lies in does not matter here, since no peer reaches it.
   call.description.input = 0;
   call.description.blocks = static_cast<std::uint16_t>(std::min(max_blocks, kernel::block_limit));
   call.description.algorithm = Algorithm::two_shot;
   cluster_.roll_call().add(cluster_.collectives(), schedule, call.description, payload);
-  if (!has_payload_) meet(/*last=*/false);
+  if (opening == Opening::meeting) meet(/*last=*/false);
+}
+
+CollectiveCall Hierarchical::step(bool is_last) {
+  has_ended_ = is_last;
+  return {call, schedule, is_last};
+}
+
+exec::Schedule::Mark Hierarchical::beside(const std::function<void()>& work) {
+  schedule.wait(stream_slot_ = StreamSlot::side, schedule.last());
+  work();
+  stream_slot_ = StreamSlot::own;
+  return schedule.last();
 }
 
 std::vector<int> Hierarchical::order_for(int local_ranks) const {
@@ -33,8 +44,8 @@ std::vector<int> Hierarchical::order_for(int local_ranks) const {
   return ranks;
 }
 
-std::size_t Hierarchical::piece_bytes(std::size_t parts) const {
-  return round_down(cluster_.scratch().size() / ((2 * parts) + static_cast<std::size_t>(rank_map.machines())),
+std::size_t Hierarchical::piece_bytes(std::size_t parts, std::size_t at_once) const {
+  return round_down(scratch_bytes() / at_once / ((2 * parts) + static_cast<std::size_t>(rank_map.machines())),
                     part_grain);
 }
 
@@ -73,7 +84,14 @@ void Hierarchical::cross(const Parts& piece, bool to_owners, const Address& for_
 
 void Hierarchical::send(const std::vector<nccl::Transfer>& transfers) {
   for (const nccl::Transfer& transfer : transfers) bytes_sent_ += transfer.sends ? transfer.bytes : 0;
-  cluster_.collectives().exchange(schedule, StreamSlot::own, call.description, transfers);
+  cluster_.collectives().exchange(schedule, stream_slot_, call.description, transfers);
+}
+
+void Hierarchical::swap(std::span<std::byte> message, const Address& for_machine) {
+  const std::vector<int> rail = rank_map.partners();
+  bytes_sent_ += rail.size() * message.size();
+  cluster_.collectives().swap(schedule, stream_slot_, call.description, rail, message,
+                              [&](int peer) { return for_machine(rank_map.machine_of(peer)); });
 }
 
 /// The kernel takes the machines for its ranks.
@@ -96,11 +114,12 @@ void Hierarchical::combine(const std::byte* received, std::size_t stride, const 
   schedule.add(exec::Launch{kernel::CommonKernels::reducing_id<kernel::ReduceSlabs>(
                                 call.description.type(), call.description.op, rank_map.machines()),
                             &args, sizeof(args), exec::Ordering::stream, call.context().copy_blocks(output.size()),
-                            kernel::block_threads});
+                            kernel::block_threads},
+               stream_slot_);
 }
 
 Choice Hierarchical::finish(const Checked& output) {
-  if (!has_payload_) meet(/*last=*/true);
+  if (!has_ended_) meet(/*last=*/true);
   add_poison(call, schedule, output, StreamSlot::own, exec::Schedule::none);
   if (call.recording == nullptr) call.launch(std::move(own_schedule_));
   return {Algorithm::two_shot, call.context().block_cap(max_blocks), bytes_sent_};

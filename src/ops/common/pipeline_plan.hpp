@@ -24,8 +24,9 @@ struct PipelinePlan {
     const std::size_t segment = std::max<std::size_t>(longest, 1);
     const std::size_t room = problem.staging_slot / kernel::Pipeline::cells;
     const std::size_t blocks = std::min({divide_up(segment, costs.share), problem.block_cap, room / grain});
-    const std::size_t most =
-        round_down(std::min(room / blocks, tuning::chunk_of_a_block(problem.link, blocks) / problem.ranks), grain);
+    const std::size_t in_cache =
+        tuning::chunk_of_a_block(problem.link, blocks) * (traffic.has_root ? 2 : 1) / problem.ranks;
+    const std::size_t most = std::max(round_down(std::min(room / blocks, in_cache), grain), grain);
     const std::size_t chunks = divide_up(segment, blocks * most);
     const std::size_t share = round_up(divide_up(segment, chunks * blocks), grain);
     traffic.cell_bytes = (traffic.stages > 2 ? kernel::Pipeline::cells : 3) * share * blocks * (problem.ranks - 1);

@@ -75,7 +75,8 @@ struct BroadcastPipeline {
     return {slice, PipelinePlan::of(problem, slice,
                                     {.stages = stages,
                                      .sent = problem.ranks > 1 ? bytes : 0,
-                                     .moved = 2 * bytes * static_cast<unsigned>(stages - 1)})};
+                                     .moved = 2 * bytes * static_cast<unsigned>(stages - 1),
+                                     .has_root = true})};
   }
 
   Choice run(CollectiveCall& call, const Exchanger& exchanger, std::size_t bytes, int root) const {
@@ -164,19 +165,21 @@ Choice broadcast(CollectiveCall& call, const ArrayRef& data, int root, const Bro
   if (is_root && in_place) exchanger.keep_output_on_failure();
   const kernel::RankMask from_root = kernel::RankMask{1} << root;
 
-  const ExchangeProblem problem = exchange_problem(call, array.bytes, array, options.algorithm, block_cap);
+  const bool must_forward = options.algorithm == Algorithm::two_shot;
+  ExchangeProblem problem =
+      exchange_problem(call, array.bytes, array, must_forward ? Algorithm::automatic : options.algorithm, block_cap);
+  problem.same_for_all = problem.one_sender = true;
   if (options.algorithm == Algorithm::pipelined && call.ranks() > 1)
     return BroadcastPipeline::of(problem).run(call, exchanger, array.bytes, root);
 
-  const bool must_forward = options.algorithm == Algorithm::two_shot;
   const std::size_t slice = slice_of(array.bytes, call.ranks());
-  const ExchangePlan straight = exchanger.plan(array.bytes, must_forward ? Algorithm::automatic : options.algorithm,
-                                               block_cap, /*same_for_all=*/true);
+  const ExchangePlan straight = plan_exchange(problem);
   const ExchangePlan half = exchanger.plan(slice, Algorithm::automatic, block_cap);
   constexpr double launch_us = 1;
   const double forwarding_us = (2 * half.microseconds) + launch_us;
-  const bool pays = call.ranks() > 2 && forwarding_us < straight.microseconds;
-  if (options.algorithm == Algorithm::automatic && call.ranks() > 1 &&
+  const bool spares_a_link = call.ranks() > 1 && problem.link != Link::same_gpu;  // which is what passing on is for
+  const bool pays = spares_a_link && call.ranks() > 2 && forwarding_us < straight.microseconds;
+  if (options.algorithm == Algorithm::automatic && spares_a_link &&
       may_choose_pipelines(problem.link, problem.direct)) {
     const auto pipeline = BroadcastPipeline::of(problem);
     if (pipeline.plan.microseconds < (pays ? forwarding_us : straight.microseconds))

@@ -22,29 +22,39 @@ void swap_parts(Hierarchical& steps, const Parts& inputs, const Parts& outputs) 
     const Packing from(cut(inputs, done, most), intra_node, steps.scratch());
     const Packing to(cut(outputs, done, most), intra_node, steps.scratch() + (intra_node.size() * most));
     from.pack(steps.schedule);
-    CollectiveCall step(steps.call, steps.schedule);
+    CollectiveCall step = steps.step();
     ops::all_to_all(step, {from.data(), from.bytes(), DataType::byte}, {to.data(), to.bytes(), DataType::byte},
                     {.max_blocks = steps.max_blocks});
     to.unpack(steps.schedule);
   }
 }
 
+/// Gives all ranks each rank's `input`, in its part.
+void gather_parts(Hierarchical& steps, const std::byte* input, const Parts& parts) {
+  steps.for_each_piece(parts, [&](const Parts& piece, std::size_t done, std::size_t /*area*/) {
+    const PieceGather gather(steps, piece, steps.scratch());
+    gather.between_machines(input + done);
+    gather.within_machine();
+  });
+}
+
 }  // namespace
 
-void gather_parts(Hierarchical& steps, std::byte* input, const Parts& parts) {
-  steps.for_each_piece(parts, [&](const Parts& piece, std::size_t done, std::size_t /*area*/) {
-    const Packing packing(piece, steps.order(), steps.scratch());
-    const auto place_of = [&](int rank) { return packing.data() + packing.offset(rank); };
-    const auto [counts, first] = steps.local_shares(packing, piece, 1);
-    if (!steps.own(piece).empty() && place_of(steps.me()) != input + done)
-      steps.schedule.add(exec::Copy{place_of(steps.me()), input + done, steps.own(piece).size()});
-    steps.cross(piece, /*to_owners=*/false, place_of, [&](int /*machine*/) { return place_of(steps.me()); });
-    CollectiveCall step(steps.call, steps.schedule);
-    ops::all_gather(step, {packing.data() + first, counts[steps.local_rank()], DataType::byte},
-                    {packing.data(), packing.bytes(), DataType::byte},
-                    {.counts = counts, .max_blocks = steps.max_blocks});
-    packing.unpack(steps.schedule);
-  });
+void PieceGather::between_machines(const std::byte* input) const {
+  const auto place_of = [&](int rank) { return packing_.data() + packing_.offset(rank); };
+  std::byte* const own = place_of(steps_.me());
+  if (!steps_.own(piece_).empty() && own != input)
+    steps_.schedule.add(exec::Copy{own, input, steps_.own(piece_).size()}, steps_.stream_slot());
+  steps_.cross(piece_, /*to_owners=*/false, place_of, [&](int /*machine*/) { return own; });
+}
+
+void PieceGather::within_machine(bool is_last) const {
+  const auto [counts, first] = steps_.local_shares(packing_, piece_, 1);
+  CollectiveCall step = steps_.step(is_last);
+  ops::all_gather(step, {packing_.data() + first, counts[steps_.local_rank()], DataType::byte},
+                  {packing_.data(), packing_.bytes(), DataType::byte},
+                  {.counts = counts, .max_blocks = steps_.max_blocks});
+  packing_.unpack(steps_.schedule);
 }
 
 Choice all_gather(CollectiveCall& call, const Checked& input, const Checked& output, const ShardSizes& shards,

@@ -179,19 +179,6 @@ void HaloPlan::bind(Context& context, ops::HaloArrays arrays) {
   arrays_ = std::move(arrays);
 }
 
-void HaloPlan::check_turn(const ops::Invocation& invocation, Call call, StreamRef stream) const {
-  if (!shared_->begun) {
-    if (call == Call::end) invocation.refuse("this plan has not begun an exchange");
-    return;
-  }
-  const bool same_capture = invocation.context().executor().capture_of(stream) == shared_->begun_in_capture;
-  if (call == Call::end && !same_capture) invocation.refuse("a graph must capture both begin and end, or neither");
-  // A capture that was given up between the two has sent nothing.
-  if (call != Call::end && (same_capture || !shared_->begun_in_capture)) {
-    invocation.refuse("this plan has begun an exchange, and needs its end first");
-  }
-}
-
 std::byte* HaloPlan::check_array(const ops::Invocation& invocation, Call call, std::size_t index,
                                  const peerheap::ArrayRef& array) const {
   const FieldLayout& layout = arrays_.layouts[index];
@@ -249,7 +236,9 @@ void HaloPlan::exchange_remote_faces(const ops::Invocation& invocation, Call cal
 void HaloPlan::run(Call call, std::span<const peerheap::ArrayRef> arrays, StreamRef stream) {
   const ops::ProfilerRange range(name_of(call));
   const ops::Invocation invocation(name_of(call), Context::usable(*shared_->context), stream);
-  check_turn(invocation, call, stream);
+  using enum ops::Half;
+  const ops::Half half = std::array{both, begin, end, both}.at(static_cast<std::size_t>(call));
+  shared_->halves.check_turn(invocation, half, "an exchange");
   if (arrays.size() != names_.size())
     invocation.refuse("the plan has ", names_.size(), " fields, and the call ", arrays.size());
 
@@ -271,8 +260,7 @@ void HaloPlan::run(Call call, std::span<const peerheap::ArrayRef> arrays, Stream
   // `begin` too goes in the order of the collectives, which puts it behind the plan's last round on whatever stream.
   shared_->remote_faces&& call != Call::end ? exchange_remote_faces(invocation, call, args)
                                             : invocation.launch(launch_of(call, args));
-  shared_->begun = call == Call::begin;
-  if (shared_->begun) shared_->begun_in_capture = invocation.context().executor().capture_of(stream);
+  shared_->halves.note(invocation, half);
 }
 
 }  // namespace peerheap::detail

@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "ops/common/invocation.hpp"
+#include "ops/common/halves.hpp"
 #include "ops/halo/tables.hpp"
 #include "runtime/context.hpp"
 
@@ -43,14 +43,12 @@ class HaloPlan {
     std::shared_ptr<std::byte> rounds{};
     std::shared_ptr<std::byte> remote_faces{};  // null if no face crosses to another machine
     std::vector<nccl::Transfer> transfers{};
-    bool begun = false;
-    std::optional<std::uint64_t> begun_in_capture{};
+    ops::Halves halves{};
   };
 
   void bind(Context& context, ops::HaloArrays arrays);
   [[nodiscard]] exec::Launch launch_of(Call call, const kernel::HaloArgs& args) const;
   void exchange_remote_faces(const ops::Invocation& invocation, Call call, const kernel::HaloArgs& args) const;
-  void check_turn(const ops::Invocation& invocation, Call call, StreamRef stream) const;
   [[nodiscard]] std::byte* check_array(const ops::Invocation& invocation, Call call, std::size_t index,
                                        const peerheap::ArrayRef& array) const;
 

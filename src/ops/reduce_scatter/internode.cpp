@@ -4,24 +4,38 @@
 
 namespace peerheap::ops::internode {
 
+PieceReduction::PieceReduction(Hierarchical& steps, Parts piece, std::byte* room, std::size_t area)
+    : steps_(steps),
+      piece_(std::move(piece)),
+      packing_(piece_, steps.order(), room),
+      partials_(room + area),
+      received_(partials_ + area) {}
+
+void PieceReduction::within_machine() const {
+  const DataType type = steps_.call.description.type();
+  const auto counts = steps_.local_shares(packing_, piece_, size_of(type)).first;
+  packing_.pack(steps_.schedule);
+  CollectiveCall step = steps_.step();
+  ops::reduce_scatter(step, {packing_.data(), packing_.bytes() / size_of(type), type},
+                      {partials_, counts[steps_.local_rank()], type},
+                      {.op = steps_.op_within_a_machine(), .counts = counts, .max_blocks = steps_.max_blocks});
+}
+
+void PieceReduction::between_machines(std::byte* output) const {
+  const std::size_t bytes = steps_.own(piece_).size();
+  const std::size_t stride = round_up(bytes, part_grain);
+  const std::size_t first = steps_.local_shares(packing_, piece_, 1).second;
+  const auto partial_of = [&](int rank) { return partials_ + (packing_.offset(rank) - first); };
+  steps_.cross(piece_, /*to_owners=*/true, partial_of,
+               [&](int machine) { return received_ + (static_cast<std::size_t>(machine) * stride); });
+  steps_.combine(received_, stride, partial_of(steps_.me()), {output, bytes});
+}
+
 void reduce_parts(Hierarchical& steps, const Parts& parts, std::byte* output) {
   steps.for_each_piece(parts, [&](const Parts& piece, std::size_t done, std::size_t area) {
-    const Packing packing(piece, steps.order(), steps.scratch());
-    std::byte* partials = steps.scratch() + area;
-    std::byte* received = partials + area;
-    const std::size_t stride = round_up(steps.own(piece).size(), part_grain);
-    const DataType type = steps.call.description.type();
-    const auto [counts, first] = steps.local_shares(packing, piece, size_of(type));
-
-    packing.pack(steps.schedule);
-    CollectiveCall step(steps.call, steps.schedule);
-    ops::reduce_scatter(step, {packing.data(), packing.bytes() / size_of(type), type},
-                        {partials, counts[steps.local_rank()], type},
-                        {.op = steps.op_within_a_machine(), .counts = counts, .max_blocks = steps.max_blocks});
-    const auto partial_of = [&](int rank) { return partials + (packing.offset(rank) - first); };
-    steps.cross(piece, /*to_owners=*/true, partial_of,
-                [&](int machine) { return received + (static_cast<std::size_t>(machine) * stride); });
-    steps.combine(received, stride, partial_of(steps.me()), {output + done, steps.own(piece).size()});
+    const PieceReduction reduction(steps, piece, steps.scratch(), area);
+    reduction.within_machine();
+    reduction.between_machines(output + done);
   });
 }
 

@@ -30,6 +30,7 @@ struct RmsNorm {
 
     wait_for_stream(start, walk.step);
     admit_next_kernel();  // this kernel waits for nobody
+    const float fp8_scale = Math::fp8_scale(args);
     const Lot first_weights = walk.read(args.weight, start);
     PEERHEAP_NO_UNROLL
     for (std::size_t row = static_cast<unsigned>(grid.block); row < args.rows;
@@ -69,6 +70,10 @@ struct RmsNorm {
           PEERHEAP_UNROLL
           for (std::uint32_t k = 0; k < in_flight; ++k) values.at[k] = Math::scale(values.at[k], factor, weights.at[k]);
           walk.write(values, output, at);
+          if (args.fp8_output == nullptr) return;
+          PEERHEAP_UNROLL
+          for (std::uint32_t k = 0; k < in_flight; ++k)
+            Math::write_fp8(args, values.at[k], fp8_scale, row * args.row_bytes, at + (k * walk.step));
         });
       }
       group.sync();

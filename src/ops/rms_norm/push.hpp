@@ -79,6 +79,7 @@ struct AllReduceRmsNormPush {
       const auto operands = [&](std::uint32_t at) {
         return Operands{read(args.new_residual, tile, at), Math::read(args.weight, tile.begin + at, args.row_bytes)};
       };
+      const float fp8_scale = Math::fp8_scale(args);
       const Operands early = operands(lane * width);
       const float factor = Math::factor(args, lane, [&](std::uint32_t pair) {
         const WordPair* word = sums + (tile.row * (args.tiles / 2)) + pair;
@@ -88,13 +89,17 @@ struct AllReduceRmsNormPush {
       });
       for_each_packet([&](std::uint32_t at) {
         const Operands these = at == lane * width ? early : operands(at);
-        Math::write(Math::scale(these.value, factor, these.weight), args.collective.output + tile.row_start,
-                    tile.begin + at, args.row_bytes);
+        const Payload result = Math::scale(these.value, factor, these.weight);
+        Math::write(result, args.collective.output + tile.row_start, tile.begin + at, args.row_bytes);
+        Math::write_fp8(args, result, fp8_scale, tile.row_start, tile.begin + at);
       });
     });
 
-    if (step.finish([&](int sender) { return std::size_t{sender == comm.rank ? tiles / 2 : tiles * warp_size}; }))
-      fill_with_nan(lanes_of(group), args.new_residual, args.collective.nan_bytes);
+    if (!step.finish([&](int sender) { return std::size_t{sender == comm.rank ? tiles / 2 : tiles * warp_size}; }))
+      return;
+    fill_with_nan(lanes_of(group), args.new_residual, args.collective.nan_bytes);
+    if (args.fp8_output != nullptr)
+      fill_with_nan(lanes_of(group), args.fp8_output, args.collective.nan_bytes / sizeof(typename R::Element));
   }
 
  private:

@@ -34,6 +34,16 @@ RmsNormArgs check_norm_arrays(CollectiveCall& call, const RmsNormArrays& arrays,
   call.check_apart("residual_output", new_residual, "weight", weight);
   call.check_apart("output", output, "residual", residual);
   call.check_apart("output", output, "weight", weight);
+  Checked fp8{nullptr, 0};
+  Checked scale{nullptr, 0};
+  if (arrays.fp8_output) {
+    fp8 = call.check_sized("fp8_output", as_numbers(*arrays.fp8_output), count, DataType::float8_e4m3fn);
+    scale = call.check_sized("fp8_scale", arrays.fp8_scale, 1, DataType::float32);
+    call.check_aligned("fp8_scale", scale.data, sizeof(float));
+    for (const Checked& other : {input, residual, weight, output, new_residual, scale})
+      call.check_apart("fp8_output", fp8, "another array", other);
+    for (const Checked& other : {output, new_residual}) call.check_apart("fp8_scale", scale, "an output", other);
+  }
 
   call.describe(arrays.input);
   call.description.layout = width & runtime::Call::layout_mask;
@@ -47,7 +57,9 @@ RmsNormArgs check_norm_arrays(CollectiveCall& call, const RmsNormArrays& arrays,
           .rows = count / width,
           .row_bytes = static_cast<std::uint32_t>(weight.bytes),
           .tiles = static_cast<std::uint32_t>(round_up(divide_up(weight.bytes, kernel::norm_tile_bytes), 2)),
-          .epsilon = epsilon};
+          .epsilon = epsilon,
+          .fp8_output = fp8.data,
+          .fp8_scale = reinterpret_cast<const float*>(scale.data)};
 }
 
 bool fuses(const CollectiveCall& call, const RmsNormArgs& args, Algorithm asked, Algorithm planned,

@@ -7,6 +7,8 @@
 #include <cmath>
 
 #include "kernel/accumulator.hpp"
+#include "kernel/float8.hpp"
+#include "kernel/lockstep.hpp"
 #include "kernel/packet.hpp"
 #include "kernel/workspace.hpp"
 
@@ -14,8 +16,8 @@ namespace peerheap::kernel {
 
 inline constexpr std::uint32_t norm_tile_bytes = warp_size * packet_payload;
 
-/// The sums of a row's tiles must fit a block's shared memory.
-inline constexpr std::size_t norm_row_limit = shared_limit / sizeof(float) * norm_tile_bytes;
+/// The sums of a row's tiles lie in a block's shared memory.
+inline constexpr std::size_t norm_row_limit = std::size_t{1024} * norm_tile_bytes;
 
 struct RmsNormArgs {
   Collective collective;
@@ -27,24 +29,8 @@ struct RmsNormArgs {
   std::uint32_t row_bytes;
   std::uint32_t tiles;  // in a row; rounded up to an even number
   float epsilon;
-};
-
-/// The threads that work in step: a warp on a GPU, and one thread on the CPU.
-struct Lockstep {
-#if defined(__CUDA_ARCH__)
-  static constexpr std::uint32_t size = warp_size;
-#else
-  static constexpr std::uint32_t size = 1;
-#endif
-
-  /// All of them get the same bits.
-  PEERHEAP_HOST_DEVICE static float sum(float value) {
-#if defined(__CUDA_ARCH__)
-    PEERHEAP_UNROLL
-    for (int distance = warp_size / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
-#endif
-    return value;
-  }
+  std::byte* fp8_output;  // or null
+  const float* fp8_scale;
 };
 
 template <class T>
@@ -104,6 +90,27 @@ struct NormMath {
     for (std::size_t i = 0; i < packet_payload / sizeof(T); ++i)
       result.values().at[i] = result.values().at[i] * factor * weights.values().at[i];
     return result.result(1);
+  }
+
+  PEERHEAP_HOST_DEVICE static float fp8_scale(const RmsNormArgs& args) {
+    return args.fp8_output != nullptr ? *args.fp8_scale : 1;
+  }
+
+  /// `row_start` and `at` are in bytes of the output.
+  PEERHEAP_HOST_DEVICE static void write_fp8(const RmsNormArgs& args, const Payload& result, float scale,
+                                             std::size_t row_start, std::uint32_t at) {
+    if (args.fp8_output == nullptr || at >= args.row_bytes) return;
+    constexpr std::size_t count = packet_payload / sizeof(T);
+    struct Elements {
+      T at[count];
+    };
+    const auto values = same_bits<Elements>(result);
+    Chunk<4> codes{};
+    PEERHEAP_UNROLL
+    for (std::size_t i = 0; i < count; i += 2)
+      codes.word[0] |= quantize_pair(to_float(values.at[i]), to_float(values.at[i + 1]), scale) << (8 * i);
+    const std::size_t left = (args.row_bytes - at) / sizeof(T);
+    codes.write(args.fp8_output + ((row_start + at) / sizeof(T)), left < count ? left : count);
   }
 
  private:

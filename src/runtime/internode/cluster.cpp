@@ -9,8 +9,8 @@ using bootstrap::Failure;
 
 namespace {
 
-// For each rank: the smallest piece of a collective has three parts of 256 bytes.
-constexpr std::size_t least_scratch = kib;
+// For each rank: the smallest piece of a collective has three parts of 256 bytes, and two may be under way.
+constexpr std::size_t least_scratch = 2 * kib;
 
 /// Connecting a pair later makes the host wait for the peer. A small job avoids that by connecting all pairs at once. A
 /// large one connects only those that most collectives use.

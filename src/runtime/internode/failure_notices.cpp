@@ -1,5 +1,6 @@
 #include "runtime/internode/failure_notices.hpp"
 
+#include "base/operations.hpp"
 #include "base/sizes.hpp"
 #include "bootstrap/bytes.hpp"
 
@@ -15,6 +16,14 @@ struct Notice {
 
   [[nodiscard]] std::string_view bytes() const { return {encoded.data(), encoded.size()}; }
 };
+
+/// Every rank sees a disagreement in a roll call, which messages and halos do not have.
+bool is_found_by_all(const Failure& failure) {
+  using enum Operation;
+  return failure.kind == Failure::Kind::mismatch &&
+         std::ranges::none_of(std::array{send, recv, halo_exchange, halo_reverse},
+                              [&](Operation operation) { return failure.operation == to_string(operation); });
+}
 
 }  // namespace
 
@@ -61,8 +70,7 @@ void FailureNotices::announce(const Failure& failure, bool is_death_here) {
     nccl::run_in_background(std::nullopt, [state = state_, failure, is_death_here] {
       const auto until = os::Clock::now() + time_limit;
       os::poll_for(2 * time_limit, [&] { return !state->listening; });
-      // All ranks find a disagreement for themselves.
-      if (failure.kind != Failure::Kind::mismatch) state->send(failure);
+      if (!is_found_by_all(failure)) state->send(failure);
       // InfiniBand sends nothing before its receive is posted, though the kernel has ended.
       if (is_death_here) std::this_thread::sleep_until(until);
       state->comm->stop();
@@ -77,8 +85,9 @@ void FailureNotices::State::send(const Failure& failure) const {
   brief.encode().copy(notice.encoded.data(), notice.encoded.size());
   notice.checksum = bootstrap::fingerprint(notice.bytes());
 
-  // The machine where it began needs no notice, and an error on one connection stops all others.
-  const bool has_culprit = failure.rank >= 0 && failure.rank < rank_map.size();
+  // The machine of a rank that is lost needs no notice, and an error on one connection stops all others.
+  const bool has_culprit =
+      failure.kind == Failure::Kind::peer_lost && failure.rank >= 0 && failure.rank < rank_map.size();
   const int source = rank_map.machine_of(has_culprit ? failure.rank : rank_map.rank());
   std::vector<nccl::Transfer> sends;
   for (const int partner : rank_map.partners()) {

@@ -36,6 +36,7 @@ NetChannel::NetChannel(std::shared_ptr<nccl::Comm> comm, exec::Executor& executo
     : comm_(std::move(comm)),
       flag_(
           std::reinterpret_pointer_cast<kernel::ProgressFlag>(executor.allocate_mailbox(sizeof(kernel::ProgressFlag)))),
+      steps_on_gpu_(executor.allocate_private(sizeof(kernel::Word))),
       sequence_numbers_(for_each_rank<kernel::SequenceNumbers>(executor, *comm_)),
       headers_(for_each_rank<Headers>(executor, *comm_)),
       handle_(handle),
@@ -65,6 +66,7 @@ void NetChannel::cross(exec::Schedule& schedule, exec::StreamSlot stream_slot,
       const auto count = static_cast<std::uint32_t>(std::min<std::size_t>(rest.size(), kernel::peer_transfer_limit));
       kernel::InterNodeTransferArgs args{.comm = handle_,
                                          .flag = flag_.get(),
+                                         .steps = reinterpret_cast<kernel::Word*>(steps_on_gpu_.get()),
                                          .sequence_numbers = sequence_numbers_.get(),
                                          .progress = progress_,
                                          .payload = payload.data(),
@@ -105,6 +107,27 @@ void NetChannel::exchange(exec::Schedule& schedule, exec::StreamSlot stream_slot
   cross(schedule, stream_slot, peer_transfers, std::move(all), after);
 }
 
+void NetChannel::swap(exec::Schedule& schedule, exec::StreamSlot stream_slot, const Call& call,
+                      std::span<const int> peers, std::span<std::byte> message,
+                      const std::function<std::byte*(int)>& place_for) const {
+  const auto header_of = [](std::byte* data) { return reinterpret_cast<kernel::CallHeader*>(data) - 1; };
+  const std::size_t bytes = sizeof(kernel::CallHeader) + message.size();
+  kernel::CallHeader* const out = header_of(message.data());
+  std::vector<kernel::PeerTransfer> peer_transfers;
+  std::vector<nccl::Transfer> transfers;
+  for (const int peer : peers) {
+    kernel::CallHeader* const in = header_of(place_for(peer));
+    peer_transfers.push_back({.call = call.pack(),
+                              .out = peer_transfers.empty() ? out : nullptr,
+                              .in = in,
+                              .peer = static_cast<std::uint16_t>(peer),
+                              .shares_header = true});
+    transfers.push_back({peer, reinterpret_cast<std::byte*>(out), bytes, true});
+    transfers.push_back({peer, reinterpret_cast<std::byte*>(in), bytes, false});
+  }
+  cross(schedule, stream_slot, peer_transfers, std::move(transfers));
+}
+
 std::optional<bootstrap::Failure> NetChannel::look(int rank, os::Duration timeout) {
   const auto now = os::Clock::now();
   const kernel::Word steps = kernel::load<Order::synchronizing>(&flag_->steps);
@@ -129,7 +152,9 @@ std::optional<bootstrap::Failure> NetChannel::verdict(int rank, os::Duration tim
   if (reason == Reason::inter_node_timeout)
     return {
         {Kind::timeout, text("rank ", rank, " timed out after ", seconds(timeout), " waiting for another machine")}};
-  return {{Kind::peer_lost, text("rank ", rank, " has lost another machine: NCCL says ", error().value_or("nothing"))}};
+  return {{.kind = Kind::peer_lost,
+           .message = text("rank ", rank, " has lost another machine: NCCL says ", error().value_or("nothing")),
+           .awaits_cause = true}};
 }
 
 void NetChannel::stop() const noexcept {

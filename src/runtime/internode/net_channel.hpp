@@ -38,6 +38,11 @@ class NetChannel {
   void exchange(exec::Schedule& schedule, exec::StreamSlot stream_slot, const Call& call,
                 std::span<const nccl::Transfer> transfers, exec::Schedule::Mark after = exec::Schedule::none) const;
 
+  /// The same where all peers get `message`, and `place_for(peer)` takes as much from each. The call headers go in the
+  /// bytes just before those, which saves NCCL a second round.
+  void swap(exec::Schedule& schedule, exec::StreamSlot stream_slot, const Call& call, std::span<const int> peers,
+            std::span<std::byte> message, const std::function<std::byte*(int)>& place_for) const;
+
   /// For the watchdog's thread: ends an inter-node transfer that is overdue or broken. Gives a failure if no kernel
   /// will report it.
   std::optional<bootstrap::Failure> look(int rank, os::Duration timeout);
@@ -57,6 +62,7 @@ class NetChannel {
 
   std::shared_ptr<nccl::Comm> comm_;
   std::shared_ptr<kernel::ProgressFlag> flag_;
+  std::shared_ptr<std::byte> steps_on_gpu_;
   std::shared_ptr<kernel::SequenceNumbers> sequence_numbers_;  // these two by rank
   std::shared_ptr<Headers> headers_;
   kernel::Handle handle_;

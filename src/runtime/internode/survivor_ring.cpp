@@ -68,8 +68,9 @@ SurvivorRing::Survivors SurvivorRing::agree(bootstrap::HostGroup& host_group, Ra
                                             os::Clock::time_point deadline) {
   is_used_ = true;
   // The machine that calls last has a deadline of its own, which may be as far off again.
-  const auto longest_search = (2 * std::chrono::ceil<os::Duration>(std::max(deadline - os::Clock::now(), {}))) +
-                              ((rank_map_.machines() + 2) * time_to_link);
+  constexpr os::Duration longest_wait = std::chrono::years(1);  // so that no sum of these overflows the clock
+  const auto remaining = std::clamp(std::chrono::ceil<os::Duration>(deadline - os::Clock::now()), {}, longest_wait);
+  const auto longest_search = (2 * remaining) + ((rank_map_.machines() + 2) * time_to_link);
   nccl::WaitPolicy policy = nccl::WaitPolicy::of(host_group, shrinking);
   policy.timeout = longest_search;
 
@@ -104,7 +105,7 @@ std::string SurvivorRing::go_round(RankSet here, os::Clock::time_point deadline,
     if (from.made()) throw Timeout("another machine came just after the deadline");
     return bootstrap::pack(std::string_view()) + entry;
   }
-  wait_until(os::Clock::now() + policy.timeout, policy, [&] { return from.has_ended(); });
+  wait_until(os::Clock::now() + policy.timeout, policy, [&] { return from.has_ended() || to.link->error(); });
   if (!from.made()) throw Timeout("its machine came too late, or the one before it was lost meanwhile");
   unused_.erase(unused_.begin());
 
@@ -150,10 +151,9 @@ SurvivorRing::Successor SurvivorRing::find_successor(os::Clock::time_point deadl
   std::vector<PendingComm> tickets;
   for (const Candidate& skipped : candidates) {
     if (skipped.machine == found.machine) break;
-    for (std::size_t index = 0; const int rank : rank_map_.ranks_on(skipped.machine)) {
-      if (!skipped.links[index++].has_failed())
-        tickets.emplace_back(ids_[static_cast<std::size_t>(rank)].ticket, 0, 1, gpu_);
-    }
+    // A link that has failed does not prove that its rank is dead.
+    for (const int rank : rank_map_.ranks_on(skipped.machine))
+      tickets.emplace_back(ids_[static_cast<std::size_t>(rank)].ticket, 0, 1, gpu_);
   }
   wait_until(os::Clock::now() + time_to_link, policy, [&] { return all_have_ended(tickets); });
   return found;

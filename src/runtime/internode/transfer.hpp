@@ -44,13 +44,15 @@ struct PeerTransfer {
   CallHeader* out;  // either may be null
   CallHeader* in;
   std::uint16_t peer;
-  std::uint8_t earlier = 0;  // how many transfers before it have the same peer and direction
-  bool last = true;          // of those
+  std::uint8_t earlier = 0;    // how many transfers before it have the same peer and direction
+  bool last = true;            // of those
+  bool shares_header = false;  // all peers get the first transfer's, which so has no sequence number
 };
 
 struct InterNodeTransferArgs {
   Handle comm;
   ProgressFlag* flag;
+  Word* steps;                        // the flag's, in the rank's private memory, which is quicker to read
   SequenceNumbers* sequence_numbers;  // by rank
   const Progress* progress;           // null for messages
   const std::byte* payload;           // to go behind each call header that is sent
@@ -68,11 +70,11 @@ struct InterNodeTransferArgs {
   }
 
   /// Unlike a count, it is no value that data is likely to have.
-  [[nodiscard]] PEERHEAP_HOST_DEVICE static Word stamp(Word count) { return (count + 1) * 0x9E3779B97F4A7C15; }
-
-  PEERHEAP_HOST_DEVICE void advance_flag() const {
-    store<Order::synchronizing>(&flag->steps, load<Order::relaxed>(&flag->steps) + 1);
+  [[nodiscard]] PEERHEAP_HOST_DEVICE static Word stamp(const PeerTransfer& transfer, Word count) {
+    return (transfer.shares_header ? ~Word{0} : count + transfer.earlier + 1) * 0x9E3779B97F4A7C15;
   }
+
+  PEERHEAP_HOST_DEVICE void advance_flag() const { store<Order::cpu_only>(&flag->steps, ++*steps); }
 };
 
 struct Prologue {
@@ -84,8 +86,7 @@ struct Prologue {
     const Word failed = has_failed(args.comm) ? 1 : 0;
     args.for_own_transfers(group, [&](const PeerTransfer& transfer) {
       if (transfer.out != nullptr)
-        *transfer.out = {transfer.call, Args::stamp(args.sequence_numbers[transfer.peer].sent + transfer.earlier),
-                         failed};
+        *transfer.out = {transfer.call, Args::stamp(transfer, args.sequence_numbers[transfer.peer].sent), failed};
       if (transfer.in != nullptr) transfer.in->stamp = 0;
     });
     const int copies = args.payload_bytes != 0 ? static_cast<int>(args.count) : 0;
@@ -104,7 +105,7 @@ struct Epilogue {
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid /*grid*/, const Args& args) {
     wait_for_stream();
-    const auto verdict = static_cast<Reason>(load<Order::synchronizing>(&args.flag->verdict));
+    const auto verdict = static_cast<Reason>(load<Order::cpu_only>(&args.flag->verdict));
     // The first report counts, so the most telling causes go first.
     args.for_own_transfers(group, [&](const PeerTransfer& transfer) {
       if (has_come(args, transfer) && !agrees(transfer)) blame(args, transfer, Reason::inter_node_mismatch);
@@ -120,6 +121,7 @@ struct Epilogue {
     if (verdict != Reason::none && args.is_last && group.lane() == 0) blame(args, args.first_of_all, verdict);
     group.sync();
     args.for_own_transfers(group, [&](const PeerTransfer& transfer) {
+      if (transfer.shares_header) return;
       if (transfer.last && transfer.out != nullptr) args.sequence_numbers[transfer.peer].sent += transfer.earlier + 1U;
       if (transfer.last && transfer.in != nullptr)
         args.sequence_numbers[transfer.peer].received += transfer.earlier + 1U;
@@ -130,14 +132,14 @@ struct Epilogue {
  private:
   PEERHEAP_HOST_DEVICE static bool has_come(const Args& args, const PeerTransfer& transfer) {
     return transfer.in != nullptr &&
-           transfer.in->stamp == Args::stamp(args.sequence_numbers[transfer.peer].received + transfer.earlier);
+           transfer.in->stamp == Args::stamp(transfer, args.sequence_numbers[transfer.peer].received);
   }
 
   /// A receive's call header is that of a send.
   PEERHEAP_HOST_DEVICE static bool agrees(const PeerTransfer& transfer) {
     constexpr Word send_or_recv = static_cast<Word>(Operation::send) ^ static_cast<Word>(Operation::recv);
     PackedCall expected = transfer.call;
-    expected.word[0] ^= transfer.out == nullptr ? send_or_recv : 0;
+    expected.word[0] ^= transfer.out == nullptr && !transfer.shares_header ? send_or_recv : 0;
     return calls_match(expected, transfer.in->call);
   }
 

@@ -195,6 +195,14 @@ __device__ __forceinline__ uint32_t narrow_bfloat16(float low, float high) {
   return pair;
 }
 
+#if __CUDA_ARCH__ >= 890
+__device__ __forceinline__ uint32_t narrow_e4m3(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
 }  // namespace peerheap::device::detail::ptx
 
 #endif

@@ -34,7 +34,9 @@ enum class Operation : std::uint8_t {
   all_to_all_with_splits,
   all_gather_with_progress,
   all_gather_matmul,
-  matmul_reduce_scatter
+  matmul_reduce_scatter,
+  experts_dispatch,
+  experts_combine
 };
 
 /// A call's arguments, packed for ranks to compare. The operation is the lowest byte; the channel, the top 16 bits of
@@ -67,6 +69,8 @@ enum class Reason : std::uint8_t {
   bad_range,
   bad_splits,
   overflow,
+  bad_expert,
+  bad_route,
   // Between machines, where `peer` is the communicator's rank and not a local one.
   inter_node_abort,
   inter_node_timeout,
@@ -81,7 +85,7 @@ struct Fault {
   int peer;
   Word sequence;
   PackedCall mine;
-  PackedCall theirs;  // for bad_splits and overflow: the rows that there are, and those that there is room for
+  PackedCall theirs;  // or, for what a rank was given, two numbers: see `explain` in src/runtime/fault.cpp
 };
 
 /// In host memory, so that the host's watchdog and a running kernel can talk without a CUDA call.
