@@ -4,7 +4,7 @@
     peerheap launch -n 2 -- python examples/expert_parallel.py "The capital of France is" "One, two, three,"
 
 Each rank takes one prompt, in turn, and keeps all of the model but the other ranks' experts. In float32 the tokens are
-those of the unsplit model. It works for models whose experts are laid out as Mixtral's, such as Granite, OLMoE and Qwen3.
+those of the unsplit model. The experts must be laid out as Mixtral's, as they are in Granite.
 """
 
 import argparse

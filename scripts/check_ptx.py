@@ -74,8 +74,8 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "run_block<": (*PACKETS, CALLS[0], "fence.acq_rel.sys"),
     "Leader::choose_job(": (CALLS[1], ACQUIRE, WITHIN_GPU),
     "Helper::claim(": (ACQUIRE,),
-    "Prologue>": (RELEASE,),
-    "Epilogue>": (RELEASE, ACQUIRE),
+    "Prologue>": ("st.relaxed.sys.global.b64",),  # a count that the watchdog times, which guards no data
+    "Epilogue>": ("st.relaxed.sys.global.b64", "ld.relaxed.sys.global.b64"),
     # The tests' kernels, which use the device API.
     "consume_chunks(": ("ld.acquire.sys.global.b32",),
     "ring_of_": (FLAGS,),
@@ -112,7 +112,7 @@ def has_flags(body: str) -> bool:
 def faults(ptx: str) -> Iterator[str]:
     for instruction in sorted(set(ORDERED.findall(ptx))):
         counts_locally = instruction.startswith(("atom.global.add", "red.global.add"))  # the tests' own tallies
-        is_local = instruction.startswith("red.and") or instruction == WITHIN_GPU
+        is_local = instruction.startswith(("red.and", "atom.shared")) or instruction == WITHIN_GPU
         if ".sys" not in instruction and not is_local and not counts_locally:
             yield f"{instruction} does not have system scope"
     if "ld.global.nc" in ptx:

@@ -219,7 +219,6 @@ class Race {
     there.enable_pdl = back.enable_pdl = dependent_launch;
     there.stream = back.stream = stream_.cuda();
 
-    if (getenv("PH_TO")) there.timeout_cycles = back.timeout_cycles = 1;  // KNOB
     const std::size_t local = experts / ranks_;
     const Between between{reinterpret_cast<uint4*>(shared.data() + rows_at),
                           reinterpret_cast<int*>(shared.data() + ids_at),

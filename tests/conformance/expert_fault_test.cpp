@@ -1,3 +1,4 @@
+#include "base/os/wait.hpp"
 #include "conformance/expert_harness.hpp"
 
 namespace peerheap::test {

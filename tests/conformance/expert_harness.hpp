@@ -17,9 +17,9 @@ class ExpertLayer {
         rank_(rank),
         offset_(offset),
         row_bytes_(options.hidden * size_of(options.type)),
-        inputs_(rank, options.max_tokens * row_bytes_ + offset, false),
-        rows_(rank, plan.rows() * row_bytes_ + offset, false),
-        outputs_(rank, options.max_tokens * row_bytes_ + offset, false),
+        inputs_(rank, (options.max_tokens * row_bytes_) + offset, false),
+        rows_(rank, (plan.rows() * row_bytes_) + offset, false),
+        outputs_(rank, (options.max_tokens * row_bytes_) + offset, false),
         ids_(rank.ordinary<std::int32_t>(options.max_tokens * static_cast<unsigned>(options.top_k))),
         weights_(rank.ordinary<float>(ids_.size())) {
     const auto local = static_cast<std::size_t>(plan.local_experts());

@@ -204,8 +204,10 @@ int ncclGetUniqueId(nccl::Id* id) {
   (address ? text(*address, '#', ++process().meetings) : os::random_token())
       .copy(id->bytes.data(), id->bytes.size() - 1);
   if (address) return Result::success;
+  auto listening = os::Socket::listen(root_of(*id));
+  if (!listening) return Result::invalid_usage;
   ++process().ids;
-  std::thread([listener = os::Socket::listen(root_of(*id)).value()]() mutable {
+  std::thread([listener = std::move(*listening)]() mutable {
     test::serve_ranks(std::exchange(listener, {}));
     --process().ids;
   }).detach();

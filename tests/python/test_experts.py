@@ -126,6 +126,23 @@ def test_gradients_are_those_of_the_unsplit_layer(ranks, compiled):
     ranks(3, work)
 
 
+def test_gradients_survive_ids_that_are_overwritten_and_a_rank_that_gets_none(cpu_ranks):
+    class GivesNoGradient(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, y: y.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    def work(comm):
+        plan = comm.experts(num_experts=2, top_k=1, hidden=4, max_tokens=1, dtype="float32")
+        ids, gain = torch.tensor([[1]]), torch.ones((), requires_grad=True)
+        routed = peerheap.torch.dispatch(plan, torch.full((1, 4), comm.rank + 2.0), ids)
+        ids.zero_()
+        y = peerheap.torch.combine(plan, routed, routed.tokens * gain, None)
+        (y if comm.rank == 0 else GivesNoGradient.apply(y)).sum().backward()
+        assert gain.grad == (0, 8)[comm.rank]
+
+    cpu_ranks(2, work)
+
+
 @pytest.mark.gpu
 def test_a_compiled_graph_replays_with_new_routing(gpu_ranks):
     def work(comm):
@@ -146,6 +163,7 @@ def test_a_compiled_graph_replays_with_new_routing(gpu_ranks):
                 old.copy_(new) for old, new in zip(arrays, batch(comm.rank, comm.device, seed=seed), strict=True)
             )
             graph.replay()
+            comm.synchronize()
             assert torch.equal(y, weighted_sum(2 * x[:, None].expand(-1, TOP_K, -1), ids, weights))
 
     gpu_ranks(3, work)
@@ -153,6 +171,8 @@ def test_a_compiled_graph_replays_with_new_routing(gpu_ranks):
 
 def test_numpy_arrays_and_refusals(cpu_ranks):
     def work(comm):
+        with pytest.raises(peerheap.InvalidArgument, match="capacity of 100 is not a multiple of the alignment, 64"):
+            comm.experts(4, 2, 8, 3, layout="padded", capacity=100, alignment=64)
         with pytest.raises(peerheap.InvalidArgument, match="layout is 'ragged'"):
             comm.experts(2, 1, 4, 2, layout="ragged" if comm.rank == 0 else "packed")
         plan = comm.experts(2, 1, 4, 2, np.float32)

@@ -78,9 +78,11 @@ def _keep_parts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
     ctx.set_materialize_grads(False)
 
 
-def _combine_backward(ctx: Any, grad: Tensor, _: None) -> tuple[object, ...]:
+def _combine_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[object, ...]:
     check_first_order("combine")
     expert_ids, weights, parts = ctx.saved_tensors
+    if grad is None:  # the other ranks still wait for this one's dispatch
+        grad = parts.new_zeros(expert_ids.shape[0], ctx.keeps_the_plan._hidden)
     of_rows = _experts_dispatch(grad, expert_ids, weights, True, ctx.experts)[0] if ctx.wants_rows else None
     of_weights = (parts.float() * grad.float()[:, None]).sum(-1).to(weights.dtype) if ctx.wants_weights else None
     return None, None, of_rows, of_weights, None, None
@@ -105,10 +107,12 @@ def _needs_gradient(operation: str, plan: Experts, rows: Tensor) -> bool:
 
 
 def dispatch(plan: Experts, x: Tensor, expert_ids: Tensor) -> Routed:
-    """As `Experts.dispatch`. Collective, and so is backward. Where a gradient is being recorded, unused rows are zeros."""
+    """As `Experts.dispatch`. Collective, and so is backward. While gradients are recorded, unused rows are zeros."""
     _check("dispatch", plan, x=x, expert_ids=expert_ids)
     _needs_gradient("dispatch", plan, x)
     clears = torch.is_grad_enabled() and not plan._fp8
+    if clears:  # combine's backward pass dispatches by them again, when the caller may have overwritten its own
+        expert_ids = expert_ids.clone()
     tokens, offsets, counts, route, *scales = _experts_dispatch(x, expert_ids, None, clears, plan._name)
     return Routed(tokens, offsets, counts, scales[0] if scales else None, route, expert_ids)
 

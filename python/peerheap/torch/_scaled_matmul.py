@@ -113,8 +113,8 @@ def all_gather_scaled_matmul(
 ) -> list[Tensor]:
     """As `all_gather_matmul`, for float8_e4m3fn operands whose weights are transposed. Collective.
 
-    Either `x_scale` and each of `weight_scales` is one float32, and `x_scale` is the same on all ranks. Or `x_scale` has
-    the shape of `x` with a last axis of 1, and a weight's scale is [1, columns]; the rows' scales are gathered first.
+    Either `x_scale` and each of `weight_scales` is one float32, and `x_scale` is the same on all ranks. Or `x_scale`
+    has the shape of `x` with a last axis of 1, and is gathered first; a weight's scale is then [1, columns].
     """
     operation = "all_gather_scaled_matmul"
     check_types(operation, comm, x=x, x_scale=x_scale)

@@ -61,7 +61,7 @@ struct Combine {
           block.receive(chunk, stamp);
           return args.chunks(share);
         });
-    round.finish();
+    static_cast<void>(round.finish());
   }
 
  private:
@@ -134,7 +134,8 @@ struct Combine {
       const std::uint32_t begin = share.first_column * std::uint32_t{sizeof(T)};
       const std::uint32_t bytes = share.columns * std::uint32_t{sizeof(T)};
       round.for_each_tile(tokens, bytes, Tile<whole>::step, [&](std::uint32_t token, std::uint32_t at) {
-        if (at < bytes) add_up(&state.terms[token * args.top_k], first_token + token, begin + at, begin + bytes);
+        if (at < bytes)
+          add_up(&state.terms[std::size_t{token} * args.top_k], first_token + token, begin + at, begin + bytes);
       });
     }
 

@@ -28,6 +28,8 @@ void check_expert_options(const ExpertOptions& options, int ranks) {
   in_range("alignment", options.alignment, 1, 1024);
   in_range("max_blocks", options.max_blocks, 0, INT_MAX);
   require(is_known(options.layout), "layout is not one of ExpertLayout");
+  require(options.layout != ExpertLayout::padded || options.capacity % options.alignment == 0, "a padded capacity of ",
+          options.capacity, " is not a multiple of the alignment, ", options.alignment);
   require(is_model_type(options.type), "the dtype must be ", model_type_names());
   require(!options.fp8 || options.hidden % ex::scale_group == 0, "hidden is ", options.hidden,
           ", and with fp8 must be a multiple of ", ex::scale_group);

@@ -136,14 +136,16 @@ class Round {
     });
   }
 
-  /// Acquires so many chunks of a peer's, and gives its flag's number. A far rank's have come before the launch.
-  PEERHEAP_HOST_DEVICE std::uint32_t wait_for(std::uint32_t rank, std::uint32_t chunks) const {
+  /// Acquires so many chunks of a peer's, and gives its flag's number. A far rank's have come before the launch,
+  /// or else the transfer reports that rank.
+  [[nodiscard]] PEERHEAP_HOST_DEVICE std::uint32_t wait_for(std::uint32_t rank, std::uint32_t chunks) const {
     const Word* const flag = peers.from[rank].flag();
     const Flag wanted = Flag::of(number_, kind_, 0, chunks);
     Flag seen{};
     step.wait_for([&] { return (seen = {load<Order::synchronizing>(flag)}).has_reached(wanted); },
                   [&](const Collective& call, Word sequence) {
-                    return await_flag(call, sequence, args.inboxes.place[rank], flag, wanted);
+                    const int writer = args.inboxes.place[args.inboxes.is_staged(rank) ? self() : rank];
+                    return await_flag(call, sequence, writer, flag, wanted);
                   });
     return seen.number();
   }
@@ -162,7 +164,7 @@ class Round {
   }
 
   /// As Step::finish.
-  PEERHEAP_HOST_DEVICE bool finish() const {
+  [[nodiscard]] PEERHEAP_HOST_DEVICE bool finish() const {
     if (!args.receives) return false;
     if (lane() == 0) store<Order::relaxed>(&args.rounds[step.grid().block], number_ + 1);
     return step.finish();

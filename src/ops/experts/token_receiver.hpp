@@ -52,7 +52,8 @@ class TokenReceiver {
   PEERHEAP_HOST_DEVICE void wait_for(std::uint32_t source, std::uint32_t chunk) const {
     Share& share = state_.peers.share[source];
     if (chunk != 0 && chunk >= args_.chunks(share)) return;
-    const std::uint32_t tokens = source == round_.self() ? args_.tokens : round_.wait_for(source, chunk + 1);
+    const std::uint32_t tokens =
+        source == round_.self() ? args_.tokens : least(round_.wait_for(source, chunk + 1), args_.max_tokens);
     if (chunk != 0) return;
     share = Share::of(tokens, args_.hidden, round_.step.grid());
     route_.tokens(source) = static_cast<std::int32_t>(tokens);
@@ -142,16 +143,18 @@ class TokenReceiver {
     }
   }
 
+  /// A transfer between machines that is stopped midway can deliver any record, so none is trusted with an address.
   PEERHEAP_HOST_DEVICE void place(std::uint32_t chunk, std::uint32_t i, Record record) const {
     const std::uint32_t source = quotient(i, chunk_choices_);
     const std::uint32_t choice = i - (source * chunk_choices_);
     std::int32_t row = Route::no_expert;
-    if (record.expert() != Record::no_expert) {
+    if (record.expert() < args_.experts) {
       const std::uint32_t expert = record.expert() - args_.owners.first(round_.self());
       row = Route::no_expert - 1 - state_.owner[record.expert()];
       if (expert < local_experts_) {
         const std::uint32_t of_earlier_sources = source != 0 ? state_.starts[(source * local_experts_) + expert] : 0;
-        row = static_cast<std::int32_t>(state_.starts[expert] + of_earlier_sources + record.index());
+        const std::uint32_t wanted = state_.starts[expert] + of_earlier_sources + record.index();
+        row = wanted < args_.rows ? static_cast<std::int32_t>(wanted) : Route::no_expert;
       }
     }
     state_.placed[i] = {row, record.weight};
