@@ -12,6 +12,7 @@ TORCH_BLOCKS = 24
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-to-all")
 SHARDS = [*SMALL, *LARGER, LARGEST]
 DROP_IN_CALLS = ("all-reduce", *COLLECTIVES, "broadcast", "reduce")
+MOST_FOR_FLASHINFER_EXPERTS = 4  # ranks; the program refuses more on one GPU
 USUAL_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS=8"  # CUDA's default, which MPS lowers
 
 Rows = list[list[object]]
@@ -157,6 +158,8 @@ class Races(Runner):
         return rows
 
     def expert_engines(self) -> Rows:
+        if self.ranks > MOST_FOR_FLASHINFER_EXPERTS:
+            return []
         return [
             [
                 self.ranks,

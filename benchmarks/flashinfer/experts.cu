@@ -107,6 +107,9 @@ __global__ void sum_by_token(Between it) {
 class Race {
  public:
   void run() {
+    // Under MPS, one client's illegal access can break the others.
+    if (topology().neighbours.on_gpu > 4)
+      throw Error("at most 4 ranks may share a GPU in this race, which with 8 ends in an illegal memory access");
     for (const int tokens : {1, 16, 128}) add(tokens);
     if (comm_.rank() == 0) print_report({processor_->name(), ranks_, topology().neighbours.on_gpu > 1}, results_);
   }

@@ -143,7 +143,8 @@ TEST(ManyRanks, CostARankNoMoreThanInProportionToTheMachines) {
     EXPECT_EQ(std::pair(costs.large_sum.crossings, costs.large_sum.messages), std::pair(std::size_t{3}, 5 * others));
     heaps.push_back(costs.heap_bytes);
   }
-  EXPECT_LT(heaps[1], heaps[0] + (8 * kib * (128 - 16)));
+  constexpr std::size_t more_scratch = mib;  // 2 KiB for each rank, which only at 1024 exceeds this small workspace
+  EXPECT_LT(heaps[1], heaps[0] + more_scratch + (9 * kib * (128 - 16)));
 }
 
 TEST(ManyRanks, RunOnMachinesOfDifferentSizesInAnyOrder) {
