@@ -84,3 +84,20 @@ def test_scaled_matmuls_refuse_what_cublaslt_cannot_take(cpu_ranks):
             comm.matmul_reduce_scatter(x, weight, torch.empty(4, 48), torch.empty(4, 48))
 
     cpu_ranks(1, work)
+
+
+def test_a_tensor_that_needs_a_gradient_is_refused(cpu_ranks):
+    def work(comm):
+        x, rows = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.ones(2, 16)
+        scale = torch.ones(1, requires_grad=True)
+        for call, *arguments in (
+            (peerheap.torch.all_gather_scaled_matmul, x, [x.t()], scale.detach(), [scale]),
+            (peerheap.torch.scaled_matmul_reduce_scatter, x, x.t(), scale, scale.detach()),
+            (peerheap.torch.all_reduce_rms_norm_fp8, rows, rows, rows[0], scale),
+        ):
+            with pytest.raises(peerheap.InvalidArgument, match="no derivative in FP8"):
+                call(comm, *arguments)
+            with torch.no_grad():
+                call(comm, *arguments)
+
+    cpu_ranks(2, work)

@@ -5,9 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from peerheap._errors import refusal, wrong_type
+from peerheap._errors import wrong_type
 from peerheap._experts import WHOLE, Experts, Routed, by_name
-from peerheap.torch._registry import check_first_order, check_not_transformed, check_types, look_up, operator
+from peerheap.torch._registry import (
+    check_first_order,
+    check_no_gradient,
+    check_not_transformed,
+    check_types,
+    look_up,
+    operator,
+)
 
 
 def _listed(routed: Routed) -> list[Tensor]:
@@ -99,17 +106,11 @@ def _check(operation: str, plan: Experts, **tensors: Tensor) -> None:
     check_not_transformed(operation)
 
 
-def _needs_gradient(operation: str, plan: Experts, rows: Tensor) -> bool:
-    needs = rows.requires_grad and torch.is_grad_enabled()
-    if needs and plan._fp8:
-        raise refusal(operation, "a plan with fp8 has no derivative; detach the tensor, or use torch.no_grad")
-    return needs
-
-
 def dispatch(plan: Experts, x: Tensor, expert_ids: Tensor) -> Routed:
     """As `Experts.dispatch`. Collective, and so is backward. While gradients are recorded, unused rows are zeros."""
     _check("dispatch", plan, x=x, expert_ids=expert_ids)
-    _needs_gradient("dispatch", plan, x)
+    if plan._fp8:
+        check_no_gradient("dispatch", x)
     clears = torch.is_grad_enabled() and not plan._fp8
     if clears:  # combine's backward pass dispatches by them again, when the caller may have overwritten its own
         expert_ids = expert_ids.clone()
@@ -122,7 +123,8 @@ def combine(plan: Experts, routed: Routed, expert_out: Tensor, weights: Tensor |
     _check("combine", plan, expert_out=expert_out, **({} if weights is None else {"weights": weights}))
     if not isinstance(routed, Routed):
         raise wrong_type("combine", "routed", routed, "what dispatch gave")
-    _needs_gradient("combine", plan, expert_out)
+    if plan._fp8:
+        check_no_gradient("combine", expert_out)
     keeps_parts = weights is not None and weights.requires_grad and torch.is_grad_enabled()
     out: Tensor = _experts_combine(routed.route, routed.expert_ids, expert_out, weights, keeps_parts, plan._name)[0]
     return out

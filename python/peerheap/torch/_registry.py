@@ -62,6 +62,11 @@ def is_watched(x: Tensor) -> bool:
     return type(x) is not Tensor or x.requires_grad or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
 
 
+def check_no_gradient(operation: str, *tensors: Tensor) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise refusal(operation, "it has no derivative in FP8; detach the tensors, or use torch.no_grad")
+
+
 def check_first_order(operation: str) -> None:
     if torch.is_grad_enabled():
         raise refusal(operation, "it has no second derivative, so backward cannot take create_graph")

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from peerheap._communicator import Communicator, by_name
 from peerheap.torch._all_reduce import all_reduce
-from peerheap.torch._registry import check_not_transformed, check_types, is_watched, look_up, operator
+from peerheap.torch._registry import (
+    check_no_gradient,
+    check_not_transformed,
+    check_types,
+    is_watched,
+    look_up,
+    operator,
+)
 
 
 def _two_like(x: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
@@ -82,5 +89,6 @@ def all_reduce_rms_norm_fp8(
 ) -> tuple[Tensor, Tensor]:
     """The same, with the RMSNorm over `scale` in float8_e4m3fn. `scale` is one float32. It has no derivative."""
     check_types("all_reduce_rms_norm_fp8", comm, x=x, residual=residual, weight=weight, scale=scale)
+    check_no_gradient("all_reduce_rms_norm_fp8", x, residual, weight, scale)
     result: tuple[Tensor, Tensor] = _all_reduce_rms_norm_fp8(x, residual, weight, scale, eps, comm._name)
     return result

@@ -9,7 +9,7 @@ from torch import Tensor
 from peerheap._communicator import Communicator, by_name
 from peerheap._errors import refusal, wrong_type
 from peerheap.torch._matmul import new_with
-from peerheap.torch._registry import check_types, look_up, operator
+from peerheap.torch._registry import check_no_gradient, check_types, look_up, operator
 from peerheap.torch._shards import LinearOp, all_gather, check_op, check_sizes, even_sizes, length_of
 
 
@@ -121,6 +121,7 @@ def all_gather_scaled_matmul(
     for name, tensors in (("weights", weights), ("weight_scales", weight_scales)):
         if not isinstance(tensors, Sequence) or not all(isinstance(it, Tensor) for it in tensors):
             raise wrong_type(operation, name, tensors, "a list of tensors")
+    check_no_gradient(operation, x, x_scale, *weights, *weight_scales)
     lengths = check_sizes(
         operation, comm, [length_of(operation, x, axis, last=1)] * comm.size if sizes is None else sizes
     )
@@ -150,6 +151,7 @@ def scaled_matmul_reduce_scatter(
     """As `matmul_reduce_scatter`, with operands as in `all_gather_scaled_matmul`. Ranks may differ in all scales."""
     operation = "scaled_matmul_reduce_scatter"
     check_types(operation, comm, x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
+    check_no_gradient(operation, x, weight, x_scale, weight_scale)
     check_op(operation, op)
     even = even_sizes(length_of(operation, x, axis, last=1), comm.size)
     lengths = check_sizes(operation, comm, even if sizes is None else sizes)
