@@ -64,6 +64,7 @@ add_test_program(unit-test
   unit/float16_test.cpp
   unit/halo_test.cpp
   unit/interrupt_test.cpp
+  unit/meeting_address_test.cpp
   unit/offset_allocator_test.cpp
   unit/plan_test.cpp
   unit/support_test.cpp

@@ -3,6 +3,7 @@
 #include "base/text.hpp"
 #include "bootstrap/bytes.hpp"
 #include "bootstrap/job.hpp"
+#include "bootstrap/meeting_address.hpp"
 
 namespace peerheap::bootstrap {
 namespace {
@@ -42,9 +43,8 @@ int port_for(std::initializer_list<const char*> names) {
 bool is_loopback(const std::string& host) { return host == "localhost" || host == "::1" || host.starts_with("127."); }
 
 std::string root_address(const Job& job) {
-  for (const char* name : {"PEERHEAP_ROOT", "NCCL_COMM_ID"}) {
-    if (const auto given = os::env(name)) return *given;
-  }
+  if (const auto given = os::env("PEERHEAP_ROOT")) return *given;
+  if (const auto given = MeetingAddress::of_user()) return *given;
   // Under another launcher, a loopback address is left over from something else.
   const bool named_by_master = job.id.find("MASTER_ADDR") != std::string::npos;
   if (const auto host = os::env("MASTER_ADDR");

@@ -1,16 +1,18 @@
 #include "nccl/comm.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/text.hpp"
+#include "bootstrap/meeting_address.hpp"
 #include "exec/cuda/deferred_free.hpp"
 #include "exec/cuda/gpu.hpp"
 #include "peerheap/errors.hpp"
 
 namespace peerheap::nccl {
 namespace {
+
+using bootstrap::MeetingAddress;
 
 constexpr std::size_t slot_bytes = 256;  // for each rank; more goes in several rounds
 
@@ -22,30 +24,6 @@ Config config_for(Comm::Purpose purpose) {
   if (purpose == Comm::Purpose::hosts) config.least_blocks = config.most_blocks = 1;
   return config;
 }
-
-// NOLINTBEGIN(concurrency-mt-unsafe): NCCL has no other way to be told where to listen
-
-/// While the variable is set, it takes the place of every id. So without an address, a user's is hidden.
-class MeetingAddress {
- public:
-  explicit MeetingAddress(std::string address) : before_(os::env(name).value_or("")), now_(std::move(address)) {
-    if (now_ != before_) set(now_);
-  }
-  MeetingAddress(const MeetingAddress&) = delete;
-  MeetingAddress& operator=(const MeetingAddress&) = delete;
-  ~MeetingAddress() {
-    if (now_ != before_) set(before_);
-  }
-
- private:
-  static void set(const std::string& value) { value.empty() ? unsetenv(name) : setenv(name, value.c_str(), 1); }
-
-  static constexpr const char* name = "NCCL_COMM_ID";
-  std::string before_;
-  std::string now_;
-};
-
-// NOLINTEND(concurrency-mt-unsafe)
 
 Id ask_for_id() {
   Id id;
@@ -62,18 +40,10 @@ int settled(int result, ncclComm* handle) {
 }  // namespace
 
 int Comm::start_joining(const Id& id, int rank, int size, ncclComm** handle) {
-  // The first caller hides NCCL_COMM_ID, and the last brings it back.
-  static std::mutex mutex;
-  static std::weak_ptr<MeetingAddress> hidden;
-  std::unique_lock lock(mutex);
-  auto none = hidden.lock();
-  if (!none) hidden = none = std::make_shared<MeetingAddress>("");
-  lock.unlock();
+  const MeetingAddress none("");
   Config config = config_for(Purpose::hosts);
   config.blocking = 0;
   const int result = library().ncclCommInitRankConfig(handle, size, id, rank, &config);
-  lock.lock();
-  none.reset();
   return result == success ? in_progress : result;  // it may report success while the work goes on
 }
 

@@ -79,7 +79,7 @@ std::string cpu_model() {
 }
 
 std::optional<std::string> env(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library never sets a variable
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the library sets only NCCL_COMM_ID
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }
