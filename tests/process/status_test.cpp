@@ -91,6 +91,7 @@ TEST(HostStatus, NamesRanksThatHaveNotJoinedAndAProcessThatIsStopped) {
                       example-all-reduce &
                     until peerheap status | grep -A1 "rank 1, process $!"; do kill -0 $! || exit 1; done
                     kill -STOP $!
+                    while grep -qv ') T' /proc/$!/task/*/stat; do :; done  # each thread stops when it next runs
                     peerheap status | grep "^process $! "
                     kill -KILL $!)",
                  0, {"waits for ranks 0, 2 to join, in init", "does not answer, and may be stopped"});
