@@ -29,7 +29,8 @@ void on_ranks(int size, const std::function<int(int)>& machine_of,
       meeting.arrive_and_wait();
     };
     auto comm = Communicator::from_all_gather(
-        rank, size, all_gather, {.memory = Memory::host, .workspace_bytes = mib, .host_id = text(machine_of(rank))});
+        rank, size, all_gather,
+        {.memory = Memory::host, .workspace_bytes = 2 * mib, .host_id = text(machine_of(rank))});
     test(comm, meeting);
     meeting.arrive_and_wait();
     comm.close();
@@ -115,7 +116,7 @@ Costs costs_on(int machines) {
         note(costs.start);
         check_all_reduce(comm, 64);
         note(costs.small_sum);
-        check_all_reduce(comm, 64 * kib);
+        check_all_reduce(comm, 64 * kib);  // one piece, of which every rank owns a part
         note(costs.large_sum);
         check_all_reduce(comm, 2001);  // which goes by rails
         check_shards_and_roots(comm);
@@ -143,8 +144,7 @@ TEST(ManyRanks, CostARankNoMoreThanInProportionToTheMachines) {
     EXPECT_EQ(std::pair(costs.large_sum.crossings, costs.large_sum.messages), std::pair(std::size_t{3}, 5 * others));
     heaps.push_back(costs.heap_bytes);
   }
-  constexpr std::size_t more_scratch = mib;  // 2 KiB for each rank, which only at 1024 exceeds this small workspace
-  EXPECT_LT(heaps[1], heaps[0] + more_scratch + (9 * kib * (128 - 16)));
+  EXPECT_LT(heaps[1], heaps[0] + (9 * kib * (128 - 16)));
 }
 
 TEST(ManyRanks, RunOnMachinesOfDifferentSizesInAnyOrder) {
