@@ -223,9 +223,10 @@ class Races(Runner):
     def machines(self) -> Rows:
         """Two that are joined by loopback."""
         halves = f"--machines={self.ranks // 2},{self.ranks - self.ranks // 2}"
+        each = sizes(*SMALL, 32 * KIB, 64 * KIB, *LARGER, 4 * MIB, LARGEST)
         return [
             [readable(result["bytes"]), *against(result["microseconds"], result["nccl_microseconds"])]
-            for result in self.bench("machines", "all-reduce", sizes(KIB, 128 * KIB, MIB, 4 * MIB, LARGEST), halves)
+            for result in self.bench("machines", "all-reduce", each, halves)
         ]
 
     def python(self) -> Rows:
@@ -243,6 +244,13 @@ class Races(Runner):
         for result in self.torchrun("rms-norm", "rms_norm.py"):
             times, gain = result["microseconds"], result["speed_up"]
             rows.append([self.ranks, result["rows"], times["fused"], times["unfused"], times["fused"] * gain, gain])
+        return rows
+
+    def late_rank(self) -> Rows:
+        rows: Rows = []
+        for result in self.torchrun("late-rank", "late_rank.py"):
+            case, added = (readable(result["bytes"]), result["delay_microseconds"]), result["microseconds"]
+            rows.append([self.ranks, *case, added["peerheap"], added.get("nccl")])
         return rows
 
     def decode(self) -> Rows:

@@ -119,6 +119,30 @@ TEST_P(TwoRanks, GivesPreparedWorkANewTimeout) {
   });
 }
 
+// On a GPU most of the waiting threads know only a copy of the timeout.
+TEST_P(TwoRanks, FollowsATimeoutThatChangesWhileAWholeGridWaits) {
+  on_ranks([&](Rank& rank) {
+    const auto x = rank.ordinary<float>(32 * kib);
+    rank.fill(x, 1.0F);
+    const StreamRef stream = rank.comm.gpu() ? rank.stream : rank.processor.new_stream();
+    const Work enqueue = rank.prepare([&] { all_reduce(rank.comm, x, x, stream, {.algorithm = Algorithm::push}); });
+    const auto change_while_waiting = [&](os::Duration from, os::Duration to) {
+      rank.comm.set_timeout(from);
+      enqueue();
+      std::this_thread::sleep_for(100ms);
+      rank.comm.set_timeout(to);
+      rank.comm.synchronize(stream);
+    };
+    rank.meet();
+    if (rank.me == 1) std::this_thread::sleep_for(1500ms);
+    change_while_waiting(1s, 1h);
+    EXPECT_THAT(rank.read(x), testing::Each(2.0F));
+    rank.meet();
+    expect_error<Timeout>([&] { rank.me == 0 ? change_while_waiting(1h, 50ms) : await_failure(rank.comm); },
+                          {"after 0.05 s waiting for rank 1"});
+  });
+}
+
 TEST_P(ThreeRanks, EndsEveryWaitWhenOneAborts) {
   options.timeout = 1h;
   on_ranks([&](Rank& rank) {

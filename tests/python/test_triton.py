@@ -188,6 +188,6 @@ def test_on_a_gpu_every_access_has_system_scope_and_no_atomic_is_remote():
         "ld.acquire.sys.global.b64",
         "st.relaxed.sys.global.b64",
         "st.release.sys.global.b64",
-        "atom.relaxed.sys.global.exch.b64",  # on the rank's own memory, to report a fault
+        "atom.relaxed.sys.global.exch.b64",  # on the rank's own memory, to report a fault or to take a turn
     }
     assert "st.global.v4.b32" in ptx  # a peer's pointer keeps its alignment

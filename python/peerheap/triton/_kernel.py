@@ -36,7 +36,9 @@ ABORT, LEFT, FAULT_POSTED, FAULT, FAULT_SEQUENCE, FAULT_CALL = _constants(
 FAILED, FAILED_PEER, SENT, TAKEN, COUNT, CHANNELS = _constants(
     "failed", "failed_peer", "sent", "taken", "count", "channels"
 )
-WAITS, TIMEOUT_NS = _constants("waits", "timeout_ns")
+WAITS, TIMEOUT_NS, LAST_TIMEOUT_NS, STATUS_READ_AT, TICK_BITS = _constants(
+    "waits", "timeout_ns", "last_timeout_ns", "status_read_at", "tick_bits"
+)
 SIGNAL, WAIT_SIGNAL, WAIT_VALUE, ONE_CHANNEL = _constants("signal", "wait_signal", "wait_value", "one_channel")
 ABORTED, TIMEOUT, PEER_LEFT, BAD_PEER, BAD_CHANNEL = _constants(
     "aborted", "timeout", "peer_left", "bad_peer", "bad_channel"
@@ -94,6 +96,15 @@ def _has_reached(address: tl.tensor, count: tl.tensor, bits: tl.constexpr) -> tl
 
 
 @triton.jit
+def _must_read_status(comm: tl.tensor, peer: tl.tensor, now: tl.tensor, start: tl.tensor) -> tl.tensor:
+    must = now - start > load(_word(comm, COUNTERS, LAST_TIMEOUT_NS), "relaxed")
+    read_at, tick = _word(comm, COUNTERS, STATUS_READ_AT + peer), now >> TICK_BITS
+    if load(read_at, "relaxed") != tick:
+        must = must | (exchange(read_at, tick) != tick)
+    return must
+
+
+@triton.jit
 def _wait_for_count(
     comm: tl.tensor, address: tl.tensor, bits: tl.constexpr, count: tl.tensor, peer: tl.tensor, call: tl.tensor
 ) -> tl.tensor:
@@ -108,10 +119,14 @@ def _wait_for_count(
         if polls == 0:
             now = nanoseconds()
             start = tl.where((start == 0) | (now < start), now, start)  # a GPU's timer can be set back
-            reason = tl.where(now - start > load(_word(comm, STATUS, TIMEOUT_NS), "relaxed"), TIMEOUT, reason)
-            reason = tl.where(((load(_word(comm, STATUS, LEFT), "acquire") >> peer) & 1) != 0, PEER_LEFT, reason)
-            reason = tl.where(_has_failed(comm, True), ABORTED, reason)
-            store(_word(comm, STATUS, WAITS + peer), ((count & (2**40 - 1)) << 8) | call, "relaxed")
+            reason = tl.where(_has_failed(comm, INTERPRETED), ABORTED, reason)
+            if _must_read_status(comm, peer, now, start):
+                timeout = load(_word(comm, STATUS, TIMEOUT_NS), "relaxed")
+                store(_word(comm, COUNTERS, LAST_TIMEOUT_NS), timeout, "relaxed")
+                reason = tl.where(now - start > timeout, TIMEOUT, reason)
+                reason = tl.where(((load(_word(comm, STATUS, LEFT), "acquire") >> peer) & 1) != 0, PEER_LEFT, reason)
+                reason = tl.where(_has_failed(comm, True), ABORTED, reason)
+                store(_word(comm, STATUS, WAITS + peer), ((count & (2**40 - 1)) << 8) | call, "relaxed")
         # This poll comes after the look, and so sees everything that a rank which has left ever wrote.
         arrived = _has_reached(address, count, bits)
     if arrived == 0:

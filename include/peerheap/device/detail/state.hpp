@@ -106,7 +106,12 @@ struct Counters {
   alignas(128) Word sent[rank_limit][channel_limit];
   Word taken[rank_limit][channel_limit];
   Word barriers[channel_limit];
+  alignas(128) Word timeout_ns;     // the status's, as a wait last read it
+  Word status_read_at[rank_limit];  // the tick in which a wait for that rank last read the status
 };
+
+/// A tick is the clock's nanoseconds without so many low bits, and so about a millisecond.
+inline constexpr int tick_bits = 20;
 
 /// At the start of each rank's symmetric workspace. The rank in the index is a word's only writer.
 struct Signals {

@@ -84,6 +84,9 @@ class SpinWait {
   PEERHEAP_HOST_DEVICE Reason pause(const Handle& comm, Awaited awaited, Describe describe) {
     if (!backoff_.pause(comm.poll_pause_ns)) return Reason::none;
     const int peer = awaited();
+#if defined(__CUDA_ARCH__)
+    if (!must_read_status(comm, peer)) return has_failed(comm) ? Reason::aborted : Reason::none;
+#endif
     return check(comm, peer, describe());
   }
 
@@ -96,8 +99,11 @@ class SpinWait {
     store<Order::relaxed>(&comm.status->waits[peer], description);
     left_ = load<Order::synchronizing>(&comm.status->left);
     if (has_failed(comm) || load<Order::synchronizing>(&comm.status->abort) != 0) return Reason::aborted;
-    const Word limit_ns = comm.extra_wait_ns + (comm.timeouts * load<Order::relaxed>(&comm.status->timeout_ns));
-    return backoff_.waited_ns() > limit_ns && !has_left(peer) ? Reason::timeout : Reason::none;
+    const Word timeout_ns = load<Order::relaxed>(&comm.status->timeout_ns);
+#if defined(__CUDA_ARCH__)
+    store<Order::relaxed>(&comm.counters->timeout_ns, timeout_ns);
+#endif
+    return is_overdue(comm, timeout_ns) && !has_left(peer) ? Reason::timeout : Reason::none;
   }
 
   /// The deadline runs from now.
@@ -107,6 +113,22 @@ class SpinWait {
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool has_left(int peer) const { return ((left_ >> peer) & 1) != 0; }
 
  private:
+  PEERHEAP_HOST_DEVICE bool is_overdue(const Handle& comm, Word timeout_ns) {
+    return backoff_.waited_ns() > comm.extra_wait_ns + (comm.timeouts * timeout_ns);
+  }
+
+  /// A GPU's loads from one line of host memory take turns, for about a microsecond each. If every warp of a grid read
+  /// the status, they would still be queueing a millisecond after the peer had come. So of all that wait for one peer,
+  /// one reads it in each tick, and the others learn from `has_failed` if that one gives up. A wait that seems to be
+  /// at its end reads it too, since the timeout may have changed.
+  PEERHEAP_HOST_DEVICE bool must_read_status(const Handle& comm, int peer) {
+    if (has_left(peer) || is_overdue(comm, load<Order::relaxed>(&comm.counters->timeout_ns))) return true;
+    Word* const read_at = &comm.counters->status_read_at[peer];
+    const Word last = load<Order::relaxed>(read_at);
+    const Word tick = nanoseconds() >> tick_bits;
+    return last != tick && replace(read_at, last, tick);
+  }
+
   Backoff backoff_;
   Word left_ = 0;
 };
