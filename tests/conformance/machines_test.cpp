@@ -181,6 +181,28 @@ TEST_P(Machines, SendASmallSumToEveryRankAndGetTheBitsOfALargeOne) {
   });
 }
 
+TEST_P(Machines, CrossOnceWithASumThatFillsTheRollCall) {
+  on_ranks([](Rank& rank) {
+    constexpr std::size_t most = 16 * kib / 2;
+    const bool has_room = detail::context_of(rank.comm).rank_map().has_equal_machines();
+    for (const std::size_t count : {most, most + 1}) {
+      const Sample sample = Sample::make(DataType::bfloat16, ReduceOp::sum, count, rank.comm, count);
+      Arena arena(rank, sample.input.size(), false);
+      const ArrayRef x(arena.place(sample.input), count, DataType::bfloat16);
+      rank.run([&] { all_reduce(rank.comm, x, x, rank.stream); });
+      EXPECT_TRUE(same_values(DataType::bfloat16, sample.expected, arena.take()));
+
+      exec::Schedule schedule;
+      ops::CollectiveCall call(Operation::all_reduce, rank.comm, rank.stream);
+      call.recording = &schedule;
+      ops::all_reduce(call, x, x, {});
+      const auto crossings = std::ranges::count_if(
+          schedule.entries(), [](const auto& entry) { return std::holds_alternative<exec::ExternalCall>(entry.task); });
+      EXPECT_EQ(crossings, has_room && count == most ? 1 : 2);
+    }
+  });
+}
+
 TEST_P(Machines, ReduceOnePieceWhileAnotherCrossesTheNetwork) {
   options.workspace_bytes = mib;
   on_ranks([](Rank& rank) {

@@ -8,7 +8,7 @@ namespace {
 /// Every collective sends this much, so it must cost little beside a hop's latency.
 std::size_t payload_room(const bootstrap::RankMap& rank_map) {
   if (!rank_map.has_equal_machines()) return 0;
-  return round_down(std::min(8 * kib, 256 * kib / static_cast<unsigned>(rank_map.size())), RollCall::header_bytes);
+  return round_down(std::min(16 * kib, 256 * kib / static_cast<unsigned>(rank_map.size())), RollCall::header_bytes);
 }
 
 }  // namespace

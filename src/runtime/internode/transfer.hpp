@@ -105,7 +105,8 @@ struct Epilogue {
   template <Group G>
   PEERHEAP_HOST_DEVICE static void run(const G& group, Grid /*grid*/, const Args& args) {
     wait_for_stream();
-    const auto verdict = static_cast<Reason>(load<Order::cpu_only>(&args.flag->verdict));
+    // Warps that read one word of host memory take turns, for a microsecond each. So only one lane always does.
+    const Reason verdict = args.is_last && group.lane() == 0 ? verdict_or(args, Reason::none) : Reason::none;
     // The first report counts, so the most telling causes go first.
     args.for_own_transfers(group, [&](const PeerTransfer& transfer) {
       if (has_come(args, transfer) && !agrees(transfer)) blame(args, transfer, Reason::inter_node_mismatch);
@@ -113,12 +114,11 @@ struct Epilogue {
     group.sync();
     args.for_own_transfers(group, [&](const PeerTransfer& transfer) {
       if (transfer.in == nullptr) return;
-      if (!has_come(args, transfer))
-        return blame(args, transfer, verdict != Reason::none ? verdict : Reason::inter_node_loss);
+      if (!has_come(args, transfer)) return blame(args, transfer, verdict_or(args, Reason::inter_node_loss));
       if (transfer.in->failed != 0) blame(args, transfer, Reason::inter_node_failure);
     });
     group.sync();
-    if (verdict != Reason::none && args.is_last && group.lane() == 0) blame(args, args.first_of_all, verdict);
+    if (verdict != Reason::none) blame(args, args.first_of_all, verdict);
     group.sync();
     args.for_own_transfers(group, [&](const PeerTransfer& transfer) {
       if (transfer.shares_header) return;
@@ -130,6 +130,11 @@ struct Epilogue {
   }
 
  private:
+  PEERHEAP_HOST_DEVICE static Reason verdict_or(const Args& args, Reason otherwise) {
+    const auto verdict = static_cast<Reason>(load<Order::cpu_only>(&args.flag->verdict));
+    return verdict != Reason::none ? verdict : otherwise;
+  }
+
   PEERHEAP_HOST_DEVICE static bool has_come(const Args& args, const PeerTransfer& transfer) {
     return transfer.in != nullptr &&
            transfer.in->stamp == Args::stamp(transfer, args.sequence_numbers[transfer.peer].received);
