@@ -58,7 +58,7 @@ def tables(races: list[Races]) -> dict[str, Table]:
             lambda: fewest.pinned() + (middle.pinned() if middle is not fewest else []),
             (GPU,),
         ),
-        "late-rank": Table("ranks | size | late by | peerheap | NCCL", middle.late_rank, (GPU, PYTHON)),
+        "late-rank": Table("ranks | size | late by, in us | peerheap | NCCL", middle.late_rank, (GPU, PYTHON)),
         "collectives": Table(
             "ranks | shard" + "".join(f" | {name} | ordinary | NCCL | speed-up" for name in COLLECTIVES),
             stacked(Races.collectives),

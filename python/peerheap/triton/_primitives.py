@@ -11,7 +11,7 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-# The abort word lies across PCIe, so a GPU looks at it and at the clock only now and then.
+# A GPU looks at the clock, and for a failure, only now and then.
 POLLS_A_LOOK = tl.constexpr(1 if INTERPRETED else 1024)
 
 if INTERPRETED:

@@ -24,11 +24,11 @@ PEERHEAP_HOST_DEVICE std::uint64_t nanoseconds() {
 /// Paces a polling loop. A short wait costs nothing but the polls; a long one gives the processor to others.
 class Backoff {
  public:
-  /// Call between polls. Returns true when it is time to look at the clock and the abort word.
+  /// Call between polls. Returns true when it is time to look at the clock and for a failure.
   PEERHEAP_HOST_DEVICE bool pause([[maybe_unused]] std::uint32_t gpu_pause_ns = 0) {
 #if defined(__CUDA_ARCH__)
     if (start_ != 0 || gpu_pause_ns != 0) __nanosleep(gpu_pause_ns + (start_ != 0 ? 256 : 0));
-    if (++polls_ % 1024 != 0) return false;  // the abort word lies across PCIe
+    if (++polls_ % 1024 != 0) return false;
 #else
     if (polls_ < 128) {
       ++polls_;
@@ -84,26 +84,17 @@ class SpinWait {
   PEERHEAP_HOST_DEVICE Reason pause(const Handle& comm, Awaited awaited, Describe describe) {
     if (!backoff_.pause(comm.poll_pause_ns)) return Reason::none;
     const int peer = awaited();
-#if defined(__CUDA_ARCH__)
-    if (!must_read_status(comm, peer)) return has_failed(comm) ? Reason::aborted : Reason::none;
-#endif
-    return check(comm, peer, describe());
+    const bool has_turn = take_turn(comm, peer, describe());
+    // A wait that seems to be at its end needs no turn. The timeout may have changed since it was copied.
+    if (has_turn || has_left(peer) || is_overdue(comm, load<Order::relaxed>(&comm.counters->timeout_ns)))
+      return read_status(comm, peer);
+    return has_failed(comm) ? Reason::aborted : Reason::none;
   }
 
-  /// The same without the pause, for a caller that paces itself.
+  /// The same without the pause, for a single thread that paces itself. It always reads the status.
   PEERHEAP_HOST_DEVICE Reason check(const Handle& comm, int peer, Word description) {
-#if !defined(__CUDA_ARCH__)
-    comm.status->while_waiting();
-#endif
-    if (has_left(peer)) return Reason::peer_left;
-    store<Order::relaxed>(&comm.status->waits[peer], description);
-    left_ = load<Order::synchronizing>(&comm.status->left);
-    if (has_failed(comm) || load<Order::synchronizing>(&comm.status->abort) != 0) return Reason::aborted;
-    const Word timeout_ns = load<Order::relaxed>(&comm.status->timeout_ns);
-#if defined(__CUDA_ARCH__)
-    store<Order::relaxed>(&comm.counters->timeout_ns, timeout_ns);
-#endif
-    return is_overdue(comm, timeout_ns) && !has_left(peer) ? Reason::timeout : Reason::none;
+    take_turn(comm, peer, description);
+    return read_status(comm, peer);
   }
 
   /// The deadline runs from now.
@@ -117,16 +108,32 @@ class SpinWait {
     return backoff_.waited_ns() > comm.extra_wait_ns + (comm.timeouts * timeout_ns);
   }
 
-  /// A GPU's loads from one line of host memory take turns, for about a microsecond each. If every warp of a grid read
-  /// the status, they would still be queueing a millisecond after the peer had come. So of all that wait for one peer,
-  /// one reads it in each tick, and the others learn from `has_failed` if that one gives up. A wait that seems to be
-  /// at its end reads it too, since the timeout may have changed.
-  PEERHEAP_HOST_DEVICE bool must_read_status(const Handle& comm, int peer) {
-    if (has_left(peer) || is_overdue(comm, load<Order::relaxed>(&comm.counters->timeout_ns))) return true;
+  /// A GPU's loads from one line of host memory are serialised, at about a microsecond each. If every warp of a grid
+  /// read the status, they would still be queueing a millisecond after the peer had come. So of all that wait for one
+  /// peer, one has the turn in each tick, and shows its wait to the host. The others learn from `has_failed` if it
+  /// gives up. On the CPU every thread has the turn.
+  PEERHEAP_HOST_DEVICE static bool take_turn(const Handle& comm, int peer, Word description) {
+#if defined(__CUDA_ARCH__)
     Word* const read_at = &comm.counters->status_read_at[peer];
     const Word last = load<Order::relaxed>(read_at);
     const Word tick = nanoseconds() >> tick_bits;
-    return last != tick && replace(read_at, last, tick);
+    if (last == tick || !replace(read_at, last, tick)) return false;
+#else
+    comm.status->while_waiting();
+#endif
+    store<Order::relaxed>(&comm.status->waits[peer], description);
+    return true;
+  }
+
+  PEERHEAP_HOST_DEVICE Reason read_status(const Handle& comm, int peer) {
+    if (has_left(peer)) return Reason::peer_left;
+    left_ = load<Order::synchronizing>(&comm.status->left);
+    if (has_failed(comm) || load<Order::synchronizing>(&comm.status->abort) != 0) return Reason::aborted;
+    const Word timeout_ns = load<Order::relaxed>(&comm.status->timeout_ns);
+#if defined(__CUDA_ARCH__)
+    store<Order::relaxed>(&comm.counters->timeout_ns, timeout_ns);
+#endif
+    return is_overdue(comm, timeout_ns) && !has_left(peer) ? Reason::timeout : Reason::none;
   }
 
   Backoff backoff_;
