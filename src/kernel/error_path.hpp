@@ -114,13 +114,8 @@ PEERHEAP_COLD bool give_up(G group, Grid grid, const Collective& collective, Wor
   bool filler = false;
   if (group.lane() == 0) {
     PEERHEAP_NO_UNROLL
-    for (int i = 0; i < workspace.comm.size - 1; ++i) {
-      Header* header = workspace.header(workspace.other(i));
-      const Word word = static_cast<Word>(workspace.comm.rank) + 1;
-      PEERHEAP_NO_UNROLL
-      for (Header::FailedPeer& failed_peer : header->failed_peer) store<Order::cpu_only>(&failed_peer.copy, word);
-      device::detail::store_and_flush(&header->signals.failed_peer, word);
-    }
+    for (int i = 0; i < workspace.comm.size - 1; ++i)
+      workspace.header(workspace.other(i))->signals.set_failed_peer(workspace.comm.rank);
     filler = grid.piece + 1 == grid.pieces && device::detail::claim(&workspace.progress->filler, launch + 1);
     if (filler) wait_for_other_blocks(*workspace.progress, grid.blocks, launch);
   }

@@ -103,8 +103,7 @@ class Step : public CallState<G> {
   /// The value of `failed_peer`, to pass to `stop_if` once it is needed.
   [[nodiscard]] PEERHEAP_HOST_DEVICE Word failed_peer() const {
     device::detail::finish_cpu_loads();
-    const unsigned index = static_cast<unsigned>(grid().block) % Header::failed_peer_copies;
-    return load<Order::cpu_only>(&workspace().header()->failed_peer[index].copy);
+    return workspace().header()->signals.failed_peer(static_cast<unsigned>(grid().block));
   }
 
   /// The reason for a peer's failure travels between the hosts, so this waits until it comes as an abort.

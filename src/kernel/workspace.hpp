@@ -24,14 +24,7 @@ struct PrivateState {
 
 /// The start of each rank's symmetric workspace. The inbox and the staging area follow it.
 struct Header {
-  /// A GPU's loads from one line of host memory take turns, each with its own round trip, so blocks share few of these.
-  struct alignas(128) FailedPeer {
-    Word copy;  // of that in `signals`
-  };
-  static constexpr int failed_peer_copies = 32;
-
   device::detail::Signals signals;
-  FailedPeer failed_peer[failed_peer_copies];
   alignas(128) WordPair calls[2][rank_limit][PackedCall::words];       // [parity][sender], as packets
   alignas(128) WordPair stalled_calls[rank_limit][PackedCall::words];  // see call_state.hpp
   alignas(128) Word flags[block_limit][rank_limit];                    // [block][sender]

@@ -24,7 +24,11 @@ PEERHEAP_HOST_DEVICE bool wait_for_value(const G& group, const Handle& comm, con
     };
     ok = admit(comm, Operation::wait_value, writer, 0) && wait_for(comm, call, 0, ready, [&] { return writer; });
     // The copies that follow a failure, here or on a peer, still set their words. The reason comes as an abort.
-    const Word failed_peer = load<Order::cpu_only>(&comm.here<Signals>()->failed_peer);
+#if defined(__CUDA_ARCH__)
+    const Word failed_peer = comm.here<Signals>()->failed_peer(blockIdx.x + blockIdx.y);
+#else
+    const Word failed_peer = comm.here<Signals>()->failed_peer();
+#endif
     ok = ok && !has_failed(comm) &&
          wait_for(comm, call, 0, [&] { return failed_peer == 0; }, [&] { return static_cast<int>(failed_peer - 1); });
   }

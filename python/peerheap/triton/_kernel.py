@@ -33,8 +33,9 @@ FIRST, STRIDE, COUNTERS, STATUS, POLL_PAUSE_NS, RANK, SIZE = map(tl.constexpr, r
 ABORT, LEFT, FAULT_POSTED, FAULT, FAULT_SEQUENCE, FAULT_CALL = _constants(
     "abort", "left", "fault_posted", "fault", "fault_sequence", "fault_call"
 )
-FAILED, FAILED_PEER, SENT, TAKEN, COUNT, CHANNELS = _constants(
-    "failed", "failed_peer", "sent", "taken", "count", "channels"
+FAILED, SENT, TAKEN, COUNT, CHANNELS = _constants("failed", "sent", "taken", "count", "channels")
+FAILED_PEERS, FAILED_PEER_STRIDE, FAILED_PEER_COPIES = _constants(
+    "failed_peers", "failed_peer_stride", "failed_peer_copies"
 )
 WAITS, TIMEOUT_NS, LAST_TIMEOUT_NS, STATUS_READ_AT, TICK_BITS = _constants(
     "waits", "timeout_ns", "last_timeout_ns", "status_read_at", "tick_bits"
@@ -196,6 +197,7 @@ def wait_value(comm: tl.tensor, word: tl.tensor, value: tl.tensor) -> tl.tensor:
         if ok:
             ok = _wait_for_count(comm, address, bits, wanted, rank, WAIT_VALUE)
             # The copies that follow a failure, here or on a peer, still set their words.
-            failed_peer = load(_word(comm, FIRST, FAILED_PEER) + rank * tl.load(comm + STRIDE), "relaxed")
+            copy = FAILED_PEERS + (tl.program_id(0) + tl.program_id(1)) % FAILED_PEER_COPIES * FAILED_PEER_STRIDE
+            failed_peer = load(_word(comm, FIRST, copy) + rank * tl.load(comm + STRIDE), "relaxed")
             ok = ok & (_has_failed(comm, INTERPRETED) == 0) & (failed_peer == 0)
     return all_threads(ok)

@@ -117,8 +117,26 @@ inline constexpr int tick_bits = 20;
 struct Signals {
   Word count[rank_limit][channel_limit];
   Word barrier[channel_limit][rank_limit];
-  alignas(128) Word
-      failed_peer;  // one more than the number of any rank that gave up a collective; the one word they share
+
+  /// One more than the number of any rank that gave up a call; the one word that all write. A GPU's loads from one line
+  /// of host memory are serialised, so it has copies, which few blocks share.
+  struct alignas(128) FailedPeer {
+    Word copy;
+  };
+  static constexpr unsigned failed_peer_copies = 32;
+  FailedPeer failed_peers[failed_peer_copies];
+
+  [[nodiscard]] PEERHEAP_HOST_DEVICE Word failed_peer(unsigned block = 0) const {
+    return load<Order::cpu_only>(&failed_peers[block % failed_peer_copies].copy);
+  }
+
+  /// It is visible everywhere before any later write of this thread.
+  PEERHEAP_HOST_DEVICE void set_failed_peer(int rank) {
+    const Word word = static_cast<Word>(rank) + 1;
+    PEERHEAP_NO_UNROLL
+    for (unsigned i = 1; i < failed_peer_copies; ++i) store<Order::cpu_only>(&failed_peers[i].copy, word);
+    store_and_flush(&failed_peers[0].copy, word);
+  }
 };
 
 /// The workspace is small enough for 32-bit offsets, which saves instructions where each one counts.

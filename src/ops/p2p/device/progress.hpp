@@ -335,10 +335,7 @@ struct CopyEngineStep {
   PEERHEAP_HOST_DEVICE static void disown(const G& group, Grid grid, const Call& call, const Descriptor& message) {
     const Handle& comm = call.at.comm;
     if (group.all(!has_failed(comm))) return;
-    if (message.sends && group.lane() == 0) {
-      device::detail::store_and_flush(&comm.at<Header>(message.peer)->signals.failed_peer,
-                                      static_cast<Word>(comm.rank) + 1);
-    }
+    if (message.sends && group.lane() == 0) comm.at<Header>(message.peer)->signals.set_failed_peer(comm.rank);
     if (!message.sends && message.floating && grid.piece + 1 == grid.pieces)
       fill_with_nan(lanes_of(group), message.data, message.bytes);
   }

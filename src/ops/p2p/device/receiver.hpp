@@ -121,7 +121,7 @@ class Receiver {
   /// hosts.
   [[nodiscard]] PEERHEAP_HOST_DEVICE bool was_overwritten() const {
     device::detail::finish_cpu_loads();
-    return load<Order::cpu_only>(&at_.comm.here<Header>()->signals.failed_peer) != 0;
+    return at_.comm.here<Header>()->signals.failed_peer() != 0;
   }
 
   PEERHEAP_HOST_DEVICE void deliver(Op& op) const { complete(at_, op, Outcome::received(peer_, op.header.bytes())); }
