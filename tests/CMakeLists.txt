@@ -39,6 +39,7 @@ add_test_program(conformance-test
   conformance/heap_test.cpp
   conformance/kernel_test.cpp
   conformance/links_test.cpp
+  conformance/machines_message_test.cpp
   conformance/machines_test.cpp
   conformance/matmul_test.cpp
   conformance/matching_test.cpp

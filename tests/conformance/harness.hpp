@@ -192,4 +192,11 @@ class OnNccl : public Conformance {};
 /// Runs on a GPU, with two ranks.
 class OnGpu : public Conformance {};
 
+/// The first rank on another machine than `of`'s.
+inline int far_from(const Rank& rank, int of) {
+  int peer = 0;
+  while (rank.comm.machine_of(peer) == rank.comm.machine_of(of)) ++peer;
+  return peer;
+}
+
 }  // namespace peerheap::test
