@@ -1,5 +1,6 @@
 """peerheap.triton. On the CPU the kernels run in Triton's interpreter."""
 
+import ctypes
 import re
 import sys
 from pathlib import Path
@@ -131,6 +132,24 @@ def test_waits_for_a_word_that_a_peers_stream_writes(ranks, bits):
 
     ranks(2, lambda comm: Link(comm) and None)
     ranks(2, work, timeout=3, on_error=quiet)
+
+
+def test_each_program_refuses_a_word_once_its_copy_says_that_a_peer_has_failed(cpu_ranks):
+    """A peer sets the copies before its abort arrives. Here every third is set, and no abort follows."""
+
+    def work(comm):
+        link, layout = Link(comm), peerheap._core.kernel_constants()
+        handle, _ = comm._core.kernel_handle()
+        count, stride = layout["failed_peer_copies"], layout["failed_peer_stride"]
+        address = handle["first"] + comm.rank * handle["stride"] + 8 * layout["failed_peers"]
+        copies = torch.frombuffer((ctypes.c_int64 * (count * stride)).from_address(address), dtype=torch.int64)
+        word, outcomes = torch.ones(1, dtype=torch.int64), torch.empty(count + 4, dtype=torch.int32)
+        copies[:: 3 * stride] = comm.rank
+        link.kernels.await_word[(len(outcomes),)](link.view, word, 1, outcomes, 1)
+        copies.zero_()
+        assert outcomes.tolist() == [comm.rank == 0 or program % count % 3 != 0 for program in range(len(outcomes))]
+
+    cpu_ranks(2, work, memory="host")
 
 
 def test_a_rank_that_left_ends_only_the_wait_that_it_did_not_answer(ranks):

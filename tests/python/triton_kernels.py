@@ -47,4 +47,4 @@ def only_signal(comm, peer, times: tl.constexpr, sent):
 
 @triton.jit
 def await_word(comm, word, value, outcome, block: tl.constexpr):
-    tl.store(outcome + tl.arange(0, block), wait_value(comm, word, value))
+    tl.store(outcome + tl.program_id(0) * block + tl.arange(0, block), wait_value(comm, word, value))
